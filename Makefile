@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# The oldest supported generator: its output runs on every later grpcio and protobuf.
+PROTO_TOOLS := grpcio-tools==1.62.0
+PROTO_OUT ?= client
+
+.PHONY: demo test test-slow test-versions lint proto proto-check bench
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "pip>=25.1"
+	$(BIN)/pip install --quiet --editable ".[server]"
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.installed
+	$(BIN)/pip install --quiet --group dev
+	touch $@
+
+demo: $(VENV)/.installed
+	$(BIN)/batchwire-server demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -m slow
+
+test-versions: $(VENV)/.dev
+	scripts/test_client_versions.sh
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/photos.py $(PHOTOS)
+
+# The oldest grpcio and numpy have no wheels for newer Pythons.
+.envs/proto/.installed: Makefile $(VENV)/.dev
+	$(BIN)/uv venv --quiet --clear --python '>=3.10,<3.12' .envs/proto
+	$(BIN)/uv pip install --quiet --python .envs/proto $(PROTO_TOOLS) "setuptools<80"
+	touch $@
+
+proto: .envs/proto/.installed
+	.envs/proto/bin/python -m grpc_tools.protoc -I proto proto/batchwire/v1/*.proto \
+		--python_out=$(PROTO_OUT) --pyi_out=$(PROTO_OUT) --grpc_python_out=$(PROTO_OUT)
+
+proto-check:
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) proto PROTO_OUT="$$fresh" && \
+		diff -r -x __init__.py -x __pycache__ "$$fresh/batchwire/v1" client/batchwire/v1

@@ -1,0 +1,21 @@
+"""Stream finished batches from a batchwire server."""
+
+from batchwire import transforms
+from batchwire._datasets import Dataset, DatasetSummary, datasets
+from batchwire._errors import DataError, Error, RequestError, ResumeError, UnavailableError
+from batchwire._fields import Field
+from batchwire._loader import Loader
+
+__all__ = [
+    "DataError",
+    "Dataset",
+    "DatasetSummary",
+    "Error",
+    "Field",
+    "Loader",
+    "RequestError",
+    "ResumeError",
+    "UnavailableError",
+    "datasets",
+    "transforms",
+]

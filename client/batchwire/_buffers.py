@@ -1,0 +1,43 @@
+"""Memory for arrays, reused once the user has let go of them."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_SMALLEST_POOLED = 1 << 17
+_MOST_SPARES = 8
+
+
+class Buffers:
+    """Saves the page faults of fresh memory, which cost more than filling it does."""
+
+    def __init__(self) -> None:
+        self._spares: deque[memoryview] = deque(maxlen=_MOST_SPARES)
+        # glibc raises its own mmap and trim thresholds on seeing a large block freed. gRPC's
+        # messages then come from memory that is already mapped.
+        np.empty(30 << 20, np.uint8)
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size < _SMALLEST_POOLED:
+            return np.empty(shape, dtype)
+        memory = self._spare(size) or np.empty(size, np.uint8).data
+        # Every view of the result has `root` as its base, so `root` is the last of them to go.
+        root = np.frombuffer(memory, np.uint8, size)
+        weakref.finalize(root, self._spares.append, memory).atexit = False
+        return root.view(dtype).reshape(shape)
+
+    def _spare(self, size: int) -> memoryview | None:
+        # Other threads only ever append, so this needs no lock.
+        for _ in range(len(self._spares)):
+            memory = self._spares.pop()
+            if size <= len(memory) <= size + size // 4:
+                return memory
+            self._spares.appendleft(memory)
+        return None

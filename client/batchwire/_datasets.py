@@ -1,0 +1,86 @@
+"""Asking a server what it has."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+
+from batchwire import _checks as check
+from batchwire._connection import Connection
+from batchwire._fields import Field, schema_from_wire
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire.v1.batchwire_pb2_grpc import BatchwireStub
+
+
+@dataclass(frozen=True)
+class DatasetSummary:
+    name: str
+    format: str
+    splits: dict[str, int]
+    """Samples in each split."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """One split, as it is before any transform."""
+
+    name: str
+    split: str
+    format: str
+    samples: int
+    fingerprint: str
+    fields: dict[str, Field]
+    classes: list[str] = field(repr=False)
+    """Class names; a label is an index into this list."""
+
+    def __len__(self) -> int:
+        return self.samples
+
+    @property
+    def class_to_idx(self) -> dict[str, int]:
+        return {name: label for label, name in enumerate(self.classes)}
+
+
+def datasets(url: str, *, timeout: float = 10) -> list[DatasetSummary]:
+    """List what the server at `url` has."""
+    response = Connection(url, timeout).call(
+        lambda channel: BatchwireStub(channel).ListDatasets(pb.ListDatasetsRequest())
+    )
+    return [
+        DatasetSummary(dataset.name, dataset.format, dict(sorted(dataset.splits.items())))
+        for dataset in response.datasets
+    ]
+
+
+def select(dataset: str, split: str | None, options: Mapping[str, Any] | None) -> pb.Selection:
+    if not isinstance(dataset, str):
+        raise check.wrong("dataset", "the name of a dataset on the server", dataset)
+    if not isinstance(split, str | None):
+        raise check.wrong("split", "a name", split)
+    try:
+        options_json = json.dumps(dict(options or {}), sort_keys=True, allow_nan=False)
+    except (TypeError, ValueError):
+        raise check.wrong("options", "a dict of plain values", options) from None
+    return pb.Selection(dataset=dataset, split=split, options_json=options_json)
+
+
+def describe(connection: Connection, selection: pb.Selection) -> Dataset:
+    def ask(channel: grpc.Channel) -> list[pb.DescribeDatasetResponse]:
+        request = pb.DescribeDatasetRequest(selection=selection)
+        return list(BatchwireStub(channel).DescribeDataset(request))
+
+    responses = connection.call(ask)
+    split = responses[0].split
+    return Dataset(
+        name=selection.dataset,
+        split=split.name,
+        format=split.format,
+        samples=split.samples,
+        fingerprint=split.fingerprint,
+        fields=schema_from_wire(list(split.fields)),
+        classes=[name for response in responses for name in response.classes],
+    )

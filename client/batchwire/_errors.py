@@ -1,0 +1,21 @@
+"""What a loader raises. A bad argument is a plain ValueError or TypeError instead."""
+
+
+class Error(Exception):
+    """The base of every error from a server or a stream."""
+
+
+class RequestError(Error):
+    """The job cannot work as described: an unknown name, a pipeline that does not fit, a limit."""
+
+
+class DataError(Error):
+    """A sample could not be read or transformed, or a server holds other data than expected."""
+
+
+class ResumeError(Error):
+    """A saved state does not belong to this loader."""
+
+
+class UnavailableError(Error):
+    """No server answered in time."""

@@ -1,0 +1,325 @@
+"""The trainer's view: an iterable of batches that can be saved and resumed."""
+
+from __future__ import annotations
+
+import json
+import logging
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from batchwire import _checkpoint as checkpoint
+from batchwire import _checks as check
+from batchwire._codec import Batch
+from batchwire._connection import Connection
+from batchwire._datasets import Dataset, describe, select
+from batchwire._errors import Error, RequestError, ResumeError
+from batchwire._feed import Feed
+from batchwire._progress import Progress
+from batchwire._ranks import find_rank
+from batchwire._schedule import Cursor, Schedule
+from batchwire.transforms._base import Transform, check_pipeline
+from batchwire.v1 import batchwire_pb2 as pb
+
+MAX_BATCH_SIZE = 1 << 20
+MAX_PREFETCH = 256
+_SHUFFLED_BY_DEFAULT = {
+    "train": True,
+    "val": False,
+    "valid": False,
+    "validation": False,
+    "test": False,
+}
+
+log = logging.getLogger("batchwire")
+
+
+class Loader:
+    """Batches of one split, made by a batchwire server. Each `for` loop over it is one epoch.
+
+    Nothing is contacted until a length, a state or a batch is needed.
+
+    Args:
+        url: `host:port` or `unix:PATH`.
+        dataset: A name that `batchwire ls` shows.
+        split: By default `train`, or the only split.
+        batch_size: Samples per batch on this rank.
+        transforms: Steps from `batchwire.transforms`.
+        options: The format's experiment settings.
+        fields: Which fields to deliver, in order. `"index"` and `"key"` come only when named.
+        as_tuple: Deliver tuples in the order of `fields`, not dicts.
+        ragged: Fields to deliver as lists, whose samples may differ in shape.
+        shuffle: By default on for `train`, and off for `val`, `valid`, `validation` and `test`.
+        seed: Decides the order and every random draw. All ranks must use the same.
+        rank, world_size: By default found from torch.distributed or the launcher.
+        shard: False gives every rank all the data. An unshuffled loader that finds itself among
+            several ranks must be told which is meant.
+        drop_last: Leave out an epoch's last step if it is short.
+        pad_last: Fill up an epoch's last step, and add the boolean field `"is_real"`.
+        steps_per_epoch: Cut the endless run of passes into epochs of this many steps.
+        limit: Use only the first `limit` samples.
+        prefetch: Batches to ask for ahead, up to 1 GiB of them.
+        timeout: Seconds without a server before an `UnavailableError`.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        dataset: str,
+        split: str | None = None,
+        *,
+        batch_size: int,
+        transforms: Sequence[Transform] = (),
+        options: Mapping[str, Any] | None = None,
+        fields: Sequence[str] | None = None,
+        as_tuple: bool = False,
+        ragged: Sequence[str] = (),
+        shuffle: bool | None = None,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        shard: bool | None = None,
+        drop_last: bool = False,
+        pad_last: bool = False,
+        steps_per_epoch: int | None = None,
+        limit: int | None = None,
+        prefetch: int = 4,
+        timeout: float = 120,
+    ) -> None:
+        if drop_last and pad_last:
+            raise ValueError("drop_last and pad_last exclude each other")
+        if (rank is None) != (world_size is None):
+            raise ValueError("give both rank and world_size, or neither")
+        if fields is not None and not fields:
+            raise check.wrong("fields", "at least one name, or None for all", fields)
+        self._connection = Connection(url, timeout)
+        self._transforms = check_pipeline(transforms)
+        self._job = pb.Job(
+            selection=select(dataset, split, options),
+            transforms=[
+                pb.Transform(name=step.name, arguments_json=json.dumps(step.arguments()))
+                for step in self._transforms
+            ],
+            fields=check.names("fields", fields or ()),
+            ragged=check.names("ragged", ragged),
+            seed=check.integer("seed", seed, 0, 2**64 - 1),
+            limit=None if limit is None else check.integer("limit", limit, 1, 2**63),
+            mark_real=check.flag("pad_last", pad_last),
+            client_runs_tail=True,
+        )
+        self._shape = Schedule(
+            samples=0,
+            batch_size=check.integer("batch_size", batch_size, 1, MAX_BATCH_SIZE),
+            drop_last=check.flag("drop_last", drop_last),
+            pad_last=bool(pad_last),
+            steps_per_epoch=None
+            if steps_per_epoch is None
+            else check.integer("steps_per_epoch", steps_per_epoch, 1),
+        )
+        self._place = None
+        if world_size is not None:
+            world_size = check.integer("world_size", world_size, 1)
+            self._place = check.integer("rank", rank, 0, world_size - 1), world_size
+        self._shuffle = None if shuffle is None else check.flag("shuffle", shuffle)
+        self._shard = None if shard is None else check.flag("shard", shard)
+        self._as_tuple = check.flag("as_tuple", as_tuple)
+        self._prefetch = check.integer("prefetch", prefetch, 1, MAX_PREFETCH)
+        self._progress = Progress()
+        self._dataset: Dataset | None = None
+        self._feed: Feed | None = None
+        self._passes = 0  # begun or cut off; tells an iterator whether it is still the live one
+
+    @property
+    def batch_size(self) -> int:
+        return self._shape.batch_size
+
+    @property
+    def dataset(self) -> Dataset:
+        """The split's length, classes and fields. Every later batch comes from this same data."""
+        if self._dataset is None:
+            found = describe(self._connection, self._job.selection)
+            samples = min(found.samples, self._job.limit or found.samples)
+            self._dataset = replace(found, samples=samples)
+        return self._dataset
+
+    @property
+    def sampler(self) -> Sampler:
+        return Sampler(self)
+
+    def __len__(self) -> int:
+        """Batches in a whole epoch, the same on every rank."""
+        schedule = self._schedule()
+        return schedule.steps_left(schedule.epoch(self._progress.current(schedule).epoch))
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Pass(self)
+
+    def forever(self) -> Iterator[Any]:
+        """Batches of one epoch after another, without end."""
+        while True:
+            yield from self
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. Naming a loaded state's epoch keeps its position."""
+        self._progress.set_epoch(check.integer("epoch", epoch, 0))
+
+    def batch(self, step: int, epoch: int = 0) -> Any:
+        """Fetch this rank's batch at any step, leaving the loader where it is."""
+        span = self._schedule().span_at(
+            check.integer("step", step, 0), check.integer("epoch", epoch, 0)
+        )
+        feed = self._new_feed()
+        try:
+            return self._deliver(feed.take(span, lambda: iter([span])))
+        finally:
+            feed.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Progress as plain JSON values. Any rank's state resumes all ranks, however many."""
+        return checkpoint.save(self._identity(), self._progress.current(self._schedule()))
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Continue from a saved state at the next `for` loop.
+
+        If the data, the pipeline or the seed differs, this raises a `ResumeError`, unless `strict`
+        is False. The position is then kept, or only the epoch if the number of samples differs.
+        """
+        saved, cursor = checkpoint.load(state)
+        current = self._identity()
+        differences = "; ".join(saved.differences(current))
+        if differences and strict:
+            raise ResumeError(
+                f"cannot resume {self.dataset.name!r}: {differences}. Restore what the state was "
+                "saved with, or pass strict=False to go on with the change."
+            )
+        if differences:
+            log.warning("resuming %r although %s", self.dataset.name, differences)
+        if saved.samples != current.samples:
+            schedule = replace(self._schedule(), restored=None)
+            cursor = schedule.epoch(cursor.epoch + (cursor.left == 0))
+        self._progress.restore(cursor)
+        self._passes += 1
+
+    def close(self) -> None:
+        """End the stream and free what was prefetched. Reading again opens a new one."""
+        if self._feed is not None:
+            self._feed.close()
+
+    def __enter__(self) -> Loader:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        name = self._job.selection.dataset
+        return f"<batchwire.Loader {name!r} at {self._connection.address}>"
+
+    def _shuffled(self) -> bool:
+        if self._shuffle is not None:
+            return self._shuffle
+        split = self.dataset.split
+        if split not in _SHUFFLED_BY_DEFAULT:
+            raise RequestError(
+                f"the name of split {split!r} does not say whether to shuffle it. "
+                "Pass shuffle=True or shuffle=False."
+            )
+        return _SHUFFLED_BY_DEFAULT[split]
+
+    def _schedule(self) -> Schedule:
+        # Ranks are looked up each time: a launcher may start after the loader was built.
+        rank, world_size = (0, 1) if self._shard is False else self._place or find_rank()
+        if world_size > 1 and not (self._shard or self._place or self._shuffled()):
+            raise RequestError(
+                f"this unshuffled loader is one of {world_size} ranks. Pass shard=True to split "
+                "the data among them, or shard=False to read all of it here."
+            )
+        return replace(
+            self._shape,
+            samples=len(self.dataset),
+            rank=rank,
+            world_size=world_size,
+            restored=self._progress.restored,
+        )
+
+    def _identity(self) -> checkpoint.Identity:
+        return checkpoint.Identity(
+            samples=len(self.dataset),
+            fingerprint=self.dataset.fingerprint,
+            options=json.loads(self._job.selection.options_json),
+            shuffle=self._shuffled(),
+            seed=self._job.seed,
+            transforms=self._transforms,
+        )
+
+    def _new_feed(self) -> Feed:
+        self._job.shuffle = self._shuffled()
+        self._job.selection.split = self.dataset.split
+        self._job.fingerprint = self.dataset.fingerprint
+        return Feed(self._connection, self._job, self._transforms, self._prefetch)
+
+    def _begin_pass(self) -> tuple[Feed, Schedule, Cursor]:
+        schedule = self._schedule()
+        cursor = self._progress.begin_pass(schedule, self._shuffled())
+        self._passes += 1
+        if self._feed is None:
+            self._feed = self._new_feed()
+            weakref.finalize(self, self._feed.close)
+            log.info(
+                "reading %s/%s: seed %d, epoch %d from sample %d, rank %d of %d",
+                *(self.dataset.name, self.dataset.split, self._job.seed),
+                *(cursor.epoch, cursor.consumed, schedule.rank, schedule.world_size),
+            )
+        return self._feed, schedule, cursor
+
+    def _deliver(self, batch: Batch) -> Any:
+        return tuple(batch.values()) if self._as_tuple else batch
+
+
+class _Pass:
+    """One epoch's batches. Frameworks make iterators and drop them, so only `next` has effects."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._number: int | None = None
+
+    def __iter__(self) -> _Pass:
+        return self
+
+    def __next__(self) -> Any:
+        loader = self._loader
+        if self._number is None:
+            self._feed, self._schedule, self._cursor = loader._begin_pass()
+            self._number = loader._passes
+        schedule, cursor = self._schedule, self._cursor
+        if not schedule.steps_left(cursor):
+            raise StopIteration
+        if self._number != loader._passes:
+            raise Error(
+                "this pass was cut off by a newer pass or by load_state_dict. To look at a batch "
+                "in the middle of an epoch, use loader.batch(step) or a second Loader."
+            )
+        span, after = schedule.step(cursor)
+        batch = self._feed.take(span, lambda: schedule.spans_from(cursor))
+        self._cursor = after
+        loader._progress.advance(after)
+        return loader._deliver(batch)
+
+
+class Sampler:
+    """Stands where PyTorch code expects a DistributedSampler."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        """Samples that this rank gets in a whole epoch, filler included."""
+        schedule, steps = self._loader._schedule(), len(self._loader)
+        epoch = self._loader._progress.current(schedule).epoch
+        full_steps = max(0, steps - 2)
+        last = sum(schedule.span_at(step, epoch).size for step in range(full_steps, steps))
+        return full_steps * schedule.batch_size + last
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)

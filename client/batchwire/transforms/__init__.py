@@ -1,0 +1,38 @@
+"""Descriptions of what to do to each sample. They hold arguments; the server does the work.
+
+Names, arguments and meaning are torchvision's where it has them. Images are (H, W, C) until
+`ChannelsFirst`.
+"""
+
+from typing import TYPE_CHECKING
+
+from batchwire._text import unknown_name
+from batchwire.transforms._base import Transform
+from batchwire.transforms._geometry import (
+    CenterCrop,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    RandomVerticalFlip,
+    Resize,
+)
+from batchwire.transforms._values import ChannelsFirst, Grayscale, Normalize, ToFloat
+
+__all__ = [
+    "CenterCrop",
+    "ChannelsFirst",
+    "Grayscale",
+    "Normalize",
+    "RandomCrop",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "RandomVerticalFlip",
+    "Resize",
+    "ToFloat",
+    "Transform",
+]
+
+if not TYPE_CHECKING:  # type checkers should still flag a misspelt name
+
+    def __getattr__(name: str) -> None:
+        raise AttributeError(unknown_name("transform", name, sorted(Transform.by_name)))

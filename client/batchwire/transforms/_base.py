@@ -1,0 +1,65 @@
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from batchwire._text import unknown_name
+
+
+@dataclasses.dataclass(frozen=True)
+class Transform:
+    """A named step with plain arguments, checked alike in the client and in the server."""
+
+    by_name: ClassVar[dict[str, type[Transform]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("batchwire.") and not cls.__name__.startswith("_"):
+            Transform.by_name[cls.__name__] = cls
+
+    def __post_init__(self) -> None:
+        try:
+            checked = self._checked()
+        except ValueError as error:
+            raise ValueError(f"{self.name}: {error}") from None
+        for argument, value in checked.items():
+            object.__setattr__(self, argument, value)
+
+    def _checked(self) -> dict[str, Any]:
+        """The arguments in canonical form, so that equal meanings compare equal."""
+        return {}
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def arguments(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+
+def build(name: str, arguments: Mapping[str, Any]) -> Transform:
+    """The transform that a name and plain arguments describe. Raises ValueError if none does."""
+    if name not in Transform.by_name:
+        raise ValueError(unknown_name("transform", name, sorted(Transform.by_name)))
+    kind = Transform.by_name[name]
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    for argument in arguments:
+        if argument not in fields:
+            raise ValueError(f"{name}: {unknown_name('argument', argument, fields)}")
+    for argument, field in fields.items():
+        if argument not in arguments and field.default is dataclasses.MISSING:
+            raise ValueError(f"{name}: {argument} is required")
+    return kind(**arguments)
+
+
+def check_pipeline(transforms: Any) -> tuple[Transform, ...]:
+    steps = tuple(transforms) if isinstance(transforms, list | tuple) else (transforms,)
+    for step in steps:
+        if isinstance(step, type) and issubclass(step, Transform):
+            raise TypeError(f"transforms: write {step.__name__}(...), with the parentheses")
+        if Transform.by_name.get(type(step).__name__) is not type(step):
+            raise TypeError(
+                f"transforms must be a list of steps from batchwire.transforms, got {step!r}. "
+                f"Valid: {', '.join(sorted(Transform.by_name))}."
+            )
+    return steps

@@ -1,0 +1,124 @@
+"""Transforms that move pixels. One draw serves all of a sample's fields and frames."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from batchwire import _checks as check
+from batchwire.transforms._base import Transform
+
+MAX_SIDE = 16_384
+Size = int | Sequence[int]
+
+
+def height_and_width(name: str, size: Any) -> tuple[int, int]:
+    sides = [check.integer(name, side, 1, MAX_SIDE) for side in check.items(name, size, [1, 2])]
+    return sides[0], sides[-1]
+
+
+def _resampling(interpolation: Any, antialias: Any) -> dict[str, Any]:
+    if antialias is not True:
+        raise check.wrong("antialias", "True: resizing is always antialiased", antialias)
+    modes = ("bilinear", "bicubic", "nearest")
+    return {"interpolation": check.choice("interpolation", interpolation, modes)}
+
+
+@dataclass(frozen=True)
+class Resize(Transform):
+    """Resize to (height, width), or so that the shorter side is `size`.
+
+    With one `size`, `max_size` caps the longer side.
+    """
+
+    size: Size
+    interpolation: str = "bilinear"
+    max_size: int | None = None
+    antialias: bool = True
+
+    def _checked(self) -> dict[str, Any]:
+        sides = height_and_width("size", self.size)
+        keeps_aspect = len(check.items("size", self.size)) == 1
+        max_size = self.max_size
+        if max_size is not None:
+            if not keeps_aspect:
+                raise ValueError("max_size needs a single size, not (height, width)")
+            max_size = check.integer("max_size", max_size, sides[0] + 1, MAX_SIDE)
+        return {
+            "size": sides[0] if keeps_aspect else sides,
+            "max_size": max_size,
+            **_resampling(self.interpolation, self.antialias),
+        }
+
+
+@dataclass(frozen=True)
+class CenterCrop(Transform):
+    """Keep the middle. A smaller image is first padded with zeros."""
+
+    size: Size
+
+    def _checked(self) -> dict[str, Any]:
+        return {"size": height_and_width("size", self.size)}
+
+
+@dataclass(frozen=True)
+class RandomCrop(Transform):
+    """Pad, then keep a window at a random place.
+
+    `padding` is one width, (left and right, top and bottom) or (left, top, right, bottom).
+    An image that is still too small is an error, unless `pad_if_needed`.
+    """
+
+    size: Size
+    padding: Size | None = None
+    pad_if_needed: bool = False
+    fill: float | Sequence[float] = 0
+    padding_mode: str = "constant"
+
+    def _checked(self) -> dict[str, Any]:
+        widths = check.items("padding", 0 if self.padding is None else self.padding, [1, 2, 4])
+        padding = tuple(check.integer("padding", width, 0, MAX_SIDE) for width in widths)
+        modes = ("constant", "edge", "reflect", "symmetric")
+        return {
+            "size": height_and_width("size", self.size),
+            "padding": padding * (4 // len(padding)),
+            "pad_if_needed": check.flag("pad_if_needed", self.pad_if_needed),
+            "fill": tuple(check.number("fill", value) for value in check.items("fill", self.fill)),
+            "padding_mode": check.choice("padding_mode", self.padding_mode, modes),
+        }
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(Transform):
+    """Crop a random share of the area (`scale`) at a random width / height, and resize it."""
+
+    size: Size
+    scale: Sequence[float] = (0.08, 1.0)
+    ratio: Sequence[float] = (3 / 4, 4 / 3)
+    interpolation: str = "bilinear"
+    antialias: bool = True
+
+    def _checked(self) -> dict[str, Any]:
+        return {
+            "size": height_and_width("size", self.size),
+            "scale": check.interval("scale", self.scale),
+            "ratio": check.interval("ratio", self.ratio),
+            **_resampling(self.interpolation, self.antialias),
+        }
+
+
+@dataclass(frozen=True)
+class _Flip(Transform):
+    p: float = 0.5
+
+    def _checked(self) -> dict[str, Any]:
+        return {"p": check.number("p", self.p, 0, 1)}
+
+
+@dataclass(frozen=True)
+class RandomHorizontalFlip(_Flip):
+    """Mirror each sample left to right with probability `p`."""
+
+
+@dataclass(frozen=True)
+class RandomVerticalFlip(_Flip):
+    """Mirror each sample top to bottom with probability `p`."""

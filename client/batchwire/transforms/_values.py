@@ -1,0 +1,52 @@
+"""Transforms that change the values or the layout of images and clips."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from batchwire import _checks as check
+from batchwire.transforms._base import Transform
+
+
+@dataclass(frozen=True)
+class Grayscale(Transform):
+    """Convert to 0.299 R + 0.587 G + 0.114 B, in one channel or three equal ones."""
+
+    num_output_channels: int = 1
+
+    def _checked(self) -> dict[str, Any]:
+        if self.num_output_channels not in (1, 3):
+            raise check.wrong("num_output_channels", "1 or 3", self.num_output_channels)
+        return {"num_output_channels": int(self.num_output_channels)}
+
+
+@dataclass(frozen=True)
+class ToFloat(Transform):
+    """Convert to float32 and multiply by `scale`."""
+
+    scale: float = 1 / 255
+
+    def _checked(self) -> dict[str, Any]:
+        return {"scale": check.positive("scale", self.scale)}
+
+
+@dataclass(frozen=True)
+class Normalize(Transform):
+    """Give `(x - mean) / std` as float32, with one value each or one per channel.
+
+    uint8 pixels are first scaled to 0..1, so there `mean` and `std` cannot be above 1.
+    """
+
+    mean: float | Sequence[float]
+    std: float | Sequence[float]
+
+    def _checked(self) -> dict[str, Any]:
+        return {
+            "mean": tuple(check.number("mean", value) for value in check.items("mean", self.mean)),
+            "std": tuple(check.positive("std", value) for value in check.items("std", self.std)),
+        }
+
+
+@dataclass(frozen=True)
+class ChannelsFirst(Transform):
+    """Turn (H, W, C) into (C, H, W)."""

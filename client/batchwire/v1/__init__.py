@@ -1,0 +1,1 @@
+"""Code generated from proto/batchwire/v1 by `make proto`."""
