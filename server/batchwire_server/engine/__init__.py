@@ -1,0 +1,1 @@
+"""Worker processes, shared memory and the scheduling of batches."""

@@ -1,0 +1,107 @@
+"""Laying a run's samples out in its region of the store."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire_server.engine.messages import Column, Extent
+from batchwire_server.engine.shared import round_up
+from batchwire_server.planner import Plan, sample_bytes
+from batchwire_server.sources.base import Samples
+
+_ALIGNMENT = 64
+
+
+class UnequalShapes(Exception):
+    def __init__(self, field: str, shape: tuple[int, ...], other_shape: tuple[int, ...]) -> None:
+        self.field, self.shapes = field, (shape, other_shape)
+
+    def explain(self, key: str, other_key: str) -> str:
+        return (
+            f"the samples of a batch differ in shape: {self.field!r} is {self.shapes[0]} in "
+            f"{key} and {self.shapes[1]} in {other_key}. Add a resize and a crop, such as "
+            f"Resize(256), CenterCrop(224), or pass ragged=[{self.field!r}] to get a list."
+        )
+
+
+def fixed_sizes(plan: Plan) -> dict[str, int]:
+    """Bytes per sample of the fields whose place is known before any is read."""
+    sizes = {name: sample_bytes(f) for name, f in plan.schema.items() if name not in plan.ragged}
+    return {name: size for name, size in sizes.items() if size is not None}
+
+
+def room_for(plan: Plan, samples: int, bytes_per_sample: float) -> int:
+    slack = 2 * _ALIGNMENT * len(plan.schema)
+    return round_up(math.ceil(samples * bytes_per_sample) + slack, _ALIGNMENT)
+
+
+class RunWriter:
+    """Fields of a fixed shape go straight to their place. The others are placed at the end."""
+
+    def __init__(self, plan: Plan, length: int, memory: memoryview, region: Extent) -> None:
+        self._plan = plan
+        self._length = length
+        self._memory = memory
+        self._region = region
+        self.needed = 0
+        self._columns: dict[str, Column] = {}
+        self._targets: dict[str, NDArray[Any]] = {}
+        for name, size in fixed_sizes(plan).items():
+            field = plan.schema[name]
+            shape = (length, *(axis or 0 for axis in field.shape))
+            values = self._reserve(length * size)
+            self._columns[name] = Column(shape, Extent(0, 0), values)
+            self._targets[name] = np.ndarray(shape, field.dtype, memory, values.offset)
+        self._held: dict[str, list[Any]] = {n: [] for n in plan.schema if n not in self._targets}
+
+    def write(self, rows: slice, samples: Samples) -> None:
+        for name, value in samples.items():
+            if name in self._targets:
+                target = self._targets[name][rows]
+                if (value.shape, value.dtype) != (target.shape, target.dtype):
+                    raise TypeError(
+                        f"{name!r} should be {self._plan.schema[name]}, but is "
+                        f"{value.dtype} {value.shape[1:]}"
+                    )
+                target[...] = value
+            elif name in self._held:
+                self._hold(name, value)
+
+    def _hold(self, name: str, value: Any) -> None:
+        held = self._held[name]
+        if self._plan.schema[name].dtype == "str":
+            texts = (text.encode(errors="backslashreplace") for text in value)
+            held.extend(np.frombuffer(text, np.uint8) for text in texts)
+            return
+        if held and name not in self._plan.ragged and held[0].shape != value.shape[1:]:
+            raise UnequalShapes(name, held[0].shape, value.shape[1:])
+        # A copy, as a small view would keep the whole of a decoded photo alive.
+        held.extend(np.array(value, self._plan.schema[name].dtype))
+
+    def finish(self) -> dict[str, Column]:
+        for name, held in self._held.items():
+            table = np.array([sample.shape for sample in held], np.int64)
+            if self._plan.schema[name].dtype == "str":
+                shape: tuple[int, ...] = (self._length,)
+            elif name in self._plan.ragged:
+                shape = (self._length, *[-1] * table.shape[1])
+            else:
+                shape, table = (self._length, *held[0].shape), table[:0]
+            self._columns[name] = Column(shape, self._place([table]), self._place(held))
+        return self._columns
+
+    def _reserve(self, size: int) -> Extent:
+        extent = Extent(self._region.offset + self.needed, size)
+        self.needed += round_up(size, _ALIGNMENT)
+        return extent
+
+    def _place(self, arrays: list[NDArray[Any]]) -> Extent:
+        extent = self._reserve(sum(array.nbytes for array in arrays))
+        if self.needed <= self._region.size:
+            at = extent.offset
+            for array in arrays:
+                np.ndarray(array.shape, array.dtype, self._memory, at)[...] = array
+                at += array.nbytes
+        return extent

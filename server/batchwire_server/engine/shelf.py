@@ -1,0 +1,54 @@
+"""Sharing sources with the workers, so that an index exists once however many map it."""
+
+import mmap
+import os
+import pickle
+import threading
+from typing import NamedTuple
+
+from batchwire_server.engine.shared import anonymous_file, round_up
+from batchwire_server.sources import Source
+
+_ALIGNMENT = 64
+
+
+class Ticket(NamedTuple):
+    offset: int
+    sizes: tuple[int, ...]
+    """Of the pickle, then of each array in it."""
+
+    @property
+    def span(self) -> int:
+        return round_up(sum(round_up(size, _ALIGNMENT) for size in self.sizes))
+
+
+class Shelf:
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = anonymous_file("indexes") if descriptor is None else descriptor
+        self._end = 0
+        self._lock = threading.Lock()
+
+    def put(self, source: Source) -> Ticket:
+        arrays: list[pickle.PickleBuffer] = []
+        pickled = pickle.dumps(source, protocol=5, buffer_callback=arrays.append)
+        parts = [memoryview(pickled), *(array.raw() for array in arrays)]
+        with self._lock:
+            ticket = Ticket(self._end, tuple(map(len, parts)))
+            self._end += ticket.span
+            os.ftruncate(self.descriptor, self._end)
+        for place, part in zip(self._places(ticket, mmap.ACCESS_WRITE), parts, strict=True):
+            place[:] = part
+        return ticket
+
+    def get(self, ticket: Ticket) -> Source:
+        pickled, *arrays = self._places(ticket, mmap.ACCESS_READ)
+        source: Source = pickle.loads(pickled, buffers=arrays)
+        return source
+
+    def _places(self, ticket: Ticket, access: int) -> list[memoryview]:
+        mapping = mmap.mmap(self.descriptor, ticket.span, access=access, offset=ticket.offset)
+        places, at = [], 0
+        for size in ticket.sizes:
+            places.append(memoryview(mapping)[at : at + size])
+            at += round_up(size, _ALIGNMENT)
+        return places

@@ -1,0 +1,12 @@
+"""What one request or file may ask of the server. Each is far above real use."""
+
+from batchwire._loader import MAX_BATCH_SIZE, MAX_PREFETCH
+
+__all__ = ["MAX_BATCH_SIZE", "MAX_PREFETCH"]
+
+MAX_STREAMS = 2048
+MAX_REQUEST_BYTES = 1 << 20
+MAX_TRANSFORMS = 64
+MAX_PIXELS = 1 << 28
+MAX_FILE_BYTES = 1 << 30
+MAX_CONFIG_BYTES = 1 << 20

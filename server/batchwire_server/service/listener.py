@@ -1,0 +1,64 @@
+"""The address that the server listens on."""
+
+import ipaddress
+import socket
+from dataclasses import dataclass
+
+import grpc
+
+from batchwire_server.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    """Or a Unix socket's path."""
+    port: int | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        if text.startswith("unix:") and text != "unix:":
+            return cls(text.removeprefix("unix:"), None)
+        host, _, port = text.rpartition(":")
+        if not host or not port.isdecimal() or int(port) > 65535:
+            raise SetupError(f"expected HOST:PORT or unix:PATH, got {text!r}")
+        return cls(host.strip("[]"), int(port))
+
+    def __str__(self) -> str:
+        if self.port is None:
+            return f"unix:{self.host}"
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_local(self) -> bool:
+        if self.port is None or self.host == "localhost":
+            return True
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return False
+
+
+def _check_free(address: Address) -> None:
+    """gRPC gives no reason when it cannot bind, and would take over a live server's Unix socket."""
+    if address.port is None:
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(address.host) == 0:
+                raise OSError("Address already in use")
+    else:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        socket.create_server((address.host, address.port), family=family).close()
+
+
+def listen(server: grpc.aio.Server, address: Address) -> Address:
+    """Bind, and give the address with the port that was chosen."""
+    if not address.is_local:
+        raise SetupError(f"cannot listen on {address}: use a loopback address or unix:PATH")
+    try:
+        _check_free(address)
+        port = server.add_insecure_port(str(address))
+    except (OSError, RuntimeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        reason = reason.replace("Address already in use", "address in use")
+        raise SetupError(f"cannot listen on {address}: {reason}") from None
+    return address if address.port is None else Address(address.host, port)

@@ -1,0 +1,96 @@
+"""What a format and its sources must provide. They know nothing of processes or gRPC."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire._fields import Field, Schema
+from batchwire_server import tables
+
+Samples = dict[str, Any]
+"""Each field's values stacked along a first axis: an array, or a list for strings."""
+Indices = NDArray[np.int64]
+Splits = dict[str, list[Path]]
+Settings = TypeVar("Settings")
+
+
+@dataclass(frozen=True)
+class NoKeys:
+    """The settings or options of a format that has none."""
+
+
+class Source(ABC):
+    """One split, with random access by index.
+
+    It reaches the workers as a pickle whose NumPy arrays are mapped, not copied. So it keeps its
+    index in flat arrays, and opens files only when it is read.
+    """
+
+    schema: Schema
+    fingerprint: str
+    """Covers names, sizes, labels and reader options, never the root path or timestamps."""
+    classes: Sequence[str] = ()
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
+        """At least the named fields. If one of them varies in shape, there is just one index.
+
+        Raises BadSample for wrong content, and OSError for a fault of the storage.
+        """
+
+    def key(self, index: int) -> str:
+        """The sample's name."""
+        return str(index)
+
+    def with_options(self, options: Mapping[str, Any]) -> "Source":
+        """This split under a trainer's experiment settings. Raises ValueError for bad ones."""
+        tables.convert(options, NoKeys, what="option")
+        return self
+
+
+class Format(ABC, Generic[Settings]):
+    name: ClassVar[str]
+    settings: type[Settings]
+    """A dataclass of the keys that a configuration may give."""
+
+    @abstractmethod
+    def recognises(self, path: Path) -> bool:
+        """Whether the layout at `path` is plainly this format. A quick look, not a full scan."""
+
+    def find_splits(self, path: Path, settings: Settings) -> Splits:
+        return {"train": [path]}
+
+    @abstractmethod
+    def open(self, splits: Splits, settings: Settings) -> dict[str, Source]:
+        """Index the splits. Raises SetupError or OSError."""
+
+
+def stack(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    return arrays[0][None] if len(arrays) == 1 else np.stack(arrays)
+
+
+def label_field(classes: Sequence[str]) -> Field:
+    return Field("int64", range=(0, len(classes) - 1) if classes else None)
+
+
+def fingerprint(*parts: Any) -> str:
+    """A digest of arrays, bytes and JSON values."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            part = np.ascontiguousarray(part).reshape(-1).view(np.uint8).data
+        elif not isinstance(part, bytes):
+            part = json.dumps(part, sort_keys=True).encode()
+        digest.update(len(part).to_bytes(8, "little"))
+        digest.update(part)
+    return digest.hexdigest()[:32]

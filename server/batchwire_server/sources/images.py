@@ -1,0 +1,134 @@
+"""Decoding image files. Content decides the format, not the name."""
+
+import io
+import struct
+import warnings
+from typing import Any
+
+import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
+from PIL import Image, TiffImagePlugin, UnidentifiedImageError
+
+from batchwire_server.errors import BadSample
+from batchwire_server.limits import MAX_PIXELS
+
+Pixels = NDArray[np.uint8]
+
+IMAGE_EXTENSIONS = frozenset(
+    {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png"}
+    | {".pnm", ".ppm", ".tif", ".tiff", ".webp"}
+)
+# Pillow knows more, but some of those run other programs on the file.
+_PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+# libjpeg's words for pixels that are lost. Pillow would fill most of them in silently.
+_JPEG_DAMAGE = (
+    "premature end",
+    "bad huffman code",
+    "bad arithmetic code",
+    "instead of rst",
+    "inconsistent progression",
+)
+_ORIENTATION = 0x0112
+
+Image.MAX_IMAGE_PIXELS = None  # check_size is the guard
+warnings.filterwarnings("ignore", module=r"PIL\.")  # about damaged metadata, which is ignored
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise BadSample(
+            f"an image of {width:,} x {height:,} pixels is over the limit of {MAX_PIXELS:,}"
+        )
+
+
+def decode_rgb(data: bytes, upright: bool = True) -> Pixels:
+    """An image file as (H, W, 3). Alpha is dropped, and deeper samples keep their top 8 bits."""
+    pixels = _decode_plain_jpeg(data) if data.startswith(b"\xff\xd8") else None
+    if pixels is None:
+        pixels, orientation = _decode_with_pillow(data)
+    else:
+        orientation = _orientation(_jpeg_exif(data)) if upright else 1
+    return turn_upright(pixels, orientation) if upright else pixels
+
+
+def turn_upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
+    if orientation >= 5:
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return pixels
+
+
+def _decode_plain_jpeg(data: bytes) -> Pixels | None:
+    """The fast path. None for a file that is unusual, but may be sound."""
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data, strict=False)
+        check_size(width, height)
+        pixels: Pixels = simplejpeg.decode_jpeg(data)
+    except (ValueError, KeyError) as error:
+        if any(damage in str(error).lower() for damage in _JPEG_DAMAGE):
+            raise BadSample(f"damaged JPEG: {error}") from None
+        return None
+    return None if colours in ("CMYK", "YCCK") else pixels
+
+
+def _jpeg_exif(data: bytes) -> bytes | None:
+    at = 2
+    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != 0xDA:
+        if data[at + 1] == 0xFF:  # a fill byte
+            at += 1
+            continue
+        end = at + 2 + (data[at + 2] << 8 | data[at + 3])
+        if data[at + 1] == 0xE1 and data.startswith(b"Exif\0\0", at + 4):
+            return data[at + 4 : end]
+        at = end
+    return None
+
+
+def _orientation(exif: bytes | None) -> int:
+    if not exif:
+        return 1
+    tags = Image.Exif()
+    try:
+        tags.load(exif)
+        return _valid_orientation(tags.get(_ORIENTATION))
+    except (SyntaxError, ValueError, TypeError, OSError, struct.error):
+        return 1
+
+
+def _valid_orientation(value: object) -> int:
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def _decode_with_pillow(data: bytes) -> tuple[Pixels, int]:
+    """The pixels as stored, and their orientation."""
+    if not data:
+        raise BadSample("the file is empty")
+    try:
+        with Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS) as image:
+            check_size(*image.size)
+            if not isinstance(image, TiffImagePlugin.TiffImageFile):
+                return _to_rgb(image, 16), _orientation(image.info.get("exif"))
+            # Pillow turns a TIFF upright as it loads, so turn it back.
+            orientation = _valid_orientation(image.getexif().get(_ORIENTATION))
+            bits = image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
+            undo = {6: 8, 8: 6}.get(orientation, orientation)
+            return turn_upright(_to_rgb(image, bits), undo), orientation
+    except UnidentifiedImageError:
+        raise BadSample(f"not an image in a known format: it starts with {data[:12]!r}") from None
+    except (BadSample, MemoryError):
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds, OSError among them
+        raise BadSample(f"damaged image: {error}") from None
+
+
+def _to_rgb(image: Image.Image, bits: int) -> Pixels:
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
+        grey = (np.asarray(image) >> (bits - 8)).astype(np.uint8)  # convert() would clip
+        return np.repeat(grey[..., None], 3, axis=2)
+    if image.mode in ("I", "F"):
+        raise BadSample("its samples are signed, 32-bit or floating-point, with no fixed range")
+    return np.asarray(image.convert("RGB"))

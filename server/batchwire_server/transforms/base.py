@@ -1,0 +1,69 @@
+"""How a transform's description becomes a function on samples."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from batchwire._draws import Draws
+from batchwire._fields import PICTURE_KINDS, Schema
+from batchwire.transforms import Transform
+from batchwire_server.sources.base import Samples, Source
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What is known about the samples at one point of a pipeline."""
+
+    source: Source
+    schema: Schema
+    short_side: int | None = None
+    """Known after a resize that keeps the aspect, when neither height nor width is."""
+
+    def with_fields(self, fields: Schema) -> "Stage":
+        return replace(self, schema={**self.schema, **fields})
+
+    def of_kind(self, kinds: Collection[str] = PICTURE_KINDS) -> Schema:
+        """The fields that a transform applies to. Raises ValueError if there are none."""
+        found = {name: field for name, field in self.schema.items() if field.kind in kinds}
+        if not found:
+            raise ValueError(
+                f"it applies to fields of kind {' or '.join(kinds)}, and there are none among "
+                f"{', '.join(self.schema)}"
+            )
+        return found
+
+    def channels_last(self, kinds: Collection[str] = PICTURE_KINDS) -> Schema:
+        found = self.of_kind(kinds)
+        if any(field.channels_first for field in found.values()):
+            raise ValueError("it needs the channels last. Put it before ChannelsFirst.")
+        return found
+
+
+@dataclass(frozen=True)
+class Step:
+    apply: Callable[[Samples, Draws], Samples]
+    """Gives the fields that it changes, of those present. It never writes into its input."""
+    after: Stage
+    changes: Collection[str]
+    """It is skipped if nobody wants any of these."""
+
+
+Spec = TypeVar("Spec", bound=Transform)
+_PLANNERS: dict[type[Transform], Callable[[Any, Stage], Step]] = {}
+
+
+def implements(
+    *kinds: type[Transform],
+) -> Callable[[Callable[[Spec, Stage], Step]], Callable[[Spec, Stage], Step]]:
+    """Register a function that checks a description against a stage, and gives its step."""
+
+    def register(planner: Callable[[Spec, Stage], Step]) -> Callable[[Spec, Stage], Step]:
+        _PLANNERS.update(dict.fromkeys(kinds, planner))
+        return planner
+
+    return register
+
+
+def plan_step(spec: Transform, before: Stage) -> Step:
+    """Raises ValueError if the transform cannot work at this stage."""
+    return _PLANNERS[type(spec)](spec, before)

@@ -1,0 +1,148 @@
+"""Resizes, crops and flips, with torchvision's arithmetic."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from batchwire import transforms as T
+from batchwire._draws import Draws
+from batchwire_server.sources.base import Samples, stack
+from batchwire_server.transforms.base import Stage, Step, implements
+from batchwire_server.transforms.canvas import Canvas, extent_of
+
+Pair = tuple[int, int]
+_CROP_ATTEMPTS = 10
+
+
+def _resized_extent(spec: T.Resize, height: int, width: int) -> Pair:
+    if not isinstance(spec.size, int):
+        return cast(Pair, spec.size)
+    short, long = spec.size, spec.size * max(height, width) // min(height, width)
+    if spec.max_size is not None and long > spec.max_size:
+        short, long = max(1, spec.max_size * short // long), spec.max_size
+    return (long, short) if width <= height else (short, long)
+
+
+@implements(T.Resize)
+def resize(spec: T.Resize, before: Stage) -> Step:
+    canvas = Canvas(before)
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        size = _resized_extent(spec, *extent_of(samples))
+        return canvas.resize(samples, size, spec.interpolation)
+
+    height, width = canvas.known_extent
+    if isinstance(spec.size, int) and not (height and width):
+        return canvas.step(apply, (None, None), short_side=spec.size)
+    return canvas.step(apply, _resized_extent(spec, height or 0, width or 0))
+
+
+@implements(T.CenterCrop)
+def center_crop(spec: T.CenterCrop, before: Stage) -> Step:
+    canvas = Canvas(before)
+    size = cast(Pair, spec.size)
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        height, width = extent_of(samples)
+        rows, columns = max(0, size[0] - height), max(0, size[1] - width)
+        sides = (columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2)
+        top, left = round((height + rows - size[0]) / 2), round((width + columns - size[1]) / 2)
+        return canvas.crop(canvas.pad(samples, sides), np.array([top]), np.array([left]), size)
+
+    return canvas.step(apply, size)
+
+
+def check_fill(canvas: Canvas, fill: Sequence[float]) -> None:
+    for name, field in canvas.fields.items():
+        if len(fill) not in (1, field.shape[-1]):
+            raise ValueError(f"fill has {len(fill)} values, but {name!r} is {field}")
+        if np.dtype(field.dtype).kind in "iu":
+            bounds = np.iinfo(field.dtype)
+            if not all(bounds.min <= value <= bounds.max and value % 1 == 0 for value in fill):
+                raise ValueError(f"fill {list(fill)} does not fit {name!r}, which is {field}")
+
+
+@implements(T.RandomCrop)
+def random_crop(spec: T.RandomCrop, before: Stage) -> Step:
+    canvas = Canvas(before)
+    size, fill = cast(Pair, spec.size), cast(Sequence[float], spec.fill)
+    left, top, right, bottom = cast(Sequence[int], spec.padding)
+    check_fill(canvas, fill)
+
+    def shortfall(height: float, width: float) -> tuple[Any, Any]:
+        return max(0, size[0] - height - top - bottom), max(0, size[1] - width - left - right)
+
+    def too_small(what: str) -> str:
+        return (
+            f"a window of {size[0]} x {size[1]} does not fit in {what}. Resize to a larger size "
+            "first, or pass pad_if_needed=True."
+        )
+
+    known_height, known_width = canvas.known_extent
+    if not spec.pad_if_needed:
+        if any(shortfall(known_height or math.inf, known_width or math.inf)):
+            raise ValueError(too_small(f"images of {known_height} x {known_width}"))
+        if before.short_side and all(shortfall(before.short_side, before.short_side)):
+            raise ValueError(too_small(f"images whose shorter side is {before.short_side}"))
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        rows, columns = shortfall(*extent_of(samples))
+        if (rows or columns) and not spec.pad_if_needed:
+            raise ValueError(too_small("an image of {} x {}".format(*extent_of(samples))))
+        sides = (left + columns, top + rows, right + columns, bottom + rows)
+        samples = canvas.pad(samples, sides, fill, spec.padding_mode)
+        choices = np.subtract(extent_of(samples), size) + 1
+        offsets = (draws.uniform(2) * choices).astype(np.int64)
+        return canvas.crop(samples, offsets[:, 0], offsets[:, 1], size)
+
+    return canvas.step(apply, size)
+
+
+def choose_box(
+    spec: T.RandomResizedCrop, height: int, width: int, draws: Sequence[float]
+) -> tuple[int, int, int, int]:
+    """(top, left, height, width) from two draws for the place and two for each attempt."""
+    (least, most), (narrowest, widest) = spec.scale, spec.ratio
+    for attempt in range(1, _CROP_ATTEMPTS + 1):
+        area = height * width * (least + (most - least) * draws[2 * attempt])
+        ratio = narrowest * (widest / narrowest) ** draws[2 * attempt + 1]
+        rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        if 0 < rows <= height and 0 < columns <= width:
+            top, left = int(draws[0] * (height - rows + 1)), int(draws[1] * (width - columns + 1))
+            return top, left, rows, columns
+    rows = max(1, round(width / narrowest)) if width / height < narrowest else height
+    columns = max(1, round(height * widest)) if width / height > widest else width
+    return (height - rows) // 2, (width - columns) // 2, rows, columns
+
+
+@implements(T.RandomResizedCrop)
+def random_resized_crop(spec: T.RandomResizedCrop, before: Stage) -> Step:
+    canvas = Canvas(before)
+    size = cast(Pair, spec.size)
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        height, width = extent_of(samples)
+        parts = []
+        for row, numbers in enumerate(draws.uniform(2 + 2 * _CROP_ATTEMPTS).tolist()):
+            top, left, rows, columns = choose_box(spec, height, width, numbers)
+            window = {
+                name: array[row : row + 1, ..., top : top + rows, left : left + columns, :]
+                for name, array in samples.items()
+            }
+            parts.append(canvas.resize(window, size, spec.interpolation))
+        return {name: stack([part[name][0] for part in parts]) for name in samples}
+
+    return canvas.step(apply, size)
+
+
+@implements(T.RandomHorizontalFlip, T.RandomVerticalFlip)
+def flip(spec: T.RandomHorizontalFlip | T.RandomVerticalFlip, before: Stage) -> Step:
+    canvas = Canvas(before)
+    horizontal = isinstance(spec, T.RandomHorizontalFlip)
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        return canvas.mirror(samples, draws.uniform(1)[:, 0] < spec.p, horizontal)
+
+    return canvas.step(apply)
