@@ -1,0 +1,55 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from harness import Server, noise, save, write_images
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
+
+for name in ("RANK", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NODELIST"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    write_images(root / "pets/train", {"cat": 40, "dog": 35, "fox": 25})
+    write_images(root / "pets/val", {"cat": 7, "dog": 7, "fox": 7}, seed=1000)
+    for part, count in enumerate((500, 3, 500)):
+        write_images(root / f"part{part}", {"a": count}, size=(2, 2), seed=1000 * part)
+    write_images(root / "three", {"a": 3})
+    for number in range(64):
+        save(noise(40, 40), root / f"copies/{number:02}.png")
+    for number in range(12):
+        save(noise(20 + number, 40 - number, number), root / f"sizes/{number:02}.png")
+    (root / "joined.toml").write_text(
+        '[datasets.joined]\nformat = "image-folder"\n'
+        'splits = { train = ["part0", "part1", "part2"], extra = "part1" }\n'
+    )
+    return root
+
+
+@pytest.fixture(scope="session")
+def server(data):
+    names = ("pets", "three", "copies", "sizes", "joined.toml")
+    with Server(*(data / name for name in names), "--memory", "1G", workers=2) as running:
+        yield running
+    assert "Traceback" not in running.log
+
+
+@pytest.fixture
+def serve():
+    """Starts servers, and stops them after the test."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Server(*arguments, **options))
+        return started[-1]
+
+    yield start
+    for running in started:
+        running.stop()

@@ -1,0 +1,162 @@
+"""Real servers and generated data for the tests."""
+
+import hashlib
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import grpc
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+import batchwire
+from batchwire import transforms as T
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire.v1.batchwire_pb2_grpc import BatchwireStub
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+# Lets the client's tests run in an environment that has no server.
+SERVER_PYTHON = os.environ.get("BATCHWIRE_TEST_SERVER_PYTHON", sys.executable)
+SERVER = [SERVER_PYTHON, "-m", "batchwire_server"]
+AUGMENT = [T.RandomResizedCrop(8), T.RandomHorizontalFlip()]
+
+
+def sample_data(name):
+    root = Path(os.environ.get("BATCHWIRE_SAMPLES", REPOSITORY.parent / "shared/samples"))
+    if not (root / name).exists():
+        pytest.skip(f"the public sample data {name!r} is absent; set BATCHWIRE_SAMPLES")
+    return root / name
+
+
+def wait_until(condition, seconds=15):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition did not come true in time"
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    """`batchwire-server serve` in a process of its own."""
+
+    def __init__(self, *arguments, workers=1, listen="127.0.0.1:0", wait=True, **popen):
+        options = ["--listen", listen] + (["--workers", workers] if workers is not None else [])
+        self.process = subprocess.Popen(
+            [*SERVER, "serve", *map(str, [*arguments, *options])],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            **popen,
+        )
+        self._lines = []
+        self._reader = threading.Thread(target=self._lines.extend, args=[self.process.stdout])
+        self._reader.start()
+        if wait:
+            try:
+                self.url = self.wait_for(r"ready on (\S+)")[1]
+            except BaseException:
+                self.stop()
+                raise
+
+    @property
+    def log(self):
+        return "".join(self._lines)
+
+    def wait_for(self, pattern, seconds=60):
+        wait_until(lambda: re.search(pattern, self.log) or not self._reader.is_alive(), seconds)
+        found = re.search(pattern, self.log)
+        assert found, f"the server ended without logging {pattern!r}:\n{self.log}"
+        return found
+
+    def loader(self, dataset, split=None, **arguments):
+        return batchwire.Loader(self.url, dataset, split, **{"batch_size": 8, **arguments})
+
+    def channel(self):
+        return grpc.insecure_channel(self.url, [("grpc.enable_http_proxy", 0)])
+
+    def stats(self):
+        with self.channel() as channel:
+            return BatchwireStub(channel).GetStats(pb.GetStatsRequest(), timeout=10)
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            return self.process.wait(15)
+        finally:
+            self.process.kill()
+            self._reader.join(15)
+            self.process.stdout.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+
+def refusal(*arguments, **popen):
+    """What the server says when it will not start."""
+    command = [*SERVER, "serve", "--listen", "127.0.0.1:0", "--workers", "0", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=30, **popen)
+    assert result.returncode != 0
+    assert "ready on" not in result.stdout
+    assert "Traceback" not in result.stderr
+    return result.stderr
+
+
+def run_python(code, *arguments, **options):
+    result = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=60,
+        **options,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def noise(height, width, seed=0, channels=3):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, channels), np.uint8)
+
+
+def save(pixels, path, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, **options)
+    return path
+
+
+def write_images(root, counts, size=(12, 16), seed=0):
+    """`counts[name]` different PNGs in each folder `name`."""
+    for name, count in counts.items():
+        for number in range(count):
+            seed += 1
+            save(noise(*size, seed), root / name / f"{number:04}.png")
+    return root
+
+
+def digest(batch):
+    """Equal for batches with the same fields, shapes, dtypes and bytes."""
+    hashed = hashlib.sha256()
+    for name, value in batch.items():
+        for part in value if isinstance(value, list) else [value]:
+            part = np.asarray(part)
+            hashed.update(repr((name, part.shape, part.dtype.str)).encode() + part.tobytes())
+    return hashed.hexdigest()
+
+
+def digests(batches):
+    return [digest(batch) for batch in batches]
+
+
+def joined(batches, field="index"):
+    return np.concatenate([batch[field] for batch in batches]).tolist()

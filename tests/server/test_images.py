@@ -1,0 +1,167 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+import batchwire
+from batchwire import transforms as T
+from batchwire_server.errors import BadSample
+from batchwire_server.sources.images import decode_rgb
+from harness import joined, noise, sample_data, write_images
+
+
+def encoded(image, kind, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def all_images(server, dataset):
+    loader = server.loader(dataset, shuffle=False, fields=["key", "image"], ragged=["image"])
+    return {key: image for b in loader for key, image in zip(b["key"], b["image"], strict=True)}
+
+
+def claiming(width, height, kind):
+    data = bytearray(encoded(Image.new("RGB", (8, 8)), kind))
+    if kind == "JPEG":
+        struct.pack_into(">HH", data, data.index(b"\xff\xc0") + 5, height, width)
+    else:
+        struct.pack_into(">II", data, 16, width, height)
+        struct.pack_into(">I", data, 29, zlib.crc32(data[12:29]))
+    return bytes(data)
+
+
+JPEG = encoded(Image.fromarray(noise(64, 64)), "JPEG")
+PNG = encoded(Image.fromarray(noise(64, 64)), "PNG")
+DAMAGED = {
+    "half": (JPEG[: len(JPEG) // 2], "damaged JPEG"),
+    "hole": (JPEG[:1000] + JPEG[2000:], "damaged JPEG"),
+    "halfpng": (PNG[: len(PNG) // 2], "damaged image"),
+    "empty": (b"", "empty"),
+    "text": (b"<html>404</html>", "not an image.*<html>"),
+    "huge": (claiming(60_000, 60_000, "JPEG"), "60,000 x 60,000"),
+    "hugepng": (claiming(60_000, 60_000, "PNG"), "60,000 x 60,000"),
+}
+
+
+def test_a_bad_file_is_named_after_the_batches_before_it(serve, tmp_path):
+    for name, (content, _) in DAMAGED.items():
+        (write_images(tmp_path / name, {"a": 20}) / "a/0016x.jpg").write_bytes(content)
+    write_images(tmp_path / "good", {"a": 40})
+    server = serve(*tmp_path.iterdir())
+    bystander = server.loader("good", fields=["index", "image"], shuffle=False).forever()
+    for name, (_, cause) in DAMAGED.items():
+        batches = iter(server.loader(name, shuffle=False, fields=["index", "image"]))
+        assert joined([next(batches), next(batches)]) == list(range(16))
+        with pytest.raises(batchwire.DataError, match=f"{name}/train: a/0016x.jpg: .*{cause}"):
+            next(batches)
+        assert joined(next(bystander) for _ in range(5)) == list(range(40))
+    assert server.stats().batches_failed <= 2 * len(DAMAGED)  # the next epoch's may be prefetched
+
+
+def test_harmless_bytes_in_a_jpeg_are_ignored():
+    expected = np.asarray(Image.open(io.BytesIO(JPEG)))
+    tables = JPEG.index(b"\xff\xdb")
+    for data in (
+        JPEG + b"tail",
+        JPEG[:-2] + b"x" * 40 + JPEG[-2:],
+        JPEG[:tables] + b"xx" + JPEG[tables:],
+    ):
+        np.testing.assert_array_equal(decode_rgb(data), expected)
+
+
+def test_content_decides_the_format_and_all_come_out_as_rgb(serve, tmp_path):
+    colour = Image.new("RGB", (16, 8), (204, 102, 51))
+    cases = {
+        "grey": (encoded(colour.convert("L"), "JPEG"), (127, 127, 127)),
+        "palette": (encoded(colour.quantize(), "PNG"), (204, 102, 51)),
+        "gif": (encoded(colour, "GIF"), (204, 102, 51)),
+        "rgba": (encoded(colour.convert("RGBA"), "PNG"), (204, 102, 51)),
+        "cmyk": (encoded(colour.convert("CMYK"), "JPEG", quality=100), (204, 102, 51)),
+    }
+    for name, (content, _) in cases.items():
+        (tmp_path / f"{name}.JPEG").write_bytes(content)
+    images = all_images(serve(tmp_path), tmp_path.name)
+    for name, (_, expected) in cases.items():
+        assert images[f"{name}.JPEG"].shape == (8, 16, 3)
+        assert np.abs(images[f"{name}.JPEG"] - np.array(expected)).max() <= 1
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM"])
+def test_16_bit_grey_is_scaled_over_the_full_range(kind):
+    ramp = np.arange(65536, dtype=np.uint16).reshape(256, 256)
+    pixels = decode_rgb(encoded(Image.fromarray(ramp), kind))
+    assert np.array_equal(pixels, np.broadcast_to(np.arange(256)[:, None, None], (256, 256, 3)))
+
+
+def test_samples_without_a_fixed_range_are_refused_not_clipped():
+    with pytest.raises(BadSample, match="floating-point"):
+        decode_rgb(encoded(Image.new("F", (4, 4), 0.5), "TIFF"))
+
+
+@pytest.mark.parametrize("orientation", range(10))
+@pytest.mark.parametrize("kind", ["JPEG", "CMYK JPEG", "PNG", "WEBP", "TIFF"])
+def test_every_decoder_turns_images_upright_alike(kind, orientation):
+    *mode, kind = kind.split()
+    image = Image.fromarray(noise(16, 24)).convert(*mode)
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    stored = Image.open(io.BytesIO(encoded(image, kind))).convert("RGB")
+    data = encoded(image, kind, exif=exif)
+    np.testing.assert_array_equal(decode_rgb(data, upright=False), np.asarray(stored))
+    stored.getexif()[0x0112] = orientation
+    np.testing.assert_array_equal(decode_rgb(data), np.asarray(ImageOps.exif_transpose(stored)))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+@pytest.mark.parametrize("exif", [b"garbage!", b"II*\0\xff\xff\xff\x7f", b"II*\0\x08\0\0\0\x09\0x"])
+def test_damaged_exif_is_ignored(exif):
+    data = encoded(Image.fromarray(noise(64, 64)), "JPEG", exif=b"Exif\0\0" + exif)
+    np.testing.assert_array_equal(decode_rgb(data), decode_rgb(JPEG))
+
+
+def test_images_are_upright_before_cropping_unless_exif_is_ignored(serve, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(noise(16, 24)).save(tmp_path / "turned.jpg", exif=exif)
+    (tmp_path / "both.toml").write_text(
+        '[datasets.upright]\npath = "."\n[datasets.stored]\npath = "."\nexif = "ignore"\n'
+    )
+    server = serve(tmp_path / "both.toml")
+    stored = server.loader("stored").batch(0)["image"][0]
+    upright = server.loader("upright", transforms=[T.CenterCrop((24, 8))]).batch(0)["image"][0]
+    np.testing.assert_array_equal(upright, np.rot90(stored, -1)[:, 4:12])
+
+
+def test_the_public_odd_images_decode_to_upright_rgb(serve):
+    root = sample_data("odd-images")
+    images = all_images(serve(root), "odd-images")
+    assert len(images) == sum(path.is_file() for path in root.rglob("*")) == 36
+    for key, pixels in images.items():
+        with Image.open(root / key) as image:
+            if image.mode.startswith("I"):
+                expected = np.stack([np.asarray(image) >> 8] * 3, axis=2)
+            else:
+                expected = np.asarray(ImageOps.exif_transpose(image).convert("RGBA"))[..., :3]
+        assert np.array_equal(pixels, expected), key
+    assert images["exif/Portrait_6.jpg"].shape == (1800, 1200, 3)
+    assert images["pillow/pil_sample_cmyk.jpg"].sum() == 430_621
+    assert images["misnamed/n02105855_2933.JPEG"].sum() == 14_606_929
+    assert images["pngsuite/basn2c16.png"].sum() == 305_944
+
+
+def test_the_public_photos_decode_and_resize_as_in_pillow(serve):
+    root = sample_data("photos")
+    server = serve(root, workers=2)
+    images = all_images(server, "photos")
+    assert sum(pixels.shape[1] for pixels in images.values()) == 189_221
+    loader = server.loader("photos", shuffle=False, transforms=[T.Resize((224, 200))])
+    resized = np.concatenate([batch["image"] for batch in loader])
+    for (key, pixels), small in zip(images.items(), resized, strict=True):
+        with Image.open(root / key) as image:
+            assert np.array_equal(pixels, np.asarray(image.convert("RGB"))), key
+        expected = Image.fromarray(pixels).resize((200, 224), Image.Resampling.BILINEAR)
+        assert np.abs(small.astype(int) - np.asarray(expected)).max() <= 2, key

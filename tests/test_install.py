@@ -1,0 +1,71 @@
+"""The project as users install it, outside the checkout."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import REPOSITORY
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+UV = Path(sys.executable).with_name("uv")
+
+
+def run(*command, cwd):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """A repository holding the working tree as git sees it."""
+    listed = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=REPOSITORY)
+    for name in listed.splitlines():
+        if (REPOSITORY / name).exists():
+            (tmp_path / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(REPOSITORY / name, tmp_path / "clone" / name)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Snapshot"]):
+        run("git", *command, cwd=tmp_path / "clone")
+    return tmp_path / "clone"
+
+
+def install(requirement, folder):
+    run(UV, "venv", "--python", sys.executable, "env", cwd=folder)
+    run(UV, "pip", "install", "--python", "env", requirement, cwd=folder)
+    return folder / "env/bin"
+
+
+def assert_it_learnt(output):
+    assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) > 90
+
+
+def test_a_wheel_runs_the_demo(clone, tmp_path):
+    run(UV, "build", "--out-dir", tmp_path, cwd=clone)
+    shutil.rmtree(clone)
+    (wheel,) = tmp_path.glob("*.whl")
+    programs = install(f"{wheel}[server]", tmp_path)
+    assert_it_learnt(run(programs / "batchwire-server", "demo", cwd=tmp_path))
+
+
+def test_an_install_from_a_git_url_runs_the_demo(clone, tmp_path):
+    programs = install(f"batchwire[server] @ git+{clone.as_uri()}", tmp_path)
+    assert_it_learnt(run(programs / "batchwire-server", "demo", cwd=tmp_path))
+
+
+def test_make_demo_works_in_a_fresh_clone(clone):
+    assert_it_learnt(run("make", "demo", f"PYTHON={sys.executable}", cwd=clone))
+
+
+def test_the_client_alone_needs_only_its_three_libraries(clone, tmp_path, server):
+    programs = install(str(clone), tmp_path)
+    frozen = run(UV, "pip", "freeze", "--python", "env", cwd=tmp_path)
+    installed = set(re.findall(r"^[\w-]+", frozen, re.MULTILINE))
+    assert installed - {"typing-extensions"} == {"batchwire", "grpcio", "numpy", "protobuf"}
+    assert "pets" in run(programs / "batchwire", "ls", server.url, cwd=tmp_path)
