@@ -5,7 +5,6 @@ Checkpoints rely on these values, so fixed vectors in the tests pin them.
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -43,8 +42,8 @@ class Draws:
 
     def __getitem__(self, rows: slice) -> Draws:
         """The draws of some of the samples. They are still made once, for all of them."""
-        part = copy.copy(self)
-        part._rows = rows
+        part = object.__new__(Draws)
+        part._parts, part._rows, part._made = self._parts, rows, self._made
         return part
 
     def uniform(self, count: int) -> NDArray[np.float64]:

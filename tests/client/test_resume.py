@@ -170,9 +170,15 @@ def test_a_copy_resumes_and_changed_data_does_not(server, serve, data, tmp_path,
 def test_a_state_of_format_version_1_loads(server, reference):
     state = {
         "version": 1,
-        "epoch": 1, "start": 100, "length": 100, "consumed": 16,
-        "samples": 100, "fingerprint": pets(server).dataset.fingerprint,
-        "options": {}, "shuffle": True, "seed": 0,
+        "epoch": 1,
+        "start": 100,
+        "length": 100,
+        "consumed": 16,
+        "samples": 100,
+        "fingerprint": pets(server).dataset.fingerprint,
+        "options": {},
+        "shuffle": True,
+        "seed": 0,
         "transforms": [
             {"name": "RandomResizedCrop", "arguments": {"size": [8, 8]}},
             {"name": "RandomHorizontalFlip", "arguments": {"p": 0.5}},

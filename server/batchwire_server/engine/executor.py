@@ -61,7 +61,12 @@ class _Run:
     def _compute(self, rows: slice) -> Samples:
         plan = self._plan
         self._doing = ""
-        samples = plan.source.read(self._indices[rows], plan.read)
+        indices = self._indices[rows]
+        if len(indices) == 1 and plan.steps and (window := plan.steps[0].step.window):
+            looked_at = functools.partial(window, self._draws[0][rows])
+            samples = plan.source.read_window(indices, plan.read, looked_at)
+        else:
+            samples = plan.source.read(indices, plan.read)
         samples = {name: samples[name] for name in plan.read}
         for planned, draws in zip(plan.steps, self._draws, strict=True):
             self._doing = f"{planned.name}: "

@@ -36,17 +36,17 @@ class Shelf:
             ticket = Ticket(self._end, tuple(map(len, parts)))
             self._end += ticket.span
             os.ftruncate(self.descriptor, self._end)
-        for place, part in zip(self._places(ticket, mmap.ACCESS_WRITE), parts, strict=True):
+        for place, part in zip(self._places(ticket), parts, strict=True):
             place[:] = part
         return ticket
 
     def get(self, ticket: Ticket) -> Source:
-        pickled, *arrays = self._places(ticket, mmap.ACCESS_READ)
+        pickled, *arrays = self._places(ticket)
         source: Source = pickle.loads(pickled, buffers=arrays)
         return source
 
-    def _places(self, ticket: Ticket, access: int) -> list[memoryview]:
-        mapping = mmap.mmap(self.descriptor, ticket.span, access=access, offset=ticket.offset)
+    def _places(self, ticket: Ticket) -> list[memoryview]:
+        mapping = mmap.mmap(self.descriptor, ticket.span, offset=ticket.offset)
         places, at = [], 0
         for size in ticket.sizes:
             places.append(memoryview(mapping)[at : at + size])

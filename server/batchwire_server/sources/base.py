@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from batchwire._fields import Field, Schema
 from batchwire_server import tables
+from batchwire_server.sources.jpeg_window import Window
 
 Samples = dict[str, Any]
 """Each field's values stacked along a first axis: an array, or a list for strings."""
@@ -29,7 +30,7 @@ class NoKeys:
 class Source(ABC):
     """One split, with random access by index.
 
-    It reaches the workers as a pickle whose NumPy arrays are mapped, not copied. So it keeps its
+    It reaches the workers as a pickle whose NumPy arrays are shared, not copied. So it keeps its
     index in flat arrays, and opens files only when it is read.
     """
 
@@ -47,6 +48,10 @@ class Source(ABC):
 
         Raises BadSample for wrong content, and OSError for a fault of the storage.
         """
+
+    def read_window(self, indices: Indices, fields: Collection[str], window: Window) -> Samples:
+        """`read` for one sample, whose pixels outside the window will not be looked at."""
+        return self.read(indices, fields)
 
     def key(self, index: int) -> str:
         """The sample's name."""

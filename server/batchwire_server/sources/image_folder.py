@@ -25,7 +25,8 @@ from batchwire_server.sources.base import (
     label_field,
     stack,
 )
-from batchwire_server.sources.images import IMAGE_EXTENSIONS, decode_rgb
+from batchwire_server.sources.images import IMAGE_EXTENSIONS, Pixels, decode_rgb
+from batchwire_server.sources.jpeg_window import Window
 from batchwire_server.sources.splits import split_named
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class ImageFiles(Source):
         self._table = table
         self._labels = labels
         self._upright = settings.exif == "apply"
+        self._sound = np.zeros(len(table), bool)  # which files any worker has decoded before
         self.classes = classes
         self.schema = {"image": Field("uint8", (None, None, 3), "image", (0, 255))}
         if labels is not None:
@@ -62,13 +64,22 @@ class ImageFiles(Source):
         return self._table.names[index]
 
     def read(self, indices: Indices, fields: Collection[str]) -> Samples:
+        return self.read_window(indices, fields, None)
+
+    def read_window(
+        self, indices: Indices, fields: Collection[str], window: Window | None
+    ) -> Samples:
         samples: Samples = {}
         if "image" in fields:
-            images = [decode_rgb(self._table.read(i), self._upright) for i in indices.tolist()]
-            samples["image"] = stack(images)
+            samples["image"] = stack([self._decode(index, window) for index in indices.tolist()])
         if self._labels is not None:
             samples["label"] = self._labels[indices]
         return samples
+
+    def _decode(self, index: int, window: Window | None) -> Pixels:
+        pixels = decode_rgb(self._table.read(index), self._upright, window, self._sound[index])
+        self._sound[index] = True
+        return pixels
 
 
 @dataclass

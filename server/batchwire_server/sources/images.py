@@ -1,8 +1,10 @@
 """Decoding image files. Content decides the format, not the name."""
 
 import io
+import re
 import struct
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
 from batchwire_server.errors import BadSample
 from batchwire_server.limits import MAX_PIXELS
+from batchwire_server.sources.jpeg_window import Window, window_decoder
 
 Pixels = NDArray[np.uint8]
 
@@ -29,6 +32,7 @@ _JPEG_DAMAGE = (
     "instead of rst",
     "inconsistent progression",
 )
+_MOST_STRAY_BYTES = 8
 _ORIENTATION = 0x0112
 
 Image.MAX_IMAGE_PIXELS = None  # check_size is the guard
@@ -42,13 +46,20 @@ def check_size(width: int, height: int) -> None:
         )
 
 
-def decode_rgb(data: bytes, upright: bool = True) -> Pixels:
-    """An image file as (H, W, 3). Alpha is dropped, and deeper samples keep their top 8 bits."""
-    pixels = _decode_plain_jpeg(data) if data.startswith(b"\xff\xd8") else None
+def decode_rgb(
+    data: bytes, upright: bool = True, window: Window | None = None, known_sound: bool = False
+) -> Pixels:
+    """An image file as (H, W, 3). Alpha is dropped, and deeper samples keep their top 8 bits.
+
+    Pixels outside `window` may be left undefined. `known_sound` says that these bytes have been
+    decoded before, so that there is no need to look for damage below the window.
+    """
+    pixels, orientation = None, 1
+    if data.startswith(b"\xff\xd8"):
+        orientation = _orientation(_jpeg_exif(data)) if upright else 1
+        pixels = _decode_plain_jpeg(data, window if orientation == 1 else None, known_sound)
     if pixels is None:
         pixels, orientation = _decode_with_pillow(data)
-    else:
-        orientation = _orientation(_jpeg_exif(data)) if upright else 1
     return turn_upright(pixels, orientation) if upright else pixels
 
 
@@ -62,29 +73,49 @@ def turn_upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
     return pixels
 
 
-def _decode_plain_jpeg(data: bytes) -> Pixels | None:
+def _decode_plain_jpeg(data: bytes, window: Window | None, known_sound: bool) -> Pixels | None:
     """The fast path. None for a file that is unusual, but may be sound."""
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data, strict=False)
         check_size(width, height)
-        pixels: Pixels = simplejpeg.decode_jpeg(data)
+        pixels = None
+        if window and window_decoder:
+            pixels = window_decoder.decode(data, height, width, window(height, width), known_sound)
+        if pixels is None:
+            pixels = simplejpeg.decode_jpeg(data)
     except (ValueError, KeyError) as error:
-        if any(damage in str(error).lower() for damage in _JPEG_DAMAGE):
+        if _is_damage(str(error).lower(), data):
             raise BadSample(f"damaged JPEG: {error}") from None
         return None
     return None if colours in ("CMYK", "YCCK") else pixels
 
 
-def _jpeg_exif(data: bytes) -> bytes | None:
+def _is_damage(complaint: str, data: bytes) -> bool:
+    leftover = re.search(r"(\d+) extraneous bytes before marker 0xd[0-79]", complaint)
+    if not leftover:
+        return any(damage in complaint for damage in _JPEG_DAMAGE)
+    # The picture was full before its data ran out. Cameras pad; otherwise the decoder lost its way.
+    count = int(leftover[1])
+    end = data.find(b"\xff\xd9", max((end for _, _, end in _jpeg_segments(data)), default=0))
+    return count > _MOST_STRAY_BYTES and len(set(data[end - count : end])) > 1
+
+
+def _jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """The marker, start and end of each segment before the pixels."""
     at = 2
     while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != 0xDA:
         if data[at + 1] == 0xFF:  # a fill byte
             at += 1
             continue
         end = at + 2 + (data[at + 2] << 8 | data[at + 3])
-        if data[at + 1] == 0xE1 and data.startswith(b"Exif\0\0", at + 4):
-            return data[at + 4 : end]
+        yield data[at + 1], at + 4, end
         at = end
+
+
+def _jpeg_exif(data: bytes) -> bytes | None:
+    for marker, start, end in _jpeg_segments(data):
+        if marker == 0xE1 and data.startswith(b"Exif\0\0", start):
+            return data[start:end]
     return None
 
 

@@ -8,6 +8,7 @@ from batchwire._draws import Draws
 from batchwire._fields import PICTURE_KINDS, Schema
 from batchwire.transforms import Transform
 from batchwire_server.sources.base import Samples, Source
+from batchwire_server.sources.jpeg_window import Box
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Step:
     after: Stage
     changes: Collection[str]
     """It is skipped if nobody wants any of these."""
+    window: Callable[[Draws, int, int], Box] | None = None
+    """The only part that it looks at of one sample, given its height and width."""
 
 
 Spec = TypeVar("Spec", bound=Transform)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -9,11 +10,13 @@ import numpy as np
 from batchwire import transforms as T
 from batchwire._draws import Draws
 from batchwire_server.sources.base import Samples, stack
+from batchwire_server.sources.jpeg_window import Box
 from batchwire_server.transforms.base import Stage, Step, implements
 from batchwire_server.transforms.canvas import Canvas, extent_of
 
 Pair = tuple[int, int]
 _CROP_ATTEMPTS = 10
+_BOX_DRAWS = 2 + 2 * _CROP_ATTEMPTS
 
 
 def _resized_extent(spec: T.Resize, height: int, width: int) -> Pair:
@@ -100,10 +103,8 @@ def random_crop(spec: T.RandomCrop, before: Stage) -> Step:
     return canvas.step(apply, size)
 
 
-def choose_box(
-    spec: T.RandomResizedCrop, height: int, width: int, draws: Sequence[float]
-) -> tuple[int, int, int, int]:
-    """(top, left, height, width) from two draws for the place and two for each attempt."""
+def choose_box(spec: T.RandomResizedCrop, height: int, width: int, draws: Sequence[float]) -> Box:
+    """It takes two draws for the place and two for each attempt."""
     (least, most), (narrowest, widest) = spec.scale, spec.ratio
     for attempt in range(1, _CROP_ATTEMPTS + 1):
         area = height * width * (least + (most - least) * draws[2 * attempt])
@@ -122,19 +123,22 @@ def random_resized_crop(spec: T.RandomResizedCrop, before: Stage) -> Step:
     canvas = Canvas(before)
     size = cast(Pair, spec.size)
 
+    def window(draws: Draws, height: int, width: int) -> Box:
+        return choose_box(spec, height, width, draws.uniform(_BOX_DRAWS)[0].tolist())
+
     def apply(samples: Samples, draws: Draws) -> Samples:
         height, width = extent_of(samples)
         parts = []
-        for row, numbers in enumerate(draws.uniform(2 + 2 * _CROP_ATTEMPTS).tolist()):
+        for row, numbers in enumerate(draws.uniform(_BOX_DRAWS).tolist()):
             top, left, rows, columns = choose_box(spec, height, width, numbers)
-            window = {
+            box = {
                 name: array[row : row + 1, ..., top : top + rows, left : left + columns, :]
                 for name, array in samples.items()
             }
-            parts.append(canvas.resize(window, size, spec.interpolation))
+            parts.append(canvas.resize(box, size, spec.interpolation))
         return {name: stack([part[name][0] for part in parts]) for name in samples}
 
-    return canvas.step(apply, size)
+    return replace(canvas.step(apply, size), window=window)
 
 
 @implements(T.RandomHorizontalFlip, T.RandomVerticalFlip)

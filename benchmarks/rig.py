@@ -1,0 +1,143 @@
+"""What the benchmarks share: environments, servers, alternated runs and the verdict."""
+
+import contextlib
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+HERE = Path(__file__).resolve().parent
+Result = TypeVar("Result")
+
+
+def pin(cores: int) -> None:
+    """Hold this process and all that it starts to the same few cores."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    print(f"{len(os.sched_getaffinity(0))} cores of {name[1] if name else 'an unknown CPU'}")
+
+
+def environment(name: str, *requirements: str) -> Path:
+    """The Python of a peer's own environment, made on first use."""
+    folder = HERE.parent / ".envs" / name
+    stamp = folder / "requirements.txt"
+    if not stamp.exists() or stamp.read_text() != "\n".join(requirements):
+        print(f"installing {', '.join(requirements)}", flush=True)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", *requirements], check=True)
+        stamp.write_text("\n".join(requirements))
+    return folder / "bin/python"
+
+
+def link_photos(photos: Path, target: Path, names: int) -> Path:
+    """Link a folder per class of photos under many names, so that epochs are long."""
+    files = sorted(path.resolve() for path in photos.glob("*/*") if path.is_file())
+    if not files:
+        sys.exit(f"{photos} must hold JPEG photos in a folder per class")
+    for number in range(names):
+        photo = files[number % len(files)]
+        (target / photo.parent.name).mkdir(parents=True, exist_ok=True)
+        (target / photo.parent.name / f"{number}.jpg").symlink_to(photo)
+    return target
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: psutil.Process
+
+
+@contextlib.contextmanager
+def server(*arguments: object, listen: str = "127.0.0.1:0") -> Iterator[Server]:
+    command = [sys.executable, "-m", "batchwire_server", "serve", "--listen", listen]
+    with subprocess.Popen(
+        [*command, *map(str, arguments)], stdout=subprocess.PIPE, text=True
+    ) as process:
+        assert process.stdout is not None
+        drain = threading.Thread(target=process.stdout.read)
+        try:
+            found = (re.search(r"ready on (\S+)", line) for line in process.stdout)
+            ready = next(filter(None, found), None)
+            if ready is None:
+                sys.exit("the server did not start")
+            drain.start()
+            yield Server(ready[1], psutil.Process(process.pid))
+        finally:
+            process.terminate()
+            process.wait()
+            if drain.ident:
+                drain.join()
+
+
+def megabytes(process: psutil.Process) -> float:
+    """The proportional set size of a process and its children."""
+    total = 0
+    for each in (process, *process.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += each.memory_full_info().pss
+    return total / 1e6
+
+
+@contextlib.contextmanager
+def sampled(measure: Callable[[], Result], seconds: float = 1) -> Iterator[list[Result]]:
+    values: list[Result] = []
+    done = threading.Event()
+
+    def sample() -> None:
+        while not done.wait(seconds):
+            values.append(measure())
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield values
+    finally:
+        done.set()
+        thread.join()
+
+
+def run_trainer(
+    python: Path | str, script: str, variables: Mapping[str, str] | None = None, **settings: Any
+) -> dict[str, Any]:
+    output = subprocess.run(
+        [python, HERE / "trainers" / script, json.dumps(settings, default=str)],
+        env={**os.environ, **(variables or {})},
+        stdout=subprocess.PIPE,
+        check=True,
+        timeout=600,
+    ).stdout
+    return dict(json.loads(output.splitlines()[-1]))
+
+
+def alternate(sides: Mapping[str, Callable[[], Result]], runs: int) -> dict[str, list[Result]]:
+    """Take turns, so that a noisy spell on the machine hits every side."""
+    results: dict[str, list[Result]] = {name: [] for name in sides}
+    for _ in range(runs):
+        for name, side in sides.items():
+            results[name].append(side())
+    return results
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
+
+
+class Targets:
+    def __init__(self) -> None:
+        self._missed = 0
+
+    def check(self, what: str, met: bool) -> None:
+        print(f"{'met   ' if met else 'MISSED'} {what}", flush=True)
+        self._missed += not met
+
+    def exit(self) -> None:
+        sys.exit(1 if self._missed else 0)

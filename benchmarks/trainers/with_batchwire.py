@@ -1,0 +1,22 @@
+from collections.abc import Iterator
+from typing import Any
+
+import batchwire
+import timing
+from batchwire import transforms as T
+
+
+def batches() -> Iterator[Any]:
+    settings = timing.settings()
+    loader = batchwire.Loader(
+        settings["url"],
+        settings["dataset"],
+        batch_size=settings["batch_size"],
+        transforms=[T.RandomResizedCrop(224), T.RandomHorizontalFlip()],
+    )
+    for batch in loader.forever():
+        yield batch["image"]
+
+
+if __name__ == "__main__":
+    timing.report(batches)
