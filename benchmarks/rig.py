@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,6 +86,23 @@ def megabytes(process: psutil.Process) -> float:
         with contextlib.suppress(psutil.NoSuchProcess):
             total += each.memory_full_info().pss
     return total / 1e6
+
+
+def private_megabytes(process: psutil.Process) -> float:
+    """Its anonymous memory. Mapped files and shared indexes belong to no one process."""
+    found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    assert found is not None
+    return int(found[1]) * 1024 / 1e6
+
+
+def batches_a_second(batches: Iterator[Any], seconds: float, warm_up: float = 0.5) -> float:
+    next(batches)
+    for duration in (warm_up, seconds):
+        began, count = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - began) < duration:
+            next(batches)
+            count += 1
+    return count / elapsed
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import numpy as np
 
 from batchwire import Field
 from batchwire._draws import Draws
+from batchwire_server.sources import Source
 from batchwire_server.transforms import Stage, plan_step
 
 
@@ -13,7 +14,7 @@ def apply_to(samples, kinds, transforms, first_position=0):
         name: Field(array.dtype.name, array.shape[1:], kinds[name], _range(array))
         for name, array in samples.items()
     }
-    stage = Stage(None, schema)
+    stage = Stage(Source, schema)
     count = len(next(iter(samples.values())))
     positions = np.arange(first_position, first_position + count, dtype=np.uint64)
     samples = {name: array.view() for name, array in samples.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields
 from typing import Any
 
 from batchwire import _checks as check
@@ -25,6 +25,7 @@ class Identity:
     shuffle: bool
     seed: int
     transforms: tuple[Transform, ...]
+    buckets: dict[str, Any] | None = None
 
     def differences(self, now: Identity) -> list[str]:
         found = []
@@ -56,7 +57,11 @@ def load(state: Mapping[str, Any]) -> tuple[Identity, Cursor]:
             length,
             check.integer("consumed", state["consumed"], 0, length),
         )
-        values = {field.name: state[field.name] for field in fields(Identity)}
+        values = {
+            field.name: state[field.name]
+            for field in fields(Identity)
+            if field.name in state or field.default is MISSING
+        }
         steps = tuple(build(step["name"], step["arguments"]) for step in state["transforms"])
         return Identity(**{**values, "transforms": steps}), cursor
     except KeyError as error:

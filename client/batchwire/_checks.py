@@ -1,8 +1,8 @@
 """Argument checks. Each returns the value in a plain form that survives JSON."""
 
 import math
-import numbers
 from collections.abc import Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ def wrong(name: str, expected: str, value: object) -> ValueError:
 
 
 def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
-    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
     if not is_integer or value < least or (most is not None and value > most):
         bounds = f"of at least {least}" if most is None else f"from {least} to {most:,}"
         raise wrong(name, f"an integer {bounds}", value)
@@ -23,7 +23,7 @@ def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
 
 
 def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
-    real: Any = value if isinstance(value, numbers.Real) and not isinstance(value, bool) else None
+    real: Any = value if isinstance(value, Real) and not isinstance(value, bool) else None
     if real is None or not abs(real) < 1e38:
         raise wrong(name, "a finite number", value)
     if not least <= real <= most:
@@ -59,6 +59,10 @@ def items(name: str, value: Any, lengths: Sequence[int] = ()) -> tuple[Any, ...]
     if not found or (lengths and len(found) not in lengths):
         raise wrong(name, f"{' or '.join(map(str, lengths)) or 'one or more'} values", value)
     return found
+
+
+def numbers(name: str, value: Any) -> tuple[float, ...]:
+    return tuple(number(name, item) for item in items(name, value))
 
 
 def interval(name: str, value: Any) -> tuple[float, float]:

@@ -26,6 +26,7 @@ _ERRORS: dict[grpc.StatusCode, type[Error]] = {
     grpc.StatusCode.NOT_FOUND: RequestError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: RequestError,
     grpc.StatusCode.FAILED_PRECONDITION: DataError,
+    grpc.StatusCode.DATA_LOSS: DataError,
 }
 
 log = logging.getLogger("batchwire")

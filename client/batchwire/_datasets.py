@@ -44,6 +44,13 @@ class Dataset:
     def class_to_idx(self) -> dict[str, int]:
         return {name: label for label, name in enumerate(self.classes)}
 
+    def decode(self, codes: Any) -> str:
+        """The text of one row of a `text` dataset, or of a model's predictions for one."""
+        numbers = [int(code) for code in codes]
+        if not self.classes:
+            return bytes(numbers).decode(errors="replace")
+        return "".join(self.classes[number] for number in numbers)
+
 
 def datasets(url: str, *, timeout: float = 10) -> list[DatasetSummary]:
     """List what the server at `url` has."""

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from batchwire._codec import Batch
 from batchwire._connection import Connection
 from batchwire._schedule import Span
 from batchwire._stream import Stream
-from batchwire.transforms import Transform
 from batchwire.v1 import batchwire_pb2 as pb
 
 MAX_BYTES_AHEAD = 1 << 30
@@ -25,12 +24,9 @@ def _bytes_in(batch: Batch) -> int:
 
 
 class Feed:
-    def __init__(
-        self, connection: Connection, job: pb.Job, transforms: Sequence[Transform], prefetch: int
-    ) -> None:
+    def __init__(self, connection: Connection, job: pb.Job, prefetch: int) -> None:
         self._connection = connection
-        self._job = job
-        self._transforms = transforms
+        self.job = job
         self._prefetch = prefetch
         self._depth = min(prefetch, 2)  # until a batch shows how large they are
         self._stream: Stream | None = None
@@ -44,7 +40,7 @@ class Feed:
         stream = self._stream
         if stream is None or not stream.asked or stream.asked[0] != span:
             self.close()
-            stream = self._stream = Stream(self._connection, self._job, self._transforms)
+            stream = self._stream = Stream(self._connection, self.job)
             self._upcoming = forecast()
         try:
             self._ask_ahead(stream)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+
+import numpy as np
 
 from batchwire.v1 import batchwire_pb2 as pb
 
@@ -10,6 +13,8 @@ DTYPE_NAMES: dict[int, str] = {
     code: name.removeprefix("DTYPE_").lower() for name, code in pb.DType.items() if code
 }
 PICTURE_KINDS = ("image", "clip")
+VALUE_KINDS = (*PICTURE_KINDS, "patches", "tensor")
+CHANNEL_KINDS = (*PICTURE_KINDS, "patches", "flow")
 
 
 def dtype_code(dtype: str) -> str:
@@ -29,6 +34,19 @@ class Field:
     range: tuple[float, float] | None = None
     """Least and greatest possible value, where known."""
     channels_first: bool = False
+
+    @property
+    def channels(self) -> int | None:
+        if self.kind not in CHANNEL_KINDS:
+            return 1
+        return self.shape[-3 if self.channels_first else -1]
+
+    @property
+    def sample_bytes(self) -> int | None:
+        """None if it varies."""
+        if self.dtype == "str" or None in self.shape:
+            return None
+        return math.prod(length or 0 for length in self.shape) * np.dtype(self.dtype).itemsize
 
     def __str__(self) -> str:
         axes = ", ".join("?" if length is None else str(length) for length in self.shape)

@@ -24,6 +24,8 @@ from batchwire.v1 import batchwire_pb2 as pb
 
 MAX_BATCH_SIZE = 1 << 20
 MAX_PREFETCH = 256
+_BUCKET_STEPS = 50
+_LENGTH_NAMES = ("length", "audio", "spectrogram")  # three names for one thing
 _SHUFFLED_BY_DEFAULT = {
     "train": True,
     "val": False,
@@ -58,6 +60,7 @@ class Loader:
         drop_last: Leave out an epoch's last step if it is short.
         pad_last: Fill up an epoch's last step, and add the boolean field `"is_real"`.
         steps_per_epoch: Cut the endless run of passes into epochs of this many steps.
+        bucket_by: "length" groups samples of similar length into the same step.
         limit: Use only the first `limit` samples.
         prefetch: Batches to ask for ahead, up to 1 GiB of them.
         timeout: Seconds without a server before an `UnavailableError`.
@@ -84,6 +87,7 @@ class Loader:
         pad_last: bool = False,
         steps_per_epoch: int | None = None,
         limit: int | None = None,
+        bucket_by: str | None = None,
         prefetch: int = 4,
         timeout: float = 120,
     ) -> None:
@@ -125,6 +129,8 @@ class Loader:
         self._shard = None if shard is None else check.flag("shard", shard)
         self._as_tuple = check.flag("as_tuple", as_tuple)
         self._prefetch = check.integer("prefetch", prefetch, 1, MAX_PREFETCH)
+        self._bucket_by = bucket_by and check.choice("bucket_by", bucket_by, _LENGTH_NAMES)
+        self._buckets: dict[str, Any] | None = None  # fixed by the first pass or a loaded state
         self._progress = Progress()
         self._dataset: Dataset | None = None
         self._feed: Feed | None = None
@@ -169,7 +175,7 @@ class Loader:
         span = self._schedule().span_at(
             check.integer("step", step, 0), check.integer("epoch", epoch, 0)
         )
-        feed = self._new_feed()
+        feed = Feed(self._connection, self._current_job(), self._prefetch)
         try:
             return self._deliver(feed.take(span, lambda: iter([span])))
         finally:
@@ -187,6 +193,8 @@ class Loader:
         """
         saved, cursor = checkpoint.load(state)
         current = self._identity()
+        if saved.buckets and current.buckets:  # the order depends on their sizes
+            current = replace(current, buckets=saved.buckets)
         differences = "; ".join(saved.differences(current))
         if differences and strict:
             raise ResumeError(
@@ -198,6 +206,7 @@ class Loader:
         if saved.samples != current.samples:
             schedule = replace(self._schedule(), restored=None)
             cursor = schedule.epoch(cursor.epoch + (cursor.left == 0))
+        self._buckets = current.buckets
         self._progress.restore(cursor)
         self._passes += 1
 
@@ -251,20 +260,33 @@ class Loader:
             shuffle=self._shuffled(),
             seed=self._job.seed,
             transforms=self._transforms,
+            buckets=self._bucket_sizes(),
         )
 
-    def _new_feed(self) -> Feed:
-        self._job.shuffle = self._shuffled()
-        self._job.selection.split = self.dataset.split
-        self._job.fingerprint = self.dataset.fingerprint
-        return Feed(self._connection, self._job, self._transforms, self._prefetch)
+    def _bucket_sizes(self) -> dict[str, Any] | None:
+        if self._buckets or not self._bucket_by:
+            return self._buckets
+        block = self.batch_size * self._schedule().world_size
+        across_passes = self._shape.steps_per_epoch is not None
+        return {"window": _BUCKET_STEPS * block, "block": block, "across_passes": across_passes}
+
+    def _current_job(self) -> pb.Job:
+        job = pb.Job(shuffle=self._shuffled(), fingerprint=self.dataset.fingerprint)
+        job.MergeFrom(self._job)
+        job.selection.split = self.dataset.split
+        if buckets := self._bucket_sizes():
+            job.buckets.CopyFrom(pb.Buckets(**buckets))
+        return job
 
     def _begin_pass(self) -> tuple[Feed, Schedule, Cursor]:
         schedule = self._schedule()
         cursor = self._progress.begin_pass(schedule, self._shuffled())
         self._passes += 1
-        if self._feed is None:
-            self._feed = self._new_feed()
+        self._buckets = self._bucket_sizes()
+        job = self._current_job()
+        if self._feed is None or self._feed.job != job:
+            self.close()
+            self._feed = Feed(self._connection, job, self._prefetch)
             weakref.finalize(self, self._feed.close)
             log.info(
                 "reading %s/%s: seed %d, epoch %d from sample %d, rank %d of %d",

@@ -3,35 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import queue
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import grpc
 
 from batchwire._buffers import Buffers
 from batchwire._codec import Assembly, Batch, unframe
-from batchwire._connection import Connection, Interrupted, translate
+from batchwire._connection import Connection, Interrupted, log, translate
 from batchwire._errors import DataError, Error
 from batchwire._fields import schema_from_wire
 from batchwire._schedule import Span
 from batchwire._tail import conversions
-from batchwire.transforms import Transform
+from batchwire._text import printable
+from batchwire.transforms._base import build
 from batchwire.v1 import batchwire_pb2 as pb
 
 _METHOD = "/batchwire.v1.Batchwire/StreamBatches"
 
 
 class Stream:
-    def __init__(
-        self, connection: Connection, job: pb.Job, transforms: Sequence[Transform]
-    ) -> None:
+    def __init__(self, connection: Connection, job: pb.Job) -> None:
         self.asked: deque[Span] = deque()
         """Spans asked for and not yet taken, oldest first."""
         self._unanswered: deque[Span] = deque()  # the same, less those that have arrived
         self._address = connection.address
-        self._transforms = transforms
         self._answers: queue.SimpleQueue[Batch | Exception] = queue.SimpleQueue()
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._requests.put(pb.StreamBatchesRequest(job=job).SerializeToString())
@@ -88,7 +87,9 @@ class Stream:
         for message in self._call:
             response, data = unframe(message)
             if response.HasField("opened"):
-                steps = self._transforms[len(self._transforms) - response.opened.tail_length :]
+                steps = [build(t.name, json.loads(t.arguments_json)) for t in response.opened.tail]
+                for note in response.opened.notes:
+                    log.warning("%s", printable(note))
                 tail = conversions(schema_from_wire(list(response.opened.fields)), steps)
                 continue
             if response.HasField("failure"):

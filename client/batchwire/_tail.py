@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire._fields import PICTURE_KINDS, Field, Schema
+from batchwire._fields import CHANNEL_KINDS, VALUE_KINDS, Field, Schema
 from batchwire.transforms import ChannelsFirst, Normalize, ToFloat, Transform
 
 TAIL_TRANSFORMS = (ToFloat, Normalize, ChannelsFirst)
@@ -60,8 +60,8 @@ class Conversion:
         self._append(np.multiply, [step.scale])
 
     def _normalize(self, step: Normalize) -> None:
-        mean, std = (np.atleast_1d(values).tolist() for values in (step.mean, step.std))
-        channels = self.field.shape[-3 if self.field.channels_first else -1]
+        mean, std = (cast(Sequence[float], values) for values in (step.mean, step.std))
+        channels = self.field.channels
         for argument, values in (("mean", mean), ("std", std)):
             if len(values) not in (1, channels):
                 raise ValueError(
@@ -101,16 +101,22 @@ class Conversion:
         return result
 
     def _spread(self, values: NDArray[np.float32], result: NDArray[Any]) -> NDArray[np.float32]:
-        if self.field.channels_first or len(values) == 1:
+        if len(values) == 1:
+            return values
+        if self.field.channels_first:
             return values[:, None, None]
         # A whole row of values lets NumPy loop over rows, not over three channels at a time.
         return np.tile(values, (result.shape[-2], 1))
 
 
+def kinds_changed_by(step: Transform) -> tuple[str, ...]:
+    return CHANNEL_KINDS if isinstance(step, ChannelsFirst) else VALUE_KINDS
+
+
 def conversions(schema: Schema, steps: Sequence[Transform]) -> dict[str, Conversion]:
     """What the steps do to each field that they touch."""
     return {
-        name: Conversion(name, field, steps)
+        name: Conversion(name, field, fitting)
         for name, field in schema.items()
-        if steps and field.kind in PICTURE_KINDS
+        if (fitting := [step for step in steps if field.kind in kinds_changed_by(step)])
     }

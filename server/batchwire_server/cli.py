@@ -8,12 +8,14 @@ from pathlib import Path
 import uvloop
 
 from batchwire._text import printable
+from batchwire_server.check import check
 from batchwire_server.demo import run_demo
 from batchwire_server.engine.resources import usable_cpus, usable_memory
 from batchwire_server.errors import SetupError
 from batchwire_server.logs import start_logging
 from batchwire_server.service.listener import Address
 from batchwire_server.service.server import Options, serve
+from batchwire_server.state import State, default_folder
 
 _MOST_WORKERS = 1024
 _LEAST_MEMORY = 16 << 20
@@ -41,8 +43,13 @@ def _serve(arguments: argparse.Namespace) -> None:
         address=Address.parse(arguments.listen),
         workers=usable_cpus() if arguments.workers is None else arguments.workers,
         memory=memory,
+        state=State(arguments.state, arguments.rebuild),
     )
     uvloop.run(serve(options))
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    sys.exit(1 if check(arguments.paths, State(arguments.state, arguments.rebuild)) else 0)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -51,10 +58,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    command = commands.add_parser("serve", help="serve datasets")
-    command.add_argument(
+    data = argparse.ArgumentParser(add_help=False)
+    data.add_argument(
         "paths", nargs="+", type=Path, metavar="PATH", help="data, or a .toml configuration"
     )
+    data.add_argument(
+        "--state",
+        type=Path,
+        default=default_folder(),
+        metavar="DIR",
+        help="where indexes and statistics are kept (default: %(default)s)",
+    )
+    data.add_argument("--rebuild", action="store_true", help="compute them again")
+
+    command = commands.add_parser("serve", parents=[data], help="serve datasets")
     command.add_argument(
         "--listen",
         default="127.0.0.1:50051",
@@ -74,6 +91,9 @@ def _parser() -> argparse.ArgumentParser:
         help="budget for buffers, such as 2G (default: a quarter of the memory limit)",
     )
     command.set_defaults(run=_serve)
+
+    command = commands.add_parser("check", parents=[data], help="read every sample; list bad ones")
+    command.set_defaults(run=_check)
 
     command = commands.add_parser("demo", help="train a small model on generated images")
     command.set_defaults(run=lambda arguments: run_demo())

@@ -52,7 +52,9 @@ def load(paths: Sequence[Path]) -> dict[str, DatasetConfig]:
 def _from_data(path: Path) -> DatasetConfig:
     path = Path(os.path.abspath(path))  # not resolved: a link keeps the name that was typed
     try:
-        return _dataset(path.stem or "data", {"path": str(path)}, path.parent)
+        return _dataset(
+            Path(path.name.removesuffix(".gz")).stem or "data", {"path": [str(path)]}, path.parent
+        )
     except ValueError as error:
         raise SetupError(f"{path}: {error}") from None
 
@@ -111,6 +113,8 @@ def _dataset(name: str, entry: Any, base: Path) -> DatasetConfig:
 
 def _paths(key: str, value: Any, base: Path) -> list[Path]:
     texts = value if isinstance(value, list) else [value]
+    if isinstance(value, str) and "," in value and not os.path.lexists(tables.resolve(value, base)):
+        texts = [text.strip() for text in value.split(",") if text.strip()]
     if not texts or not all(isinstance(text, str) and text for text in texts):
         raise ValueError(f"{key} must be a path or a list of paths, got {value!r}")
     paths = [tables.resolve(text, base) for text in texts]

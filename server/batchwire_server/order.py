@@ -1,13 +1,14 @@
 """Which sample stands at a position. Checkpoints rely on this, so fixed vectors pin it."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchwire._draws import Words, hash_of, mix
 
-_ORDER = 0  # keeps these hashes apart from other uses of the seed
+_ORDER, _BLOCKS = 0, 2  # keep these hashes apart from other uses of the seed
 _ROUNDS = 6
 # A Feistel network over few values is visibly uneven, and sorting so few is as quick.
 _SORTED_UP_TO = 1024
@@ -18,6 +19,39 @@ def sample_indices(positions: Words, samples: int, seed: int, shuffle: bool) -> 
     if not shuffle:
         return places.astype(np.int64)
     return permute(places, samples, hash_of(seed, _ORDER, passes))
+
+
+class Buckets(NamedTuple):
+    window: int
+    block: int
+    across_passes: bool
+
+
+def bucketed_indices(
+    start: int, count: int, lengths: NDArray[np.int64], seed: int, shuffle: bool, buckets: Buckets
+) -> NDArray[np.int64]:
+    """Like `sample_indices`, but with similar lengths in each block of positions."""
+    samples, (window, block, across_passes) = len(lengths), buckets
+    parts, end = [], start + count
+    while start < end:
+        pass_start = start - start % samples
+        origin = 0 if across_passes else pass_start
+        window_start = start - (start - origin) % window
+        first, last = (
+            max(window_start, pass_start),
+            min(window_start + window, pass_start + samples),
+        )
+        positions = np.arange(last - first, dtype=np.uint64) + np.uint64(first)
+        indices = sample_indices(positions, samples, seed, shuffle)
+        indices = indices[np.argsort(lengths[indices], kind="stable")]
+        lead = min((origin - first) % block, len(indices))  # completes the last pass's block
+        blocks = (len(indices) - lead) // block
+        if shuffle and blocks:
+            whole = indices[lead : lead + blocks * block].reshape(blocks, block)
+            whole[:] = whole[np.argsort(hash_of(seed, _BLOCKS, first, np.arange(blocks)))]
+        parts.append(indices[start - first : end - first])
+        start = last
+    return np.concatenate(parts)
 
 
 def permute(places: Words, count: int, keys: Words) -> NDArray[np.int64]:

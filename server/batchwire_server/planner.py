@@ -4,18 +4,19 @@ The server plans to refuse a bad job early. Each worker plans again, and gets th
 """
 
 import json
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from batchwire._fields import Field, Schema
 from batchwire._tail import TAIL_TRANSFORMS
 from batchwire._text import unknown_name
 from batchwire.transforms import Transform
 from batchwire.transforms._base import build
+from batchwire_server.engine.collation import COLLATED_KINDS
 from batchwire_server.errors import OverLimit, Refused
 from batchwire_server.limits import MAX_TRANSFORMS
 from batchwire_server.sources import Source
@@ -56,17 +57,17 @@ class Plan:
     steps: Sequence[PlannedStep]
     schema: Schema
     """What is sent, in order."""
+    extras: frozenset[str]
+    """Those of its fields that come from neither the source nor a step."""
     ragged: frozenset[str]
-    tail_length: int
+    tail: tuple[tuple[str, str], ...]
+    """The steps left to the client."""
+    whole_batch: bool
+    """Some field depends on the batch's other samples, so one worker must make all of them."""
+    longest_first: int
+    """See Stage."""
     group_size: int
     """How many samples go through the steps at once."""
-
-
-def sample_bytes(field: Field) -> int | None:
-    """None if it varies."""
-    if field.dtype == "str" or None in field.shape:
-        return None
-    return math.prod(length or 0 for length in field.shape) * np.dtype(field.dtype).itemsize
 
 
 def _json_object(text: str, what: str) -> dict[str, Any]:
@@ -81,41 +82,72 @@ def _json_object(text: str, what: str) -> dict[str, Any]:
 
 def apply_options(source: Source, options_json: str) -> Source:
     try:
-        return source.with_options(_json_object(options_json, "options"))
+        source = source.with_options(_json_object(options_json, "options"))
     except ValueError as error:
         raise Refused(str(error)) from None
+    if not len(source):
+        raise Refused(
+            f"the options {options_json or '{}'} leave no samples; try a shorter sequence_length"
+        )
+    return source
 
 
-def make_plan(source: Source, recipe: Recipe) -> Plan:
+def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None = None) -> Plan:
+    """`mean` is a computed mean image, for a source that has none configured."""
     source = apply_options(source, recipe.options_json)
-    specs = _build_transforms(recipe)
-    stages = [Stage(source, source.schema)]
+    specs = build_transforms(recipe)
+    stages = [Stage(source, source.schema, source.mean if mean is None else mean)]
     steps = []
     for slot, spec in enumerate(specs):
         try:
             steps.append(PlannedStep(slot, spec.name, plan_step(spec, stages[-1])))
         except ValueError as error:
             raise Refused(f"{spec.name} (transform {slot + 1}) cannot work: {error}") from None
-        stages.append(steps[-1].step.after)
+        stages.append(replace(steps[-1].step.after, moved=True))
 
     cut = len(specs)
     while recipe.client_runs_tail and cut and isinstance(specs[cut - 1], TAIL_TRANSFORMS):
         cut -= 1
-    schema = _choose_fields(stages[cut].schema, recipe)
-    kept = [each for each in steps[:cut] if not schema.keys().isdisjoint(each.step.changes)]
+    last = stages[cut]
+    schema = _choose_fields(last, recipe)
+    ragged = frozenset(name for name in recipe.ragged if schema[name].dtype != "str")
+    kept, read, used = _trace_back(steps[:cut], schema.keys() & last.schema.keys())
     return Plan(
         source=source,
         samples=min(len(source), recipe.limit or len(source)),
-        read=frozenset(schema.keys() & source.schema.keys()),
+        read=frozenset(read),
         steps=kept,
         schema=schema,
-        ragged=frozenset(name for name in recipe.ragged if schema[name].dtype != "str"),
-        tail_length=len(specs) - cut,
-        group_size=_group_size(stages[: cut + 1], set(schema)),
+        extras=frozenset(schema.keys() - last.schema.keys()),
+        ragged=ragged,
+        tail=recipe_steps(specs[cut:]),
+        whole_batch=bool(last.longest_first)
+        or any(f.kind in COLLATED_KINDS for f in schema.values()),
+        longest_first=last.longest_first,
+        group_size=1 if last.on_request else _group_size(stages[: cut + 1], used),
     )
 
 
-def _build_transforms(recipe: Recipe) -> list[Transform]:
+def _trace_back(
+    steps: Sequence[PlannedStep], wanted: set[str]
+) -> tuple[list[PlannedStep], set[str], set[str]]:
+    """The steps that the wanted fields need, the fields to read, and all those used on the way."""
+    kept: list[PlannedStep] = []
+    used = set(wanted)
+    for planned in reversed(steps):
+        if made := wanted.intersection(planned.step.changes):
+            needed = {each for name in made for each in planned.step.needs.get(name, [name])}
+            wanted = (wanted - made) | needed
+            used |= needed
+            kept.insert(0, planned)
+    return kept, wanted, used
+
+
+def recipe_steps(specs: Sequence[Transform]) -> tuple[tuple[str, str], ...]:
+    return tuple((spec.name, json.dumps(spec.arguments())) for spec in specs)
+
+
+def build_transforms(recipe: Recipe) -> list[Transform]:
     if len(recipe.transforms) > MAX_TRANSFORMS:
         raise OverLimit(f"{len(recipe.transforms)} transforms; the limit is {MAX_TRANSFORMS}")
     try:
@@ -124,11 +156,12 @@ def _build_transforms(recipe: Recipe) -> list[Transform]:
         raise Refused(str(error)) from None
 
 
-def _choose_fields(produced: Schema, recipe: Recipe) -> Schema:
+def _choose_fields(stage: Stage, recipe: Recipe) -> Schema:
+    produced = stage.schema
     marks = {IS_REAL: Field("bool")} if recipe.mark_real else {}
     available = {**ON_REQUEST, **produced, **marks}
     chosen: Schema = {}
-    for name in recipe.fields or produced:
+    for name in recipe.fields or [name for name in produced if name not in stage.on_request]:
         if name not in available:
             raise Refused(unknown_name("field", name, {**produced, **available}))
         if name in chosen:
@@ -143,7 +176,7 @@ def _choose_fields(produced: Schema, recipe: Recipe) -> Schema:
 def _group_size(stages: Sequence[Stage], used: set[str]) -> int:
     largest = 1
     for stage in stages:
-        sizes = [sample_bytes(field) for name, field in stage.schema.items() if name in used]
+        sizes = [field.sample_bytes for name, field in stage.schema.items() if name in used]
         if None in sizes:
             return 1
         largest = max(largest, sum(size or 0 for size in sizes))

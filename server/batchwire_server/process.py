@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+import signal
+import sys
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -13,6 +15,7 @@ _THREAD_VARIABLES = (
     "OPENCV_FOR_THREADS_NUM",
     "RAYON_NUM_THREADS",
 )
+_PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -25,3 +28,9 @@ def tune_process() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def die_with_parent() -> None:
+    """Even a process stuck in a sample must not outlive the server."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

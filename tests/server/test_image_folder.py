@@ -4,15 +4,9 @@ import shutil
 import pytest
 
 import batchwire
-from batchwire_server import config
-from batchwire_server.catalog import open_sources
 from batchwire_server.errors import SetupError
 from harness import joined, noise, refusal, save, write_images
-
-
-def opened(path):
-    (dataset,) = config.load([path]).values()
-    return open_sources(dataset)
+from opening import opened
 
 
 def keys(source):

@@ -31,7 +31,7 @@ def test_a_generated_client_gets_finished_batches(server):
     steps = [pb.Transform(name="Resize", arguments_json='{"size": [200, 200]}')]
     request = job(transforms=[*steps, pb.Transform(name="ToFloat")], fields=["image"])
     opened, *responses = exchange(server, request, batch(start=8, count=8))
-    assert opened.opened.tail_length == 0
+    assert not opened.opened.tail
     (tensor,) = responses[0].header.tensors
     assert (tensor.dtype, tensor.shape) == (pb.DTYPE_FLOAT32, [8, 200, 200, 3])
     assert len(responses) == 4

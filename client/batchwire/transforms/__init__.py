@@ -8,26 +8,41 @@ from typing import TYPE_CHECKING
 
 from batchwire._text import unknown_name
 from batchwire.transforms._base import Transform
+from batchwire.transforms._caffe import CaffeTransform
+from batchwire.transforms._flow import ScaleFlow, StackPair
 from batchwire.transforms._geometry import (
     CenterCrop,
     RandomCrop,
     RandomHorizontalFlip,
     RandomResizedCrop,
+    RandomRotation,
+    RandomTranslation,
     RandomVerticalFlip,
     Resize,
 )
+from batchwire.transforms._speech import Spectrogram
 from batchwire.transforms._values import ChannelsFirst, Grayscale, Normalize, ToFloat
+from batchwire.transforms._video import InjectAction, ReshapePatch, ReverseTime
 
 __all__ = [
+    "CaffeTransform",
     "CenterCrop",
     "ChannelsFirst",
     "Grayscale",
+    "InjectAction",
     "Normalize",
     "RandomCrop",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
+    "RandomRotation",
+    "RandomTranslation",
     "RandomVerticalFlip",
+    "ReshapePatch",
     "Resize",
+    "ReverseTime",
+    "ScaleFlow",
+    "Spectrogram",
+    "StackPair",
     "ToFloat",
     "Transform",
 ]

@@ -8,6 +8,7 @@ from batchwire import _checks as check
 from batchwire.transforms._base import Transform
 
 MAX_SIDE = 16_384
+WARP_METHODS = ("nearest", "bilinear")
 Size = int | Sequence[int]
 
 
@@ -82,7 +83,7 @@ class RandomCrop(Transform):
             "size": height_and_width("size", self.size),
             "padding": padding * (4 // len(padding)),
             "pad_if_needed": check.flag("pad_if_needed", self.pad_if_needed),
-            "fill": tuple(check.number("fill", value) for value in check.items("fill", self.fill)),
+            "fill": check.numbers("fill", self.fill),
             "padding_mode": check.choice("padding_mode", self.padding_mode, modes),
         }
 
@@ -122,3 +123,51 @@ class RandomHorizontalFlip(_Flip):
 @dataclass(frozen=True)
 class RandomVerticalFlip(_Flip):
     """Mirror each sample top to bottom with probability `p`."""
+
+
+def degree_range(name: str, degrees: Any) -> tuple[float, float]:
+    given = check.numbers(name, check.items(name, degrees, [1, 2]))
+    least, most = given if len(given) == 2 else (-given[0], given[0])
+    if least > most:
+        raise check.wrong(name, "at least 0, or (least, greatest)", degrees)
+    return least, most
+
+
+@dataclass(frozen=True)
+class RandomRotation(Transform):
+    """Rotate anticlockwise about the centre, by up to `degrees` either way or within a range.
+
+    `relative` turns the second frame of a pair by up to so many degrees more.
+    """
+
+    degrees: float | Sequence[float]
+    interpolation: str = "nearest"
+    fill: float | Sequence[float] = 0
+    relative: float = 0.0
+
+    def _checked(self) -> dict[str, Any]:
+        return {
+            "degrees": degree_range("degrees", self.degrees),
+            "interpolation": check.choice("interpolation", self.interpolation, WARP_METHODS),
+            "fill": check.numbers("fill", self.fill),
+            "relative": check.number("relative", self.relative, 0, 180),
+        }
+
+
+@dataclass(frozen=True)
+class RandomTranslation(Transform):
+    """Shift by up to `pixels` whole pixels either way, along each axis.
+
+    `relative` shifts the second frame of a pair by up to so many more.
+    """
+
+    pixels: int = 0
+    fill: float | Sequence[float] = 0
+    relative: int = 0
+
+    def _checked(self) -> dict[str, Any]:
+        return {
+            "pixels": check.integer("pixels", self.pixels, 0, MAX_SIDE),
+            "fill": check.numbers("fill", self.fill),
+            "relative": check.integer("relative", self.relative, 0, MAX_SIDE),
+        }

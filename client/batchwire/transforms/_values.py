@@ -34,15 +34,18 @@ class ToFloat(Transform):
 class Normalize(Transform):
     """Give `(x - mean) / std` as float32, with one value each or one per channel.
 
-    uint8 pixels are first scaled to 0..1, so there `mean` and `std` cannot be above 1.
+    uint8 pixels are first scaled to 0..1, so there `mean` and `std` cannot be above 1. With no
+    arguments, the server computes them from the training split.
     """
 
-    mean: float | Sequence[float]
-    std: float | Sequence[float]
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
 
     def _checked(self) -> dict[str, Any]:
+        if self.mean is None and self.std is None:
+            return {}
         return {
-            "mean": tuple(check.number("mean", value) for value in check.items("mean", self.mean)),
+            "mean": check.numbers("mean", self.mean),
             "std": tuple(check.positive("std", value) for value in check.items("std", self.std)),
         }
 

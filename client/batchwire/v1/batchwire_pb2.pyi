@@ -131,7 +131,7 @@ class StreamBatchesRequest(_message.Message):
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., batch: _Optional[_Union[BatchRequest, _Mapping]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail")
+    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     TRANSFORMS_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
@@ -142,6 +142,7 @@ class Job(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     MARK_REAL_FIELD_NUMBER: _ClassVar[int]
     CLIENT_RUNS_TAIL_FIELD_NUMBER: _ClassVar[int]
+    BUCKETS_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     transforms: _containers.RepeatedCompositeFieldContainer[Transform]
     fields: _containers.RepeatedScalarFieldContainer[str]
@@ -152,7 +153,18 @@ class Job(_message.Message):
     fingerprint: str
     mark_real: bool
     client_runs_tail: bool
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ...) -> None: ...
+    buckets: Buckets
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ...) -> None: ...
+
+class Buckets(_message.Message):
+    __slots__ = ("window", "block", "across_passes")
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_FIELD_NUMBER: _ClassVar[int]
+    ACROSS_PASSES_FIELD_NUMBER: _ClassVar[int]
+    window: int
+    block: int
+    across_passes: bool
+    def __init__(self, window: _Optional[int] = ..., block: _Optional[int] = ..., across_passes: bool = ...) -> None: ...
 
 class Transform(_message.Message):
     __slots__ = ("name", "arguments_json")
@@ -185,14 +197,16 @@ class StreamBatchesResponse(_message.Message):
     def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., header: _Optional[_Union[BatchHeader, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ("fields", "tail_length", "server_version")
+    __slots__ = ("fields", "tail", "server_version", "notes")
     FIELDS_FIELD_NUMBER: _ClassVar[int]
-    TAIL_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    TAIL_FIELD_NUMBER: _ClassVar[int]
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
     fields: _containers.RepeatedCompositeFieldContainer[Field]
-    tail_length: int
+    tail: _containers.RepeatedCompositeFieldContainer[Transform]
     server_version: str
-    def __init__(self, fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., tail_length: _Optional[int] = ..., server_version: _Optional[str] = ...) -> None: ...
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., tail: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., server_version: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class BatchHeader(_message.Message):
     __slots__ = ("start", "count", "tensors")

@@ -80,7 +80,7 @@ class Stream:
             runs = max(workers, min(size // _FIRST_RUN_LENGTH, _MOST_FIRST_RUNS))
         else:
             runs = math.ceil(size * self.seconds_per_sample / _RUN_SECONDS)
-        runs = max(1, min(runs, size))
+        runs = 1 if self.plan.whole_batch else max(1, min(runs, size))
         per_sample: float = self.fixed_bytes
         if self._varies:
             guess = _SPARE_ROOM * self._seen_bytes if self._seen_bytes else _FIRST_GUESS_BYTES

@@ -12,7 +12,7 @@ from batchwire_server.engine.layout import RunWriter, UnequalShapes
 from batchwire_server.engine.messages import Done, Extent, Failed, Report, Task
 from batchwire_server.engine.shelf import Shelf, Ticket
 from batchwire_server.errors import BadSample
-from batchwire_server.order import sample_indices
+from batchwire_server.order import bucketed_indices, sample_indices
 from batchwire_server.planner import IS_REAL, Plan, Recipe, make_plan
 from batchwire_server.sources.base import Samples
 
@@ -25,7 +25,21 @@ class _Run:
         self._task, self._plan = task, plan
         job = task.job
         positions = np.arange(task.length, dtype=np.uint64) + np.uint64(task.start)
-        self._indices = sample_indices(positions, plan.samples, job.seed, job.shuffle)
+        self._real = np.arange(task.length) < task.real
+        lengths = plan.source.lengths
+        if job.buckets and lengths is not None:
+            self._indices = bucketed_indices(
+                task.start, task.length, lengths[: plan.samples], job.seed, job.shuffle, job.buckets
+            )
+        else:
+            self._indices = sample_indices(positions, plan.samples, job.seed, job.shuffle)
+        if plan.longest_first and lengths is not None:
+            rows = np.argsort(-(lengths[self._indices] // plan.longest_first), kind="stable")
+            positions, self._indices, self._real = (
+                positions[rows],
+                self._indices[rows],
+                self._real[rows],
+            )
         self._draws = [Draws(job.seed, step.slot, positions) for step in plan.steps]
         self._writer = RunWriter(plan, task.length, memory, Extent(task.offset, task.room))
         self._doing = ""
@@ -37,12 +51,12 @@ class _Run:
             if failure:
                 return failure
         extras: Samples = {}
-        if "index" in plan.schema and "index" not in plan.read:
+        if "index" in plan.extras:
             extras["index"] = self._indices
-        if "key" in plan.schema and "key" not in plan.read:
+        if "key" in plan.extras:
             extras["key"] = [plan.source.key(index) for index in self._indices.tolist()]
         if self._task.job.recipe.mark_real:
-            extras[IS_REAL] = np.arange(length) < self._task.real
+            extras[IS_REAL] = self._real
         self._writer.write(slice(None), extras)
         return Done(self._writer.finish(), self._key(0), self._writer.needed)
 
@@ -97,16 +111,16 @@ def failed(message: str, cause: Exception | None = None) -> Failed:
 class Executor:
     def __init__(self, shelf: Shelf, memory: memoryview) -> None:
         self._memory = memory
-        self._source = functools.lru_cache(64)(shelf.get)
+        self._shelved = functools.lru_cache(64)(shelf.get)
         self._plan = functools.lru_cache(256)(self._make_plan)
 
-    def _make_plan(self, ticket: Ticket, recipe: Recipe) -> Plan:
-        return make_plan(self._source(ticket), recipe)
+    def _make_plan(self, ticket: Ticket, recipe: Recipe, mean: Ticket | None) -> Plan:
+        return make_plan(self._shelved(ticket), recipe, mean and self._shelved(mean))
 
     def run(self, task: Task) -> Report:
         began = time.perf_counter()
         try:
-            plan = self._plan(task.job.ticket, task.job.recipe)
+            plan = self._plan(task.job.ticket, task.job.recipe, task.job.mean)
             outcome = _Run(task, plan, self._memory).execute()
         except Exception as error:
             outcome = failed(f"{task.job.label}: {type(error).__name__}: {error}", error)

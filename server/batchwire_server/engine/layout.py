@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwire_server.engine.collation import COLLATED_KINDS, collate
 from batchwire_server.engine.messages import Column, Extent
 from batchwire_server.engine.shared import round_up
-from batchwire_server.planner import Plan, sample_bytes
+from batchwire_server.planner import Plan
 from batchwire_server.sources.base import Samples
 
 _ALIGNMENT = 64
@@ -28,7 +29,11 @@ class UnequalShapes(Exception):
 
 def fixed_sizes(plan: Plan) -> dict[str, int]:
     """Bytes per sample of the fields whose place is known before any is read."""
-    sizes = {name: sample_bytes(f) for name, f in plan.schema.items() if name not in plan.ragged}
+    sizes = {
+        name: f.sample_bytes
+        for name, f in plan.schema.items()
+        if name not in plan.ragged and f.kind not in COLLATED_KINDS
+    }
     return {name: size for name, size in sizes.items() if size is not None}
 
 
@@ -75,13 +80,17 @@ class RunWriter:
             texts = (text.encode(errors="backslashreplace") for text in value)
             held.extend(np.frombuffer(text, np.uint8) for text in texts)
             return
-        if held and name not in self._plan.ragged and held[0].shape != value.shape[1:]:
+        may_differ = name in self._plan.ragged or self._plan.schema[name].kind in COLLATED_KINDS
+        if held and not may_differ and held[0].shape != value.shape[1:]:
             raise UnequalShapes(name, held[0].shape, value.shape[1:])
         # A copy, as a small view would keep the whole of a decoded photo alive.
         held.extend(np.array(value, self._plan.schema[name].dtype))
 
     def finish(self) -> dict[str, Column]:
-        for name, held in self._held.items():
+        for name, held in collate(self._held, self._plan.schema, self._plan.ragged).items():
+            if isinstance(held, np.ndarray):
+                self._columns[name] = Column(held.shape, Extent(0, 0), self._place([held]))
+                continue
             table = np.array([sample.shape for sample in held], np.int64)
             if self._plan.schema[name].dtype == "str":
                 shape: tuple[int, ...] = (self._length,)

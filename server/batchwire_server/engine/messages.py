@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from batchwire_server.engine.shelf import Ticket
+from batchwire_server.order import Buckets
 from batchwire_server.planner import Recipe
 
 
@@ -13,6 +14,9 @@ class Job(NamedTuple):
     recipe: Recipe
     seed: int
     shuffle: bool
+    buckets: Buckets | None = None
+    mean: Ticket | None = None
+    """A computed mean image."""
 
 
 class Task(NamedTuple):

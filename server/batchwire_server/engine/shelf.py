@@ -4,10 +4,9 @@ import mmap
 import os
 import pickle
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from batchwire_server.engine.shared import anonymous_file, round_up
-from batchwire_server.sources import Source
 
 _ALIGNMENT = 64
 
@@ -28,9 +27,9 @@ class Shelf:
         self._end = 0
         self._lock = threading.Lock()
 
-    def put(self, source: Source) -> Ticket:
+    def put(self, item: object) -> Ticket:
         arrays: list[pickle.PickleBuffer] = []
-        pickled = pickle.dumps(source, protocol=5, buffer_callback=arrays.append)
+        pickled = pickle.dumps(item, protocol=5, buffer_callback=arrays.append)
         parts = [memoryview(pickled), *(array.raw() for array in arrays)]
         with self._lock:
             ticket = Ticket(self._end, tuple(map(len, parts)))
@@ -40,10 +39,9 @@ class Shelf:
             place[:] = part
         return ticket
 
-    def get(self, ticket: Ticket) -> Source:
+    def get(self, ticket: Ticket) -> Any:
         pickled, *arrays = self._places(ticket)
-        source: Source = pickle.loads(pickled, buffers=arrays)
-        return source
+        return pickle.loads(pickled, buffers=arrays)
 
     def _places(self, ticket: Ticket) -> list[memoryview]:
         mapping = mmap.mmap(self.descriptor, ticket.span, offset=ticket.offset)

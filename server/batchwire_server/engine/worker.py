@@ -1,20 +1,15 @@
 """A worker process: `python -m batchwire_server.engine.worker PIPE SHELF STORE`."""
 
 import contextlib
-import ctypes
 import mmap
-import signal
 import sys
 from multiprocessing.connection import Connection
 
-from batchwire_server.process import tune_process
-
-_PR_SET_PDEATHSIG = 1
+from batchwire_server.process import die_with_parent, tune_process
 
 
 def main() -> None:
-    if sys.platform == "linux":  # even a worker stuck in a sample must not outlive the server
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     tune_process()
     from batchwire_server.engine.executor import Executor
     from batchwire_server.engine.shelf import Shelf

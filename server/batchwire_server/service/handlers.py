@@ -14,10 +14,10 @@ from batchwire._text import printable, shorten
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog import Catalog
 from batchwire_server.engine.batches import Stream
-from batchwire_server.engine.messages import Job
 from batchwire_server.engine.scheduler import Scheduler
-from batchwire_server.errors import NotFound, OtherData, OverLimit, Refused
-from batchwire_server.planner import Recipe, apply_options, make_plan
+from batchwire_server.errors import NotFound, OtherData, OverLimit, Refused, SetupError
+from batchwire_server.jobs import prepare
+from batchwire_server.planner import apply_options
 from batchwire_server.service.streaming import Context, Session
 from batchwire_server.threads import in_thread
 
@@ -37,6 +37,10 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
 async def _refusals(context: Context) -> AsyncIterator[None]:
     try:
         yield
+    except (OSError, SetupError) as error:  # met while computing statistics
+        await context.abort(
+            grpc.StatusCode.DATA_LOSS, shorten(printable(str(error)), _DETAILS_BYTES)
+        )
     except (Refused, DecodeError) as error:
         code = _CODES.get(type(error), grpc.StatusCode.INVALID_ARGUMENT)
         await context.abort(code, shorten(printable(str(error)), _DETAILS_BYTES))
@@ -101,12 +105,14 @@ class Handlers:
             first = await context.read()
             if first is grpc.aio.EOF or not first.HasField("job"):
                 raise Refused("the first message must describe the job")
-            stream = await self._plan(first.job)
+            split = self._catalog.find(first.job.selection.dataset, first.job.selection.split)
+            stream = Stream(*await in_thread(prepare, split, first.job))
             self._scheduler.open(stream)
             try:
                 opened = pb.Opened(
                     fields=schema_to_wire(stream.plan.schema),
-                    tail_length=stream.plan.tail_length,
+                    tail=[pb.Transform(name=n, arguments_json=a) for n, a in stream.plan.tail],
+                    notes=[note for each in stream.plan.steps for note in each.step.notes],
                     server_version=VERSION,
                 )
                 await context.write(_serialise(pb.StreamBatchesResponse(opened=opened)))
@@ -115,26 +121,6 @@ class Handlers:
                 pass  # how a write learns that the trainer has gone
             finally:
                 self._scheduler.close(stream)
-
-    async def _plan(self, job: pb.Job) -> Stream:
-        split = self._catalog.find(job.selection.dataset, job.selection.split)
-        label = f"{split.dataset}/{split.name}"
-        recipe = Recipe(
-            options_json=job.selection.options_json,
-            transforms=tuple((each.name, each.arguments_json) for each in job.transforms),
-            fields=tuple(job.fields),
-            ragged=tuple(job.ragged),
-            limit=job.limit,
-            mark_real=job.mark_real,
-            client_runs_tail=job.client_runs_tail,
-        )
-        plan = await in_thread(make_plan, split.source, recipe)
-        if job.fingerprint and job.fingerprint != plan.source.fingerprint:
-            raise OtherData(
-                f"this server holds other data for {label}: its fingerprint is "
-                f"{plan.source.fingerprint}, and the job began on {shorten(job.fingerprint, 64)}"
-            )
-        return Stream(Job(label, split.ticket, recipe, job.seed, job.shuffle), plan)
 
     async def _stats(self, request: object, context: Context) -> pb.GetStatsResponse:
         scheduler, totals = self._scheduler, self._scheduler.totals

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import multiprocessing
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from batchwire_server.engine.store import Store
 from batchwire_server.limits import MAX_REQUEST_BYTES
 from batchwire_server.service.handlers import SERVICE, Handlers
 from batchwire_server.service.listener import Address, listen
+from batchwire_server.state import State
 from batchwire_server.threads import in_thread
 
 _TRIM_SECONDS = 5
@@ -44,6 +46,7 @@ class Options:
     address: Address
     workers: int
     memory: int
+    state: State
 
 
 async def serve(options: Options) -> None:
@@ -60,6 +63,8 @@ async def serve(options: Options) -> None:
         loop.add_signal_handler(number, stop)
     with contextlib.suppress(asyncio.CancelledError):
         await running
+    for helper in multiprocessing.active_children():  # still indexing
+        helper.kill()
     log.info("stopped")
 
 
@@ -69,7 +74,7 @@ async def _run(options: Options) -> None:
         ProcessPool(options.workers, shelf, store) if options.workers else InlinePool(shelf, store)
     )
     scheduler = Scheduler(pool, store)
-    catalog = Catalog(shelf)
+    catalog = Catalog(shelf, options.state)
     for dataset in (await in_thread(config.load, options.paths)).values():
         await in_thread(catalog.add, dataset)
 

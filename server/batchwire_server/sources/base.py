@@ -6,19 +6,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from batchwire._fields import Field, Schema
 from batchwire_server import tables
 from batchwire_server.sources.jpeg_window import Window
+from batchwire_server.state import State
 
 Samples = dict[str, Any]
 """Each field's values stacked along a first axis: an array, or a list for strings."""
 Indices = NDArray[np.int64]
 Splits = dict[str, list[Path]]
+Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 Settings = TypeVar("Settings")
 
 
@@ -37,7 +40,20 @@ class Source(ABC):
     schema: Schema
     fingerprint: str
     """Covers names, sizes, labels and reader options, never the root path or timestamps."""
+    stamp: str
+    """Covers the files' modification times, for what is remembered about the data."""
     classes: Sequence[str] = ()
+    takes_options = False
+    """Then it may have no samples under the default ones."""
+    bgr = False
+    """The channels of its colour images are blue, green, red."""
+    mean: NDArray[np.float32] | None = None
+    """The configured mean image, (H, W, C)."""
+    lengths: Indices | None = None
+    """Of each sample, for grouping by length."""
+    sample_rate = 0
+    characters: Mapping[str, int] = {}
+    """How often each occurs in the transcripts."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -65,6 +81,7 @@ class Source(ABC):
 
 class Format(ABC, Generic[Settings]):
     name: ClassVar[str]
+    aliases: ClassVar[tuple[str, ...]] = ()
     settings: type[Settings]
     """A dataclass of the keys that a configuration may give."""
 
@@ -75,9 +92,21 @@ class Format(ABC, Generic[Settings]):
     def find_splits(self, path: Path, settings: Settings) -> Splits:
         return {"train": [path]}
 
-    @abstractmethod
-    def open(self, splits: Splits, settings: Settings) -> dict[str, Source]:
-        """Index the splits. Raises SetupError or OSError."""
+    def open_paths(self, paths: list[Path], settings: Settings, state: State) -> dict[str, Source]:
+        """Index the splits that are found at the paths."""
+        splits: Splits = {}
+        for path in paths:
+            for name, found in self.find_splits(path, settings).items():
+                splits.setdefault(name, []).extend(found)
+        return self.open(splits, settings, state)
+
+    def open(self, splits: Splits, settings: Settings, state: State) -> dict[str, Source]:
+        """Index named splits. A format whose splits depend on each other overrides this."""
+        return {name: self.open_split(paths, settings, state) for name, paths in splits.items()}
+
+    def open_split(self, paths: list[Path], settings: Settings, state: State) -> Source:
+        """Index one split. Raises SetupError or OSError."""
+        raise NotImplementedError
 
 
 def stack(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """Finding many files, and remembering them in flat arrays."""
 
 import errno
+import functools
 import os
 import stat
 from collections import Counter
@@ -11,8 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from batchwire._text import byte_size
-from batchwire_server.errors import BadSample
+from batchwire_server.errors import BadSample, SetupError, cannot_read
 from batchwire_server.limits import MAX_FILE_BYTES
+from batchwire_server.parallel import in_ranges, parallel_map
+from batchwire_server.state import Arrays
 
 _LITTER = {"__MACOSX", "__pycache__", "@eaDir", "lost+found", "$RECYCLE.BIN", "Thumbs.db"}
 
@@ -41,12 +44,19 @@ def subfolders(path: Path) -> list[Path]:
     return [path / name for name in sorted(names)]
 
 
-def walk(root: Path) -> Iterator[tuple[str, list[str]]]:
+def contents(path: Path, *extensions: str) -> list[Path]:
+    """The files in a folder, or the one file given, that have any of the extensions."""
+    folder, names = (path, next(walk(path))[1]) if path.is_dir() else (path.parent, [path.name])
+    return [folder / n for n in sorted(names) if not extensions or extension(n) in extensions]
+
+
+def walk(root: Path, below: str = "") -> Iterator[tuple[str, list[str]]]:
     """Each folder's path below `root`, ending in "/" unless empty, and its files' names.
 
     Links are followed, except back into a folder above.
     """
-    pending: list[tuple[str, tuple[tuple[int, int], ...]]] = [("", ())]
+    top = os.stat(root)
+    pending = [(below, ((top.st_dev, top.st_ino),) * bool(below))]
     while pending:
         folder, above = pending.pop()
         status = os.stat(root / folder)
@@ -106,22 +116,45 @@ def list_files(
     return listing
 
 
+def look_up_listed(listed_in: Path, root: Path, names: Sequence[str]) -> list[Listing]:
+    """The files that a list names, in its order."""
+    parts = [names[part.start : part.stop] for part in in_ranges(len(names), 4096)]
+    look_up = functools.partial(list_files, root, "")
+    try:
+        return list(parallel_map(look_up, parts, f"indexing {listed_in}", "parts"))
+    except OSError as error:
+        raise SetupError(f"{listed_in}: {cannot_read(root, error)}") from None
+
+
 class Names:
     """Many strings as two arrays, which workers share. A list would be copied into each."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        joined = "\0".join([*names, ""]).encode(errors="surrogateescape")
-        self.text = np.frombuffer(joined, np.uint8)
-        self._ends = np.flatnonzero(self.text == 0)
-        if len(self._ends) != len(names):
-            raise ValueError("a name holds a NUL character")
+    def __init__(self, names: Sequence[str] | Sequence[bytes]) -> None:
+        encoded = [
+            name if isinstance(name, bytes) else name.encode(errors="surrogateescape")
+            for name in names
+        ]
+        self.text = np.frombuffer(b"\0".join([*encoded, b""]), np.uint8)
+        self._ends = (np.fromiter(map(len, encoded), np.int64, len(encoded)) + 1).cumsum() - 1
+
+    def to_arrays(self) -> Arrays:
+        return {"text": self.text, "ends": self._ends}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "Names":
+        names = cls([])
+        names.text, names._ends = arrays["text"], arrays["ends"]
+        return names
 
     def __len__(self) -> int:
         return len(self._ends)
 
-    def __getitem__(self, index: int) -> str:
+    def raw(self, index: int) -> bytes:
         start = self._ends[index - 1] + 1 if index else 0
-        return self.text[start : self._ends[index]].tobytes().decode(errors="surrogateescape")
+        return self.text[start : self._ends[index]].tobytes()
+
+    def __getitem__(self, index: int) -> str:
+        return self.raw(index).decode(errors="surrogateescape")
 
 
 class FileTable:

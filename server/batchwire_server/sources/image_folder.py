@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +14,7 @@ import numpy as np
 from batchwire._fields import Field
 from batchwire._text import unknown_name
 from batchwire_server.errors import SetupError
-from batchwire_server.progress import progress
+from batchwire_server.parallel import in_ranges, parallel_map
 from batchwire_server.sources import files
 from batchwire_server.sources.base import (
     Format,
@@ -28,6 +29,7 @@ from batchwire_server.sources.base import (
 from batchwire_server.sources.images import IMAGE_EXTENSIONS, Pixels, decode_rgb
 from batchwire_server.sources.jpeg_window import Window
 from batchwire_server.sources.splits import split_named
+from batchwire_server.state import State
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +55,11 @@ class ImageFiles(Source):
         self.schema = {"image": Field("uint8", (None, None, 3), "image", (0, 255))}
         if labels is not None:
             self.schema["label"] = label_field(classes)
-        self.fingerprint = fingerprint(
-            table.names.text, table.sizes, labels, classes, settings.exif
-        )
+        names = table.names.text
+        if table.names[0].startswith("/"):  # a list of absolute paths must survive a move
+            names = files.Names([os.path.basename(table.names[n]) for n in range(len(table))]).text
+        self.fingerprint = fingerprint(names, table.sizes, labels, classes, settings.exif)
+        self.stamp = fingerprint(table.times)
 
     def __len__(self) -> int:
         return len(self._table)
@@ -121,7 +125,7 @@ class ImageFolderFormat(Format[ImageSettings]):
             splits.setdefault(split_named(folder.name) or folder.name, []).append(folder)
         return splits
 
-    def open(self, splits: Splits, settings: ImageSettings) -> dict[str, Source]:
+    def open(self, splits: Splits, settings: ImageSettings, state: State) -> dict[str, Source]:
         trees = {name: [_scan(path) for path in paths] for name, paths in splits.items()}
         deciding = trees.get("train", [])
         if not any(tree.class_folders for tree in deciding):
@@ -135,32 +139,49 @@ def _has_classes(path: Path) -> bool:
     return any(files.holds(folder, IMAGE_EXTENSIONS) for folder in files.subfolders(path))
 
 
+def _list_images(root: Path, folder: str, names: list[str], others: Counter[str]) -> files.Listing:
+    images = [name for name in names if files.extension(name) in IMAGE_EXTENSIONS]
+    if len(images) < len(names):
+        kinds = (files.extension(name) or "no extension" for name in names)
+        others.update(kind for kind in kinds if kind not in IMAGE_EXTENSIONS)
+    return files.list_files(root, folder, sorted(images), others)
+
+
+def _scan_part(root: Path, part: str | list[str]) -> tuple[list[files.Listing], Counter[str]]:
+    """A class's folder, or some of the names in the root."""
+    others: Counter[str] = Counter()
+    found = files.walk(root, part) if isinstance(part, str) else [("", part)]
+    return [_list_images(root, folder, names, others) for folder, names in found], others
+
+
 def _scan(root: Path) -> _Tree:
+    names = sorted(next(files.walk(root))[1])
+    parts: list[str | list[str]] = [names[r.start : r.stop] for r in in_ranges(len(names), 4096)]
+    parts += [f"{folder.name}/" for folder in files.subfolders(root)]
+    listings: list[files.Listing] = []
     passed_over: Counter[str] = Counter()
-    listings = []
-    with progress(f"indexing {root}", "files") as bar:
-        for folder, names in files.walk(root):
-            images = [name for name in names if files.extension(name) in IMAGE_EXTENSIONS]
-            if len(images) < len(names):
-                others = (files.extension(name) or "no extension" for name in names)
-                passed_over.update(kind for kind in others if kind not in IMAGE_EXTENSIONS)
-            listings.append(files.list_files(root, folder, sorted(images), passed_over))
-            bar.update(len(names))
-    loose, *nested = listings
+    for found, others in parallel_map(
+        partial(_scan_part, root), parts, f"indexing {root}", "parts"
+    ):
+        listings += found
+        passed_over += others
+    flat = [listing for listing in listings if not listing.folder]
+    nested = [listing for listing in listings if listing.folder]
+    loose = sum(len(listing.names) for listing in flat)
     nested.sort(key=lambda listing: listing.folder[:-1].partition("/"))
     labelled = sum(len(listing.names) for listing in nested)
-    if labelled and len(loose.names) >= labelled:
+    if labelled and loose >= labelled:
         raise SetupError(
-            f"{root} holds {len(loose.names):,} images itself and {labelled:,} in subfolders, so "
+            f"{root} holds {loose:,} images itself and {labelled:,} in subfolders, so "
             "it is neither flat nor a folder per class. Move one kind away."
         )
-    if labelled and loose.names:
-        passed_over["images outside the class folders"] = len(loose.names)
+    if labelled and loose:
+        passed_over["images outside the class folders"] = loose
     _report_passed_over(root, passed_over)
-    if not labelled and not loose.names:
+    if not labelled and not loose:
         raise SetupError(f"{root} holds no images, as user id {os.getuid()} sees it")
     if not labelled:
-        return _Tree(root, [loose], [])
+        return _Tree(root, flat, [])
     folders = [listing.folder[:-1] for listing in nested if listing.folder.count("/") == 1]
     return _Tree(root, [listing for listing in nested if listing.names], folders)
 

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import cv2
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
@@ -61,6 +62,31 @@ def decode_rgb(
     if pixels is None:
         pixels, orientation = _decode_with_pillow(data)
     return turn_upright(pixels, orientation) if upright else pixels
+
+
+def decode_like_opencv(data: bytes, channels: int | None, upright: bool = False) -> Pixels:
+    """Grey, BGR, or with None as stored, alpha included. OpenCV alone would let damage through."""
+    checked = decode_rgb(data, upright)
+    if channels is None and data.startswith(b"\xff\xd8"):
+        channels = 1 if Image.open(io.BytesIO(data)).mode == "L" else 3
+    if channels == 3:
+        return np.asarray(cv2.cvtColor(checked, cv2.COLOR_RGB2BGR), np.uint8)
+    mode = cv2.IMREAD_GRAYSCALE | (0 if upright else cv2.IMREAD_IGNORE_ORIENTATION)
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), mode if channels else cv2.IMREAD_UNCHANGED)
+    if pixels is None or pixels.dtype != np.uint8:
+        raise BadSample("expected an 8-bit image that OpenCV can decode")
+    return np.asarray(pixels, np.uint8).reshape(*pixels.shape[:2], -1)
+
+
+def to_grey(pixels: NDArray[Any]) -> NDArray[Any]:
+    """(..., 3) RGB as (..., 1), with Pillow's rounding for uint8."""
+    if pixels.shape[-1] == 1:
+        return pixels
+    if pixels.dtype == np.uint8:
+        rows = Image.fromarray(pixels.reshape(-1, *pixels.shape[-2:]))
+        return np.asarray(rows.convert("L")).reshape(*pixels.shape[:-1], 1)
+    grey = 0.299 * pixels[..., :1] + 0.587 * pixels[..., 1:2] + 0.114 * pixels[..., 2:]
+    return np.asarray(grey if pixels.dtype.kind == "f" else grey.round(), pixels.dtype)
 
 
 def turn_upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:

@@ -1,6 +1,17 @@
 """What each description in `batchwire.transforms` does to arrays. Importing a family adds it."""
 
-from batchwire_server.transforms import geometry, values
+from batchwire_server.transforms import caffe, flow, geometry, speech, values, video, warps
 from batchwire_server.transforms.base import Stage, Step, plan_step
 
-__all__ = ["Stage", "Step", "geometry", "plan_step", "values"]
+__all__ = [
+    "Stage",
+    "Step",
+    "caffe",
+    "flow",
+    "geometry",
+    "plan_step",
+    "speech",
+    "values",
+    "video",
+    "warps",
+]

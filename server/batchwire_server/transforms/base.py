@@ -1,8 +1,11 @@
 """How a transform's description becomes a function on samples."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from batchwire._draws import Draws
 from batchwire._fields import PICTURE_KINDS, Schema
@@ -17,6 +20,14 @@ class Stage:
 
     source: Source
     schema: Schema
+    mean_image: NDArray[np.float32] | None = None
+    moved: bool = False
+    """An earlier step has changed the pixels."""
+    flow_is_scaled: bool = False
+    on_request: tuple[str, ...] = ()
+    """Fields that were used up in making others, and are sent only when named."""
+    longest_first: int = 0
+    """If not 0, a batch's rows are sorted by their samples' lengths in units of this many."""
     short_side: int | None = None
     """Known after a resize that keeps the aspect, when neither height nor width is."""
 
@@ -25,7 +36,7 @@ class Stage:
 
     def of_kind(self, kinds: Collection[str] = PICTURE_KINDS) -> Schema:
         """The fields that a transform applies to. Raises ValueError if there are none."""
-        found = {name: field for name, field in self.schema.items() if field.kind in kinds}
+        found = {name: each for name, each in self.schema.items() if each.kind in kinds}
         if not found:
             raise ValueError(
                 f"it applies to fields of kind {' or '.join(kinds)}, and there are none among "
@@ -35,7 +46,7 @@ class Stage:
 
     def channels_last(self, kinds: Collection[str] = PICTURE_KINDS) -> Schema:
         found = self.of_kind(kinds)
-        if any(field.channels_first for field in found.values()):
+        if any(each.channels_first for each in found.values()):
             raise ValueError("it needs the channels last. Put it before ChannelsFirst.")
         return found
 
@@ -47,6 +58,10 @@ class Step:
     after: Stage
     changes: Collection[str]
     """It is skipped if nobody wants any of these."""
+    needs: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """What a changed field is made from, where that is not just its old self."""
+    notes: Sequence[str] = ()
+    """For the trainer to be told when its stream opens."""
     window: Callable[[Draws, int, int], Box] | None = None
     """The only part that it looks at of one sample, given its height and width."""
 

@@ -1,10 +1,12 @@
 """Crop, pad, mirror and resize, done alike to every field that lies on a sample's pixel grid.
 
-Arrays here are (samples, ..., H, W, C).
+Arrays here are (samples, ..., H, W, C); a mask gets a channel axis on the way in. Flow vectors
+move with the grid, and are zero wherever `valid` is false.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import cv2
@@ -22,7 +24,8 @@ from batchwire_server.transforms.resample import resample
 Array = NDArray[Any]
 Extent = tuple[int | None, int | None]
 
-GRID_KINDS = PICTURE_KINDS
+GRID_KINDS = (*PICTURE_KINDS, "flow", "mask")
+VALID = "valid"
 _OPENCV_MOST_CHANNELS = 128
 
 
@@ -30,7 +33,9 @@ class Canvas:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
         self.fields = stage.channels_last(GRID_KINDS)
-        shape = next(iter(self.fields.values())).shape
+        self._masks = [name for name, field in self.fields.items() if field.kind == "mask"]
+        self._flows = [name for name, field in self.fields.items() if field.kind == "flow"]
+        shape = next(iter(stage.channels_last().values())).shape
         self.known_extent: Extent = (shape[-3], shape[-2])
 
     def step(
@@ -45,15 +50,40 @@ class Canvas:
             if (extent[0] or 1) * (extent[1] or 1) > MAX_PIXELS:
                 raise ValueError(f"{extent} is over the limit of {MAX_PIXELS:,} pixels")
             resized = {
-                name: replace(field, shape=(*field.shape[:-3], *extent, field.shape[-1]))
+                name: replace(
+                    field,
+                    shape=extent
+                    if name in self._masks
+                    else (*field.shape[:-3], *extent, field.channels),
+                )
                 for name, field in self.fields.items()
             }
             after = replace(after.with_fields(resized), short_side=short_side)
 
         def on_grid(samples: Samples, draws: Draws) -> Samples:
-            return apply({name: samples[name] for name in self.fields if name in samples}, draws)
+            present = {name: samples[name] for name in self.fields if name in samples}
+            masks = [name for name in self._masks if name in present]
+            present.update({name: present[name][..., None] for name in masks})
+            changed = apply(present, draws)
+            return {**changed, **{name: changed[name][..., 0] for name in masks}}
 
-        return Step(on_grid, after, self.fields)
+        return Step(on_grid, after, self.fields, {name: (name, VALID) for name in self._flows})
+
+    def check_fill(self, fill: Sequence[float]) -> None:
+        for name, field in self._stage.of_kind().items():
+            if len(fill) not in (1, field.channels):
+                raise ValueError(f"fill has {len(fill)} values, but {name!r} is {field}")
+            if np.dtype(field.dtype).kind in "iu":
+                bounds = np.iinfo(field.dtype)
+                if not all(bounds.min <= value <= bounds.max and value % 1 == 0 for value in fill):
+                    raise ValueError(f"fill {list(fill)} does not fit {name!r}, which is {field}")
+
+    def fill_of(self, name: str, fill: Sequence[float]) -> Sequence[float]:
+        return fill if self.fields[name].kind in PICTURE_KINDS else (0,)
+
+    def without_unknown_flow(self, samples: Samples) -> Samples:
+        flows = (name for name in self._flows if name in samples)
+        return {**samples, **{name: samples[name] * samples[VALID].repeat(2, -1) for name in flows}}
 
     def crop(self, samples: Samples, top: Indices, left: Indices, size: Sequence[int]) -> Samples:
         return {name: crop(array, top, left, *size) for name, array in samples.items()}
@@ -74,8 +104,11 @@ class Canvas:
         padded = {}
         for name, array in samples.items():
             *outer, _, _, channels = array.shape
-            if mode == "constant":
-                row = np.full((left + width + right, channels), fill, array.dtype)
+            # Mirrored or repeated frames do not move as the flow beside them says.
+            if mode == "constant" or name in (*self._flows, VALID):
+                row = np.full(
+                    (left + width + right, channels), self.fill_of(name, fill), array.dtype
+                )
                 padded[name] = np.empty((*outer, top + height + bottom, *row.shape), array.dtype)
                 padded[name][...] = row
                 padded[name][..., top : top + height, left : left + width, :] = array
@@ -91,7 +124,10 @@ class Canvas:
         mirrored = {}
         for name, array in samples.items():
             part = array if chosen == len(where) else array[where]
-            part = _mirror_columns(part) if horizontal else part[..., ::-1, :, :]
+            part = mirror_columns(part) if horizontal else part[..., ::-1, :, :]
+            if name in self._flows:
+                signs = np.array([-1, 1] if horizontal else [1, -1], np.float32)
+                part = part * np.tile(signs, (part.shape[-2], 1))
             if chosen == len(where):
                 mirrored[name] = part
             else:
@@ -102,12 +138,30 @@ class Canvas:
     def resize(self, samples: Samples, size: Sequence[int], interpolation: str) -> Samples:
         height, width = size
         check_size(width, height)
+
+        def each_frame(array: Array, method: str) -> Array:
+            frames = array.reshape(-1, *array.shape[-3:])
+            result = stack([resample(frame, height, width, method) for frame in frames])
+            return result.reshape(*array.shape[:-3], *result.shape[1:])
+
         resized = {}
         for name, array in samples.items():
-            frames = array.reshape(-1, *array.shape[-3:])
-            result = stack([resample(frame, height, width, interpolation) for frame in frames])
-            resized[name] = result.reshape(*array.shape[:-3], *result.shape[1:])
-        return resized
+            if name in self._flows:
+                method = "nearest" if interpolation == "nearest" else "bilinear"  # no overshoot
+                flow = known_part(array, samples[VALID], partial(each_frame, method=method))
+                factors = np.divide((width, height), array.shape[-2:-4:-1]).astype(np.float32)
+                resized[name] = flow * np.tile(factors, (width, 1))
+            else:
+                resized[name] = each_frame(
+                    array, "nearest" if name in self._masks else interpolation
+                )
+        return self.without_unknown_flow(resized) if self._flows else resized
+
+
+def known_part(flow: Array, valid: Array, blend: Callable[[Array], Array]) -> Array:
+    """Blend neighbouring vectors, giving no weight to unknown ones or to what lies outside."""
+    weights = np.maximum(blend(valid.astype(np.float32)), np.float32(1e-12))
+    return np.asarray(blend(flow) / weights.repeat(2, -1))
 
 
 def extent_of(samples: Samples) -> tuple[int, int]:
@@ -126,7 +180,7 @@ def crop(array: Array, top: Indices, left: Indices, height: int, width: int) -> 
     return cropped
 
 
-def _mirror_columns(array: Array) -> Array:
+def mirror_columns(array: Array) -> Array:
     pixel_bytes = array.shape[-1] * array.itemsize
     if pixel_bytes > _OPENCV_MOST_CHANNELS:
         return array[..., ::-1, :]

@@ -57,22 +57,12 @@ def center_crop(spec: T.CenterCrop, before: Stage) -> Step:
     return canvas.step(apply, size)
 
 
-def check_fill(canvas: Canvas, fill: Sequence[float]) -> None:
-    for name, field in canvas.fields.items():
-        if len(fill) not in (1, field.shape[-1]):
-            raise ValueError(f"fill has {len(fill)} values, but {name!r} is {field}")
-        if np.dtype(field.dtype).kind in "iu":
-            bounds = np.iinfo(field.dtype)
-            if not all(bounds.min <= value <= bounds.max and value % 1 == 0 for value in fill):
-                raise ValueError(f"fill {list(fill)} does not fit {name!r}, which is {field}")
-
-
 @implements(T.RandomCrop)
 def random_crop(spec: T.RandomCrop, before: Stage) -> Step:
     canvas = Canvas(before)
     size, fill = cast(Pair, spec.size), cast(Sequence[float], spec.fill)
     left, top, right, bottom = cast(Sequence[int], spec.padding)
-    check_fill(canvas, fill)
+    canvas.check_fill(fill)
 
     def shortfall(height: float, width: float) -> tuple[Any, Any]:
         return max(0, size[0] - height - top - bottom), max(0, size[1] - width - left - right)

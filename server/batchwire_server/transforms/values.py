@@ -1,40 +1,26 @@
 """Grey conversion, and the client's tail steps for when they do not end a pipeline."""
 
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
 
 from batchwire import transforms as T
 from batchwire._draws import Draws
-from batchwire._tail import TAIL_TRANSFORMS, conversions
+from batchwire._tail import TAIL_TRANSFORMS, conversions, kinds_changed_by
 from batchwire_server.sources.base import Samples
+from batchwire_server.sources.images import to_grey
 from batchwire_server.transforms.base import Stage, Step, implements
-
-
-def to_grey(pixels: NDArray[Any]) -> NDArray[Any]:
-    """(..., 3) RGB as (..., 1), with Pillow's rounding for uint8."""
-    if pixels.shape[-1] == 1:
-        return pixels
-    if pixels.dtype == np.uint8:
-        rows = Image.fromarray(pixels.reshape(-1, *pixels.shape[-2:]))
-        return np.asarray(rows.convert("L")).reshape(*pixels.shape[:-1], 1)
-    grey = 0.299 * pixels[..., :1] + 0.587 * pixels[..., 1:2] + 0.114 * pixels[..., 2:]
-    return np.asarray(grey if pixels.dtype.kind == "f" else grey.round(), pixels.dtype)
 
 
 @implements(T.Grayscale)
 def grayscale(spec: T.Grayscale, before: Stage) -> Step:
     fields = before.channels_last()
+    order = -1 if before.source.bgr else 1
     channels = spec.num_output_channels
     for name, field in fields.items():
         if field.shape[-1] not in (1, 3):
             raise ValueError(f"it needs 1 or 3 channels, but {name!r} is {field}")
 
     def apply(samples: Samples, draws: Draws) -> Samples:
-        greys = {name: to_grey(samples[name]) for name in fields if name in samples}
+        greys = {name: to_grey(samples[name][..., ::order]) for name in fields if name in samples}
         return {name: grey.repeat(channels, axis=-1) for name, grey in greys.items()}
 
     grey = {name: replace(f, shape=(*f.shape[:-1], channels)) for name, f in fields.items()}
@@ -43,7 +29,7 @@ def grayscale(spec: T.Grayscale, before: Stage) -> Step:
 
 @implements(*TAIL_TRANSFORMS)
 def convert(spec: T.Transform, before: Stage) -> Step:
-    before.of_kind()
+    before.of_kind(kinds_changed_by(spec))
     converters = conversions(before.schema, [spec])
 
     def apply(samples: Samples, draws: Draws) -> Samples:

@@ -1,0 +1,43 @@
+"""`batchwire-server check`: read every sample, and list the bad ones."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from batchwire._text import printable
+from batchwire_server import config
+from batchwire_server.catalog import open_sources
+from batchwire_server.parallel import in_ranges, parallel_map
+from batchwire_server.sources import Source
+from batchwire_server.state import State
+
+_SAMPLES_PER_TASK = 64
+
+
+def _problems(source: Source, indices: range) -> list[str]:
+    found = []
+    for index in indices:
+        try:
+            source.read(np.array([index]), source.schema)
+        except Exception as error:
+            found.append(f"{source.key(index)}: {error}")
+    return found
+
+
+def check(paths: Sequence[Path], state: State) -> int:
+    """Gives the number of bad samples."""
+    total = 0
+    for dataset in config.load(paths).values():
+        for split, source in open_sources(dataset, state).items():
+            label, bad = f"{dataset.name}/{split}", 0
+            tasks = in_ranges(len(source), _SAMPLES_PER_TASK)
+            look = functools.partial(_problems, source)
+            for problems in parallel_map(look, tasks, f"checking {label}", "parts"):
+                for problem in problems:
+                    print(printable(f"{label}: {problem}"))
+                bad += len(problems)
+            print(printable(f"{label}: {bad:,} of {len(source):,} samples are bad"))
+            total += bad
+    return total

@@ -1,0 +1,59 @@
+"""From a trainer's description of a job to something that workers can run."""
+
+from batchwire import transforms as T
+from batchwire._text import shorten
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.catalog import ServedSplit
+from batchwire_server.engine.messages import Job
+from batchwire_server.errors import OtherData, OverLimit, Refused
+from batchwire_server.limits import MAX_BUCKET_WINDOW
+from batchwire_server.order import Buckets
+from batchwire_server.planner import Plan, Recipe, build_transforms, make_plan
+from batchwire_server.statistics import Statistics
+
+
+def prepare(split: ServedSplit, wanted: pb.Job) -> tuple[Job, Plan]:
+    """Raises Refused. It may take long, the first time that statistics are needed."""
+    label = f"{split.dataset}/{split.name}"
+    recipe = Recipe(
+        options_json=wanted.selection.options_json,
+        transforms=tuple((each.name, each.arguments_json) for each in wanted.transforms),
+        fields=tuple(wanted.fields),
+        ragged=tuple(wanted.ragged),
+        limit=wanted.limit,
+        mark_real=wanted.mark_real,
+        client_runs_tail=wanted.client_runs_tail,
+    )
+    specs = build_transforms(recipe)
+    if T.Normalize() in specs:
+        recipe = _statistics(split).fill_in_normalize(split.source, recipe)
+    ticket = mean = None
+    needs_mean = any(isinstance(spec, T.CaffeTransform) and spec.mean == "file" for spec in specs)
+    if needs_mean and split.source.mean is None:
+        ticket, mean = _statistics(split).mean_image()
+    plan = make_plan(split.source, recipe, mean)
+    if wanted.fingerprint and wanted.fingerprint != plan.source.fingerprint:
+        raise OtherData(
+            f"this server holds other data for {label}: its fingerprint is "
+            f"{plan.source.fingerprint}, and the job began on {shorten(wanted.fingerprint, 64)}"
+        )
+    buckets = _buckets(wanted.buckets, plan) if wanted.HasField("buckets") else None
+    return Job(label, split.ticket, recipe, wanted.seed, wanted.shuffle, buckets, ticket), plan
+
+
+def _statistics(split: ServedSplit) -> Statistics:
+    if split.statistics is None:
+        raise Refused(
+            f"{split.dataset} has no split 'train' to compute a mean from; give the values"
+        )
+    return split.statistics
+
+
+def _buckets(wanted: pb.Buckets, plan: Plan) -> Buckets:
+    if plan.source.lengths is None:
+        raise Refused("bucket_by needs a format that knows its lengths: speech or deepspeech")
+    if not 0 < wanted.block <= wanted.window or wanted.window % wanted.block:
+        raise Refused("a bucket window must be a multiple of its block, and both above 0")
+    if wanted.window > MAX_BUCKET_WINDOW:
+        raise OverLimit(f"a bucket window of {wanted.window:,}; the limit is {MAX_BUCKET_WINDOW:,}")
+    return Buckets(wanted.window, wanted.block, wanted.across_passes)

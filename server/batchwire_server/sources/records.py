@@ -1,0 +1,36 @@
+"""A source whose fields are arrays of fixed-size records."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from batchwire._fields import Schema
+from batchwire_server.errors import SetupError
+from batchwire_server.sources.base import Indices, Samples, Source, fingerprint
+from batchwire_server.sources.packed import JoinedArrays, StoredArray
+
+
+class Records(Source):
+    def __init__(self, columns: Mapping[str, Sequence[StoredArray]], schema: Schema) -> None:
+        self.schema = schema
+        self._columns = {name: JoinedArrays(arrays) for name, arrays in columns.items()}
+        for arrays in zip(*columns.values(), strict=True):
+            if len({len(array) for array in arrays}) > 1:
+                counts = (f"{len(a):,} in {(a.origin or a.file).path}" for a in arrays)
+                raise SetupError(f"the numbers of records disagree: {', '.join(counts)}")
+        stored = [array for arrays in columns.values() for array in arrays]
+        self.fingerprint = fingerprint(
+            [(name, str(field)) for name, field in schema.items()],
+            *(array.take(...) if len(array.shape) == 1 else array.file.probe() for array in stored),
+        )
+        self.stamp = fingerprint([array.file.time for array in stored])
+
+    def __len__(self) -> int:
+        return len(next(iter(self._columns.values())))
+
+    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
+        samples = {}
+        for name in fields:
+            field, values = self.schema[name], self._columns[name].take(indices)
+            samples[name] = np.asarray(values, field.dtype).reshape(len(indices), *field.shape)
+        return samples

@@ -1,0 +1,124 @@
+"""The state folder: what is slow to work out, kept between runs.
+
+Every entry is checked when it is loaded, and is built again if it is stale or damaged.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire_server.errors import SetupError
+
+Arrays = dict[str, NDArray[Any]]
+
+FORMAT_VERSION = 1
+_STAMP = "_stamp"
+
+log = logging.getLogger(__name__)
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "batchwire")
+
+
+@contextlib.contextmanager
+def written_atomically(path: Path) -> Iterator[IO[bytes]]:
+    """A file for its owner alone, which appears whole or not at all."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".part-", delete=False) as file:
+        try:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            os.replace(file.name, path)
+        except BaseException:
+            os.unlink(file.name)
+            raise
+
+
+def stamp_of(*paths: Path) -> list[tuple[int, int]]:
+    """Changes when a file is rewritten, even to the same size."""
+    return [(status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)]
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps([FORMAT_VERSION, value], default=str).encode()).hexdigest()
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+class State:
+    def __init__(self, folder: Path, rebuild: bool = False) -> None:
+        self.folder = folder
+        self._rebuild = rebuild
+        self._fresh: set[Path] = set()
+
+    def remember(
+        self, kind: str, subject: Sequence[Any], stamp: Any, compute: Callable[[], Arrays]
+    ) -> Arrays:
+        """What `compute` gives. `subject` says what it is about, and `stamp` which version."""
+        path = self._path(kind, subject, ".npz")
+        arrays = self._load(path, stamp)
+        if arrays is None:
+            arrays = compute()
+            self._save(path, stamp, arrays)
+        return arrays
+
+    def unpacked(self, packed: Path, part: str, write: Callable[[IO[bytes]], None]) -> Path:
+        """A copy with random access of a file that has none."""
+        subject, stamp = [packed.resolve(), part], stamp_of(packed)
+        path, record = (self._path("unpacked", subject, suffix) for suffix in (".bin", ".npz"))
+        known = self._load(record, stamp)
+        if known is None or not path.exists() or _checksum(path) != known["checksum"]:
+            log.info("unpacking %s into %s", packed, self.folder)
+            try:
+                with written_atomically(path) as file:
+                    write(file)
+            except OSError as error:
+                raise SetupError(
+                    f"cannot unpack {packed} into {self.folder} as user id {os.getuid()}: "
+                    f"{error.strerror or error}. Choose another folder with --state."
+                ) from None
+            # The original's time, so that a replica using the copy sees no change but a real one.
+            os.utime(path, ns=(stamp[0][1], stamp[0][1]))
+            self._save(record, stamp, {"checksum": np.array(_checksum(path))})
+        return path
+
+    def _path(self, kind: str, subject: Sequence[Any], suffix: str) -> Path:
+        return self.folder / "cache" / f"{kind}-{_digest(subject)[:24]}{suffix}"
+
+    def _load(self, path: Path, stamp: Any) -> Arrays | None:
+        if not path.exists() or (self._rebuild and path not in self._fresh):
+            return None
+        try:
+            with open(path, "rb") as file, np.load(file) as archive:  # each member has a CRC
+                arrays = dict(archive)
+            return arrays if arrays.pop(_STAMP) == _digest([stamp, sorted(arrays)]) else None
+        except Exception as error:  # zipfile and NumPy raise many kinds on a damaged file
+            log.warning("%s is damaged and will be rebuilt: %r", path, error)
+            return None
+
+    def _save(self, path: Path, stamp: Any, arrays: Arrays) -> None:
+        members: dict[str, Any] = {**arrays, _STAMP: _digest([stamp, sorted(arrays)])}
+        try:
+            with written_atomically(path) as file:
+                np.savez(file, **members)
+            self._fresh.add(path)
+        except OSError as error:
+            log.warning("cannot keep %s for the next start: %s", path, error.strerror)

@@ -1,0 +1,40 @@
+"""FlowNet's steps on a pair of frames and its flow."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from batchwire import transforms as T
+from batchwire._draws import Draws
+from batchwire_server.sources.base import Samples
+from batchwire_server.transforms.base import Stage, Step, implements
+
+_PAIR = ("image1", "image2")
+
+
+@implements(T.StackPair)
+def stack_pair(spec: T.StackPair, before: Stage) -> Step:
+    if tuple(before.channels_last(["image"])) != _PAIR:
+        raise ValueError(f"it needs 'image1' and 'image2', not {', '.join(before.schema)}")
+    first = before.schema[_PAIR[0]]
+    stacked = replace(first, shape=(*first.shape[:-1], 2 * (first.channels or 0)))
+    others = {name: field for name, field in before.schema.items() if name not in _PAIR}
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        return {"image": np.concatenate([samples[name] for name in _PAIR], axis=-1)}
+
+    return Step(
+        apply, replace(before, schema={"image": stacked, **others}), ["image"], {"image": _PAIR}
+    )
+
+
+@implements(T.ScaleFlow)
+def scale_flow(spec: T.ScaleFlow, before: Stage) -> Step:
+    fields = before.of_kind(["flow"])
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        return {
+            name: samples[name] / np.float32(spec.divisor) for name in fields if name in samples
+        }
+
+    return Step(apply, replace(before, flow_is_scaled=True), fields)

@@ -1,0 +1,75 @@
+"""From recordings and transcripts to what a CTC model takes."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire import transforms as T
+from batchwire._draws import Draws
+from batchwire_server.sources.base import Samples
+from batchwire_server.sources.deepspeech import speech_schema
+from batchwire_server.transforms.base import Stage, Step, implements
+
+_LANTERN_SCALE = 2.0**31  # torchaudio 0.1 gave int16 * 65536
+
+
+def _spectrogram(
+    audio: NDArray[np.float32], window: NDArray[np.float64], hop: int, lantern: bool
+) -> NDArray[np.float32]:
+    signal = audio.astype(np.float64) * (_LANTERN_SCALE if lantern else 1)
+    half = len(window) // 2
+    sides = (half, len(window) - half)
+    padded = np.pad(signal, sides, "reflect") if lantern else np.pad(signal, sides)
+    frames = np.lib.stride_tricks.sliding_window_view(padded, len(window))[::hop]
+    levels = np.log1p(np.abs(np.fft.rfft(frames * window))).T
+    deviation = levels.std(ddof=1) or 1  # silence has none
+    return np.asarray((levels - levels.mean()) / deviation, np.float32)
+
+
+@implements(T.Spectrogram)
+def spectrogram(spec: T.Spectrogram, before: Stage) -> Step:
+    before.of_kind(["audio"])
+    if "spectrogram" in before.schema:
+        raise ValueError("there is a spectrogram already")
+    rate, lantern = before.source.sample_rate, spec.variant == "lantern"
+    length, hop = int(rate * spec.window_size), int(rate * spec.window_stride)
+    if length < 2 or not length / 32 <= hop:
+        raise ValueError(f"at {rate} Hz, that is a window of {length} and a hop of {hop} samples")
+    window = 0.54 - 0.46 * np.cos(2 * np.pi * np.arange(length) / (length - lantern))
+    produced = speech_schema(length // 2 + 1, "int32" if lantern else "int64")
+    alphabet = "".join(spec.alphabet)
+    codes = {symbol: code for code, symbol in enumerate(alphabet) if code}  # 0 is CTC's blank
+
+    def recase(text: str) -> str:
+        return text.upper() if alphabet.isupper() else text.lower() if alphabet.islower() else text
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        made = {}
+        if "audio" in samples:
+            levels = _spectrogram(samples["audio"][0], window, hop, lantern)
+            made["spectrogram"] = levels[None, None]
+            made["percentage"] = np.array([levels.shape[1]], np.float32)
+        if "text" in samples:
+            target = [codes[symbol] for symbol in recase(samples["text"][0]) if symbol in codes]
+            made["target"] = np.array([target], produced["target"].dtype)
+            made["target_size"] = np.array([len(target)], np.int32)
+        return made
+
+    dropped = {
+        symbol: count
+        for symbol, count in before.source.characters.items()
+        if not set(recase(symbol)) <= codes.keys()
+    }
+    note = (
+        f"Spectrogram drops {sum(dropped.values()):,} characters of the transcripts that its "
+        f"alphabet lacks: {''.join(sorted(dropped))[:100]!r}"
+    )
+    after = replace(
+        before.with_fields(produced),
+        on_request=("audio", "text"),
+        longest_first=0 if lantern else hop,
+    )
+    needs = dict.fromkeys(("spectrogram", "percentage"), ("audio",))
+    needs |= dict.fromkeys(("target", "target_size"), ("text",))
+    return Step(apply, after, produced, needs, notes=[note] * bool(dropped))

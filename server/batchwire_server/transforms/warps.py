@@ -1,0 +1,139 @@
+"""Rotations and translations, with the exact rule for optical flow.
+
+If frame 1's points move by the affine map A1 and frame 2's by A2, the flow at q becomes
+A2(p + F(p)) - q, where A1(p) = q.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire import transforms as T
+from batchwire._draws import Draws
+from batchwire_server.sources.base import Samples, stack
+from batchwire_server.transforms.base import Stage, Step, implements
+from batchwire_server.transforms.canvas import VALID, Array, Canvas, extent_of, known_part
+
+Matrix = NDArray[np.float64]
+"""3 x 3, taking a pixel's (x, y, 1) to where it goes."""
+Motion = Callable[[Sequence[float]], tuple[Matrix, Matrix]]
+"""From a sample's draws to the maps of its two frames, about the image's centre."""
+
+_SECOND_FRAME = "image2"
+_OPENCV_METHODS = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR}
+_OPENCV_DTYPES = (np.uint8, np.float32, np.float64)
+
+
+def translation(x: float, y: float) -> Matrix:
+    return np.array([[1, 0, x], [0, 1, y], [0, 0, 1]], np.float64)
+
+
+def rotation(degrees: float) -> Matrix:
+    """Anticlockwise on screen."""
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    return np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
+
+
+def about_centre(matrix: Matrix, height: int, width: int) -> Matrix:
+    x, y = (width - 1) / 2, (height - 1) / 2
+    return translation(x, y) @ matrix @ translation(-x, -y)
+
+
+def warp(pixels: Array, matrix: Matrix, interpolation: str, fill: Sequence[float] = (0,)) -> Array:
+    """One (H, W, C) array."""
+    height, width, channels = pixels.shape
+    values = np.broadcast_to(fill, channels).tolist()
+    usable = pixels if pixels.dtype in _OPENCV_DTYPES else pixels.astype(np.float64)
+    parts = [
+        cv2.warpAffine(
+            usable[..., first : first + 4],
+            matrix[:2],
+            (width, height),
+            flags=_OPENCV_METHODS[interpolation],
+            borderValue=values[first : first + 4],
+        ).reshape(height, width, -1)
+        for first in range(0, channels, 4)
+    ]
+    result = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2)
+    return result if usable is pixels else result.round().astype(pixels.dtype)
+
+
+def _warp_flow(flow: Array, valid: Array, first: Matrix, second: Matrix) -> Array:
+    moved = known_part(flow, valid, lambda array: warp(array, first, "bilinear"))
+    height, width, _ = flow.shape
+    # A2(p + F) - q = (A2 A1^-1 - I) q + (the linear part of A2) F
+    drift = second @ np.linalg.inv(first) - np.eye(3)
+    result: Array = cv2.transform(moved, second[:2, :2]).reshape(flow.shape)
+    result += (np.arange(width)[:, None] * drift[:2, 0] + drift[:2, 2]).astype(np.float32)
+    for axis in range(2):
+        result[..., axis] += (np.arange(height)[:, None] * drift[axis, 1]).astype(np.float32)
+    return result
+
+
+def warp_step(
+    before: Stage, motion: Motion, draws_needed: int, interpolation: str, fill: Any
+) -> Step:
+    canvas = Canvas(before)
+    canvas.check_fill(fill)
+    if before.flow_is_scaled:
+        raise ValueError("it needs the flow in pixels. Put it before ScaleFlow.")
+
+    def one(sample: Samples, first: Matrix, second: Matrix) -> Samples:
+        moved = {}
+        for name, array in sample.items():
+            kind = canvas.fields[name].kind
+            if kind == "flow":
+                moved[name] = _warp_flow(array, sample[VALID], first, second)
+                continue
+            matrix = second if name == _SECOND_FRAME else first
+            method = "nearest" if kind == "mask" else interpolation
+            frames = array.reshape(-1, *array.shape[-3:])
+            warped = [warp(frame, matrix, method, canvas.fill_of(name, fill)) for frame in frames]
+            moved[name] = stack(warped).reshape(array.shape)
+        return moved
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        moved = []
+        for row, numbers in enumerate(draws.uniform(draws_needed).tolist()):
+            first, second = (about_centre(each, *extent_of(samples)) for each in motion(numbers))
+            moved.append(one({name: array[row] for name, array in samples.items()}, first, second))
+        return canvas.without_unknown_flow(
+            {name: stack([each[name] for each in moved]) for name in samples}
+        )
+
+    return canvas.step(apply)
+
+
+def _check_relative(relative: float, before: Stage) -> None:
+    if relative and _SECOND_FRAME not in before.schema:
+        raise ValueError("relative moves 'image2' against 'image1', so it must precede StackPair")
+
+
+@implements(T.RandomRotation)
+def random_rotation(spec: T.RandomRotation, before: Stage) -> Step:
+    _check_relative(spec.relative, before)
+    least, most = cast(Sequence[float], spec.degrees)
+
+    def motion(draws: Sequence[float]) -> tuple[Matrix, Matrix]:
+        shared = least + (most - least) * draws[0]
+        return rotation(shared), rotation(shared + spec.relative * (2 * draws[1] - 1))
+
+    return warp_step(before, motion, 2, spec.interpolation, spec.fill)
+
+
+@implements(T.RandomTranslation)
+def random_translation(spec: T.RandomTranslation, before: Stage) -> Step:
+    _check_relative(spec.relative, before)
+
+    def shift(most: int, draws: Sequence[float]) -> Matrix:
+        return translation(*(int(draw * (2 * most + 1)) - most for draw in draws))
+
+    def motion(draws: Sequence[float]) -> tuple[Matrix, Matrix]:
+        shared = shift(spec.pixels, draws[:2])
+        return shared, shift(spec.relative, draws[2:]) @ shared
+
+    return warp_step(before, motion, 4, "nearest", spec.fill)

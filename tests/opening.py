@@ -1,0 +1,44 @@
+"""Opening and reading data as the server does, in the test's own process."""
+
+import json
+
+import numpy as np
+
+from batchwire_server import config
+from batchwire_server.catalog import open_sources
+from batchwire_server.state import State, default_folder
+
+
+def configure(folder, **datasets):
+    """Write a configuration with a table of keys for each dataset."""
+    lines = []
+    for name, keys in datasets.items():
+        lines.append(f"[datasets.{name}]")
+        for key, value in keys.items():
+            entries = value.items() if isinstance(value, dict) else [("", value)]
+            for inner, item in entries:
+                lines.append(f"{key}.{inner}".rstrip(".") + f" = {json.dumps(item, default=str)}")
+    (folder / "config.toml").write_text("\n".join(lines))
+    return folder / "config.toml"
+
+
+def opened(path, state=None):
+    (dataset,) = config.load([path]).values()
+    return open_sources(dataset, state or State(default_folder()))
+
+
+def sample(source, index):
+    values = source.read(np.array([index]), source.schema)
+    return {name: values[name][0] for name in source.schema}
+
+
+def whole(loader):
+    """An unshuffled epoch, joined."""
+    batches = list(loader)
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def read_all(server, dataset, split=None, **arguments):
+    return whole(
+        server.loader(dataset, split, **{"shuffle": False, "batch_size": 500, **arguments})
+    )

@@ -1,0 +1,66 @@
+"""Every Python block of the docs runs, against the TOML blocks of its own page."""
+
+import re
+
+import numpy as np
+import pytest
+
+import writers
+from harness import REPOSITORY, noise, run_python, write_images
+from writers import write
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    """The files that the docs name."""
+    root = tmp_path_factory.mktemp("examples")
+    for folder in ("photos", "imagenet/train", "imagenet/val", "extra/train", "scans"):
+        write_images(root / folder, {"a": 64, "b": 64})
+    writers.write_lmdb(root / "ilsvrc12_train_lmdb", writers.datums(5, (256, 256)))
+    writers.write_leveldb(root / "ilsvrc12_val_leveldb", writers.datums(2, (256, 256)))
+    write(root / "imagenet_mean.binaryproto", writers.blob(np.ones((3, 256, 256))))
+    write(root / "flickr/train.txt", "".join(f"../photos/a/000{n}.png {n}\n" for n in range(5)))
+
+    digits, labels = noise(300, 28, channels=28), np.arange(300, dtype=np.uint8) % 10
+    writers.write_raw(root / "bin/mnist_train.bin", digits / 255, labels)
+    writers.write_idx(root / "mnist", "train", digits, labels, packed=True)
+    write(root / "cifar-10-batches-bin/data_batch_1.bin", writers.cifar_records(20).tobytes())
+    writers.write_deepspeech(root / "deepspeech_train.bin", list(writers.speech_batches(2, 32)))
+    writers.write_speech(root / "an4", range(2000, 9000, 500))
+    write(root / "essay.txt", "the quick brown fox " * 50)
+
+    for name in ("moving-mnist-train", "more-train", "moving-mnist-valid"):
+        writers.write_moving_mnist(root / f"{name}.npz", 5, side=64, half=10)
+    writers.write_frames(root / "kth_action/running/person01_running_d1", range(30))
+    bair = root / "bair/softmotion30_44k/train/traj_0_to_255.tfrecords"
+    writers.write_bair(bair, [writers.trajectory(30)])
+    writers.write_chairs(root / "FlyingChairs_release/data", 10, (384, 512))
+    return root
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(page, "python") + blocks(page, "toml")],
+    ids=lambda page: page.name,
+)
+def test_the_examples_on_a_page_run(serve, examples, page):
+    configs = [write(examples / f"{n}.toml", text) for n, text in enumerate(blocks(page, "toml"))]
+    server = serve(examples / "photos", *configs, workers=2, cwd=examples)
+    code = "\n".join(blocks(page, "python")).replace("127.0.0.1:50051", server.url)
+    assert run_python(code + "\nprint('finished')").endswith("finished\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
