@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PROTO_TOOLS := grpcio-tools==1.62.0
 PROTO_OUT ?= client
 
-.PHONY: demo test test-slow test-versions lint proto proto-check bench
+.PHONY: demo test test-slow test-frameworks test-versions lint proto proto-check bench
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -21,10 +21,19 @@ demo: $(VENV)/.installed
 	$(BIN)/batchwire-server demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n 3 --dist loadfile
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow
+
+.envs/torch/.installed: pyproject.toml
+	$(PYTHON) -m venv .envs/torch
+	.envs/torch/bin/pip install --quiet "pip>=25.1"
+	.envs/torch/bin/pip install --quiet --editable ".[server]" --group frameworks
+	touch $@
+
+test-frameworks: .envs/torch/.installed
+	.envs/torch/bin/pytest -n 2 tests/frameworks/test_*.py
 
 test-versions: $(VENV)/.dev
 	scripts/test_client_versions.sh

@@ -1,6 +1,7 @@
 """What the benchmarks share: environments, servers, alternated runs and the verdict."""
 
 import contextlib
+import hashlib
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,26 +59,35 @@ class Server:
     process: psutil.Process
 
 
+def start_server(*arguments: object, listen: str = "127.0.0.1:0") -> Server:
+    command = [sys.executable, "-m", "batchwire_server", "serve", "--listen", listen]
+    process = psutil.Popen([*command, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
+    found = (re.search(r"ready on (\S+)", line) for line in process.stdout)
+    ready = next(filter(None, found), None)
+    if ready is None:
+        sys.exit("the server did not start")
+    threading.Thread(target=deque, args=(process.stdout, 0), daemon=True).start()
+    return Server(ready[1], process)
+
+
+def stop(process: psutil.Process) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.resume()
+        process.terminate()
+        process.wait()
+
+
 @contextlib.contextmanager
 def server(*arguments: object, listen: str = "127.0.0.1:0") -> Iterator[Server]:
-    command = [sys.executable, "-m", "batchwire_server", "serve", "--listen", listen]
-    with subprocess.Popen(
-        [*command, *map(str, arguments)], stdout=subprocess.PIPE, text=True
-    ) as process:
-        assert process.stdout is not None
-        drain = threading.Thread(target=process.stdout.read)
-        try:
-            found = (re.search(r"ready on (\S+)", line) for line in process.stdout)
-            ready = next(filter(None, found), None)
-            if ready is None:
-                sys.exit("the server did not start")
-            drain.start()
-            yield Server(ready[1], psutil.Process(process.pid))
-        finally:
-            process.terminate()
-            process.wait()
-            if drain.ident:
-                drain.join()
+    started = start_server(*arguments, listen=listen)
+    try:
+        yield started
+    finally:
+        stop(started.process)
+
+
+def digest(batch: Mapping[str, Any]) -> str:
+    return hashlib.sha256(b"".join(array.tobytes() for array in batch.values())).hexdigest()
 
 
 def megabytes(process: psutil.Process) -> float:

@@ -13,7 +13,7 @@ test_on() {
     $uv pip install --quiet --python "$environment" --group client-tests
     "$environment/bin/python" --version
     $uv pip freeze --quiet --python "$environment" | grep -E '^(grpcio|protobuf|numpy)=='
-    "$environment/bin/pytest" -q tests/client
+    "$environment/bin/pytest" -q -n 2 --dist loadfile tests/client
 }
 
 test_on oldest 3.10 lowest-direct

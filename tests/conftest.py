@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from harness import Server, noise, save, write_images
+from harness import REPOSITORY, Server, noise, save, write_images
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
@@ -58,3 +58,18 @@ def serve():
     yield start
     for running in started:
         running.stop()
+
+
+@pytest.fixture
+def sabotaged(serve, tmp_path):
+    """Starts servers whose workers obey the orders in `server.orders`; see sabotage/."""
+
+    def start(*arguments, **options):
+        orders = tmp_path / "orders"
+        orders.mkdir(exist_ok=True)
+        variables = {"PYTHONPATH": str(REPOSITORY / "tests/sabotage"), "SABOTAGE": str(orders)}
+        server = serve(*arguments, env={**os.environ, **variables}, **options)
+        server.orders = orders
+        return server
+
+    return start

@@ -160,3 +160,26 @@ def digests(batches):
 
 def joined(batches, field="index"):
     return np.concatenate([batch[field] for batch in batches]).tolist()
+
+
+class StalledTrainer:
+    """Asks for batches through a raw stream, and reads only when told to."""
+
+    def __init__(self, server, dataset, side, batches=8):
+        step = pb.Transform(name="CenterCrop", arguments_json=f'{{"size": {side}}}')
+        job = pb.Job(selection=pb.Selection(dataset=dataset), transforms=[step], fields=["image"])
+        requests = [pb.StreamBatchesRequest(job=job)]
+        for start in range(0, 8 * batches, 8):
+            requests.append(pb.StreamBatchesRequest(batch=pb.BatchRequest(start=start, count=8)))
+        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.http2.bdp_probe", 0)]
+        self.channel = grpc.insecure_channel(server.url, [("grpc.enable_http_proxy", 0), *options])
+        self._call = BatchwireStub(self.channel).StreamBatches(iter(requests))
+
+    def read_all(self):
+        batches = {}
+        for response in self._call:
+            if response.HasField("header"):
+                pieces = batches[response.header.start] = []
+            if response.data:
+                pieces.append(response.data)
+        return [b"".join(pieces) for pieces in batches.values()]

@@ -5,6 +5,7 @@ from batchwire._datasets import Dataset, DatasetSummary, datasets
 from batchwire._errors import DataError, Error, RequestError, ResumeError, UnavailableError
 from batchwire._fields import Field
 from batchwire._loader import Loader
+from batchwire._stats import Stats
 
 __all__ = [
     "DataError",
@@ -15,6 +16,7 @@ __all__ = [
     "Loader",
     "RequestError",
     "ResumeError",
+    "Stats",
     "UnavailableError",
     "datasets",
     "transforms",

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import grpc
 
 from batchwire import _checks as check
 from batchwire._errors import DataError, Error, RequestError, UnavailableError
+from batchwire._forks import claim_process
 from batchwire._text import printable
 
 DEFAULT_PORT = 50051
@@ -21,6 +23,7 @@ _PASSING = (
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.CANCELLED,
 )
+_UNSPECIFIC = (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
 _ERRORS: dict[grpc.StatusCode, type[Error]] = {
     grpc.StatusCode.INVALID_ARGUMENT: RequestError,
     grpc.StatusCode.NOT_FOUND: RequestError,
@@ -39,7 +42,9 @@ class Interrupted(Exception):
 
 def translate(error: grpc.RpcError, address: str) -> Exception:
     details = printable(error.details() or error.code().name)
-    if error.code() in _PASSING:
+    # gRPC words some broken connections as INTERNAL or UNKNOWN; our handlers' own faults differ.
+    is_transport = error.code() in _UNSPECIFIC and not details.startswith("Unexpected")
+    if error.code() in _PASSING or is_transport:
         return Interrupted(details)
     if error.code() in _ERRORS:
         return _ERRORS[error.code()](details)
@@ -62,20 +67,22 @@ def parse_addresses(url: str) -> list[str]:
 
 
 class Connection:
-    """The way to a server. It holds no socket itself."""
+    """The way to a server and its replicas. It holds no socket itself."""
 
     def __init__(self, url: str, timeout: float) -> None:
         self._addresses = parse_addresses(url)
-        self._timeout = check.positive("timeout", timeout)
-        self._current = 0
+        self.timeout = check.positive("timeout", timeout)
 
-    @property
-    def address(self) -> str:
-        return self._addresses[self._current]
+    def __str__(self) -> str:
+        return ", ".join(self._addresses)
 
-    def open_channel(self) -> grpc.Channel:
+    def addresses(self) -> list[str]:
+        return self._addresses
+
+    def open_channel(self, address: str) -> grpc.Channel:
         """A channel of its own, which shares neither a socket nor a back-off with another."""
-        patience_ms = int(1000 * min(10, max(0.5, self._timeout / 4)))
+        claim_process()
+        patience_ms = int(1000 * min(10, max(0.5, self.timeout / 4)))
         options: dict[str, Any] = {
             "grpc.use_local_subchannel_pool": 1,
             "grpc.enable_http_proxy": 0,
@@ -86,42 +93,40 @@ class Connection:
             "grpc.http2.ping_timeout_ms": patience_ms,
             "grpc.http2.max_pings_without_data": 0,
         }
-        return grpc.insecure_channel(self.address, list(options.items()))
+        return grpc.insecure_channel(address, list(options.items()))
 
-    def retry(self, attempt: Callable[[], Result]) -> Result:
-        """Repeat `attempt` while it is interrupted, for at most the timeout."""
-        deadline = None
-        began = time.monotonic()
-        for pause in _pauses():
-            try:
-                return attempt()
-            except Interrupted as cause:
-                if deadline is None:
-                    deadline = time.monotonic() + self._timeout
-                    log.warning("no answer from %s; trying for %g s", self.address, self._timeout)
-                if time.monotonic() >= deadline:
-                    raise UnavailableError(
-                        f"no batchwire server answered at {', '.join(self._addresses)} in "
-                        f"{time.monotonic() - began:.1f} s: {cause}"
-                    ) from None
-                self._current = (self._current + 1) % len(self._addresses)
-                time.sleep(max(0, min(pause, deadline - time.monotonic())))
-        raise AssertionError("the pauses never end")
+    def report(self, address: str, cause: Exception) -> None:
+        several = len(self.addresses()) > 1
+        outlook = "using the other replicas" if several else f"trying for {self.timeout:g} s"
+        log.warning("cannot use %s (%s); %s", address, cause, outlook)
+
+    def unavailable(self, waited: float, cause: Exception) -> UnavailableError:
+        return UnavailableError(
+            f"no batchwire server answered at {self} in {waited:.1f} s: {cause}"
+        )
 
     def call(self, ask: Callable[[grpc.Channel], Result]) -> Result:
-        """Make a short call on a channel that is closed afterwards."""
+        """Make a short call to the first replica that answers it, trying for the timeout."""
+        began = time.monotonic()
+        for round_number in itertools.count():
+            causes = []
+            for address in self.addresses():
+                with self.open_channel(address) as channel:
+                    try:
+                        return ask(channel)
+                    except grpc.RpcError as error:
+                        causes.append(translate(error, address))
+            for cause in causes:
+                if not isinstance(cause, Interrupted):
+                    raise cause
+            waited = time.monotonic() - began
+            if waited >= self.timeout:
+                break
+            if not round_number:
+                log.warning("no answer from %s; trying for %g s", self, self.timeout)
+            time.sleep(min(pause_after(round_number), self.timeout - waited))
+        raise self.unavailable(waited, causes[0])
 
-        def attempt() -> Result:
-            with self.open_channel() as channel:
-                try:
-                    return ask(channel)
-                except grpc.RpcError as error:
-                    raise translate(error, self.address) from None
 
-        return self.retry(attempt)
-
-
-def _pauses() -> Iterator[float]:
-    yield from (0, 0.02, 0.05, 0.1, 0.2)
-    while True:
-        yield 0.5
+def pause_after(failures: int) -> float:
+    return (0, 0.05, 0.1, 0.2, 0.5)[min(failures, 4)]

@@ -7,23 +7,23 @@ import logging
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from batchwire import _checkpoint as checkpoint
 from batchwire import _checks as check
-from batchwire._codec import Batch
 from batchwire._connection import Connection
 from batchwire._datasets import Dataset, describe, select
 from batchwire._errors import Error, RequestError, ResumeError
-from batchwire._feed import Feed
+from batchwire._feed import MAX_PREFETCH, Feed
 from batchwire._progress import Progress
 from batchwire._ranks import find_rank
 from batchwire._schedule import Cursor, Schedule
+from batchwire._stats import Recorder, Stats
+from batchwire._stream import Delivery
 from batchwire.transforms._base import Transform, check_pipeline
 from batchwire.v1 import batchwire_pb2 as pb
 
 MAX_BATCH_SIZE = 1 << 20
-MAX_PREFETCH = 256
 _BUCKET_STEPS = 50
 _LENGTH_NAMES = ("length", "audio", "spectrogram")  # three names for one thing
 _SHUFFLED_BY_DEFAULT = {
@@ -43,7 +43,7 @@ class Loader:
     Nothing is contacted until a length, a state or a batch is needed.
 
     Args:
-        url: `host:port` or `unix:PATH`.
+        url: `host:port` or `unix:PATH`; commas list replicas.
         dataset: A name that `batchwire ls` shows.
         split: By default `train`, or the only split.
         batch_size: Samples per batch on this rank.
@@ -62,7 +62,8 @@ class Loader:
         steps_per_epoch: Cut the endless run of passes into epochs of this many steps.
         bucket_by: "length" groups samples of similar length into the same step.
         limit: Use only the first `limit` samples.
-        prefetch: Batches to ask for ahead, up to 1 GiB of them.
+        on_error: "replace" puts a stand-in, false in `"is_real"`, in a bad sample's place.
+        prefetch: Batches to ask of each replica ahead, up to 1 GiB of them.
         timeout: Seconds without a server before an `UnavailableError`.
     """
 
@@ -88,6 +89,7 @@ class Loader:
         steps_per_epoch: int | None = None,
         limit: int | None = None,
         bucket_by: str | None = None,
+        on_error: Literal["raise", "replace"] = "raise",
         prefetch: int = 4,
         timeout: float = 120,
     ) -> None:
@@ -97,6 +99,7 @@ class Loader:
             raise ValueError("give both rank and world_size, or neither")
         if fields is not None and not fields:
             raise check.wrong("fields", "at least one name, or None for all", fields)
+        replace_bad = check.choice("on_error", on_error, ["raise", "replace"]) == "replace"
         self._connection = Connection(url, timeout)
         self._transforms = check_pipeline(transforms)
         self._job = pb.Job(
@@ -109,7 +112,8 @@ class Loader:
             ragged=check.names("ragged", ragged),
             seed=check.integer("seed", seed, 0, 2**64 - 1),
             limit=None if limit is None else check.integer("limit", limit, 1, 2**63),
-            mark_real=check.flag("pad_last", pad_last),
+            mark_real=check.flag("pad_last", pad_last) or replace_bad,
+            replace_bad=replace_bad,
             client_runs_tail=True,
         )
         self._shape = Schedule(
@@ -132,6 +136,7 @@ class Loader:
         self._bucket_by = bucket_by and check.choice("bucket_by", bucket_by, _LENGTH_NAMES)
         self._buckets: dict[str, Any] | None = None  # fixed by the first pass or a loaded state
         self._progress = Progress()
+        self._recorder = Recorder()
         self._dataset: Dataset | None = None
         self._feed: Feed | None = None
         self._passes = 0  # begun or cut off; tells an iterator whether it is still the live one
@@ -210,6 +215,9 @@ class Loader:
         self._progress.restore(cursor)
         self._passes += 1
 
+    def stats(self) -> Stats:
+        return self._recorder.stats()
+
     def close(self) -> None:
         """End the stream and free what was prefetched. Reading again opens a new one."""
         if self._feed is not None:
@@ -221,9 +229,13 @@ class Loader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For launchers that pickle a loader into processes that they spawn."""
+        return {**vars(self), "_feed": None}
+
     def __repr__(self) -> str:
         name = self._job.selection.dataset
-        return f"<batchwire.Loader {name!r} at {self._connection.address}>"
+        return f"<batchwire.Loader {name!r} at {self._connection}>"
 
     def _shuffled(self) -> bool:
         if self._shuffle is not None:
@@ -295,7 +307,9 @@ class Loader:
             )
         return self._feed, schedule, cursor
 
-    def _deliver(self, batch: Batch) -> Any:
+    def _deliver(self, delivery: Delivery) -> Any:
+        self._recorder.record(delivery.header)
+        batch = delivery.batch
         return tuple(batch.values()) if self._as_tuple else batch
 
 

@@ -1,12 +1,13 @@
 """The datasets being served."""
 
 import logging
+import weakref
 from dataclasses import dataclass
 
 from batchwire._text import unknown_name
 from batchwire_server.config import DatasetConfig
 from batchwire_server.engine.shelf import Shelf, Ticket
-from batchwire_server.errors import BadSample, NotFound, SetupError, cannot_read
+from batchwire_server.errors import BadSample, NotFound, SetupError, Unavailable, cannot_read
 from batchwire_server.sources import Source
 from batchwire_server.state import State
 from batchwire_server.statistics import Statistics
@@ -14,16 +15,22 @@ from batchwire_server.statistics import Statistics
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ServedSplit:
-    dataset: str
+    config: DatasetConfig
     name: str
-    format: str
     source: Source
     ticket: Ticket
     """What a worker needs to find the same source."""
     statistics: Statistics | None
     """Of the dataset's training split, if it has one."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.config.name}/{self.name}"
+
+
+ServedSplits = dict[str, ServedSplit]
 
 
 def open_sources(config: DatasetConfig, state: State) -> dict[str, Source]:
@@ -47,16 +54,23 @@ def open_sources(config: DatasetConfig, state: State) -> dict[str, Source]:
     return sources
 
 
+def _versions(sources: dict[str, Source]) -> dict[str, tuple[str, str]]:
+    return {name: (source.fingerprint, source.stamp) for name, source in sources.items()}
+
+
 class Catalog:
     def __init__(self, shelf: Shelf, state: State) -> None:
         self._shelf, self._state = shelf, state
-        self.datasets: dict[str, dict[str, ServedSplit]] = {}
+        self.datasets: dict[str, ServedSplits] = {}
 
-    def add(self, config: DatasetConfig) -> None:
-        tickets = {
-            name: self._shelf.put(source)
-            for name, source in open_sources(config, self._state).items()
-        }
+    def prepare(self, config: DatasetConfig) -> ServedSplits:
+        """Index a dataset, off the event loop. Gives what is being served if nothing changed."""
+        opened = open_sources(config, self._state)
+        served = self.datasets.get(config.name, {})
+        same_files = _versions(opened) == _versions({n: s.source for n, s in served.items()})
+        if same_files and all(split.config == config for split in served.values()):
+            return served
+        tickets = {name: self._shelf.put(source) for name, source in opened.items()}
         # The mapped sources, so that the server keeps no second copy.
         sources: dict[str, Source] = {name: self._shelf.get(each) for name, each in tickets.items()}
         training = next(iter(sources)) if len(sources) == 1 else "train"
@@ -66,12 +80,11 @@ class Catalog:
             statistics = Statistics(label, sources[training], self._state, self._shelf)
         splits = {}
         for name, source in sources.items():
-            splits[name] = ServedSplit(
-                config.name, name, config.format.name, source, tickets[name], statistics
-            )
+            weakref.finalize(source, self._shelf.remove, tickets[name]).atexit = False
+            splits[name] = ServedSplit(config, name, source, tickets[name], statistics)
             classes = f", {len(source.classes):,} classes" if source.classes else ""
-            log.info("%s/%s: %s samples%s", config.name, name, f"{len(source):,}", classes)
-        self.datasets[config.name] = splits
+            log.info("%s: %s samples%s", splits[name].label, f"{len(source):,}", classes)
+        return splits
 
     def find(self, dataset: str, split: str) -> ServedSplit:
         if dataset not in self.datasets:
@@ -82,3 +95,12 @@ class Catalog:
         if (split or "train") not in splits:
             raise NotFound(f"{dataset}: {unknown_name('split', split or 'train', splits)}")
         return splits[split or "train"]
+
+    def check_still_served(self, split: ServedSplit) -> None:
+        """Raises if a reload should end the streams on this split.
+
+        Where its samples changed, a running job keeps the index that it began on.
+        """
+        now = self.find(split.config.name, split.name)
+        if now is not split and now.source.fingerprint == split.source.fingerprint:
+            raise Unavailable(f"{split.label} was indexed again")

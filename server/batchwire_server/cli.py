@@ -10,7 +10,7 @@ import uvloop
 from batchwire._text import printable
 from batchwire_server.check import check
 from batchwire_server.demo import run_demo
-from batchwire_server.engine.resources import usable_cpus, usable_memory
+from batchwire_server.engine.resources import default_workers, usable_memory
 from batchwire_server.errors import SetupError
 from batchwire_server.logs import start_logging
 from batchwire_server.service.listener import Address
@@ -34,6 +34,12 @@ def _workers(text: str) -> int:
     return int(text)
 
 
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"\d{1,6}(\.\d+)?", text) or float(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected at least 1 second, got {text!r}")
+    return float(text)
+
+
 def _serve(arguments: argparse.Namespace) -> None:
     memory = usable_memory() // 4 if arguments.memory is None else arguments.memory
     if memory < _LEAST_MEMORY:
@@ -41,8 +47,10 @@ def _serve(arguments: argparse.Namespace) -> None:
     options = Options(
         paths=arguments.paths,
         address=Address.parse(arguments.listen),
-        workers=usable_cpus() if arguments.workers is None else arguments.workers,
+        workers=default_workers() if arguments.workers is None else arguments.workers,
         memory=memory,
+        sample_timeout=arguments.sample_timeout,
+        peer_timeout=arguments.peer_timeout,
         state=State(arguments.state, arguments.rebuild),
     )
     uvloop.run(serve(options))
@@ -89,6 +97,20 @@ def _parser() -> argparse.ArgumentParser:
         type=_size,
         metavar="SIZE",
         help="budget for buffers, such as 2G (default: a quarter of the memory limit)",
+    )
+    command.add_argument(
+        "--sample-timeout",
+        type=_seconds,
+        default=60,
+        metavar="SECONDS",
+        help="a worker that spends longer on one sample is ended (default: %(default)s)",
+    )
+    command.add_argument(
+        "--peer-timeout",
+        type=_seconds,
+        default=30,
+        metavar="SECONDS",
+        help="a trainer that answers no ping for so long is dropped (default: %(default)s)",
     )
     command.set_defaults(run=_serve)
 

@@ -24,6 +24,10 @@ class OverLimit(Refused):
     pass
 
 
+class Unavailable(Refused):
+    """Not here and now; the trainer should ask again."""
+
+
 class OtherData(Refused):
     """The trainer expects another fingerprint."""
 

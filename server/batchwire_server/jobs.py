@@ -1,5 +1,7 @@
 """From a trainer's description of a job to something that workers can run."""
 
+from typing import NamedTuple
+
 from batchwire import transforms as T
 from batchwire._text import shorten
 from batchwire.v1 import batchwire_pb2 as pb
@@ -9,12 +11,20 @@ from batchwire_server.errors import OtherData, OverLimit, Refused
 from batchwire_server.limits import MAX_BUCKET_WINDOW
 from batchwire_server.order import Buckets
 from batchwire_server.planner import Plan, Recipe, build_transforms, make_plan
+from batchwire_server.sources.base import fingerprint
 from batchwire_server.statistics import Statistics
 
 
-def prepare(split: ServedSplit, wanted: pb.Job) -> tuple[Job, Plan]:
+class Prepared(NamedTuple):
+    job: Job
+    plan: Plan
+    statistics_digest: str
+
+
+def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
     """Raises Refused. It may take long, the first time that statistics are needed."""
-    label = f"{split.dataset}/{split.name}"
+    if wanted.replace_bad and not wanted.mark_real:
+        raise Refused("replace_bad needs mark_real")
     recipe = Recipe(
         options_json=wanted.selection.options_json,
         transforms=tuple((each.name, each.arguments_json) for each in wanted.transforms),
@@ -34,17 +44,29 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> tuple[Job, Plan]:
     plan = make_plan(split.source, recipe, mean)
     if wanted.fingerprint and wanted.fingerprint != plan.source.fingerprint:
         raise OtherData(
-            f"this server holds other data for {label}: its fingerprint is "
+            f"this server holds other data for {split.label}: its fingerprint is "
             f"{plan.source.fingerprint}, and the job began on {shorten(wanted.fingerprint, 64)}"
         )
     buckets = _buckets(wanted.buckets, plan) if wanted.HasField("buckets") else None
-    return Job(label, split.ticket, recipe, wanted.seed, wanted.shuffle, buckets, ticket), plan
+    job = Job(
+        split.label,
+        split.ticket,
+        recipe,
+        wanted.seed,
+        wanted.shuffle,
+        buckets,
+        ticket,
+        wanted.replace_bad,
+    )
+    return Prepared(
+        job, plan, fingerprint(recipe.transforms, mean) if T.Normalize() in specs or ticket else ""
+    )
 
 
 def _statistics(split: ServedSplit) -> Statistics:
     if split.statistics is None:
         raise Refused(
-            f"{split.dataset} has no split 'train' to compute a mean from; give the values"
+            f"{split.config.name} has no split 'train' to compute a mean from; give the values"
         )
     return split.statistics
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from batchwire._draws import Words, hash_of, mix
 
-_ORDER, _BLOCKS = 0, 2  # keep these hashes apart from other uses of the seed
+_ORDER, _BLOCKS, _STAND_INS = 0, 2, 3  # keep these hashes apart from other uses of the seed
 _ROUNDS = 6
 # A Feistel network over few values is visibly uneven, and sorting so few is as quick.
 _SORTED_UP_TO = 1024
@@ -19,6 +19,11 @@ def sample_indices(positions: Words, samples: int, seed: int, shuffle: bool) -> 
     if not shuffle:
         return places.astype(np.int64)
     return permute(places, samples, hash_of(seed, _ORDER, passes))
+
+
+def stand_ins(position: int, samples: int, seed: int) -> list[int]:
+    """The samples to try, in order, in the place of a bad one."""
+    return list((hash_of(seed, _STAND_INS, position, np.arange(64)) % np.uint64(samples)).tolist())
 
 
 class Buckets(NamedTuple):

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from batchwire._fields import Field, Schema
 from batchwire._tail import TAIL_TRANSFORMS
-from batchwire._text import unknown_name
+from batchwire._text import byte_size, unknown_name
 from batchwire.transforms import Transform
 from batchwire.transforms._base import build
 from batchwire_server.engine.collation import COLLATED_KINDS
 from batchwire_server.errors import OverLimit, Refused
-from batchwire_server.limits import MAX_TRANSFORMS
+from batchwire_server.limits import MAX_SAMPLE_BYTES, MAX_TRANSFORMS
 from batchwire_server.sources import Source
 from batchwire_server.transforms import Stage, Step, plan_step
 
@@ -103,6 +103,7 @@ def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None =
             steps.append(PlannedStep(slot, spec.name, plan_step(spec, stages[-1])))
         except ValueError as error:
             raise Refused(f"{spec.name} (transform {slot + 1}) cannot work: {error}") from None
+        _check_sizes(spec.name, steps[-1].step.after.schema)
         stages.append(replace(steps[-1].step.after, moved=True))
 
     cut = len(specs)
@@ -126,6 +127,14 @@ def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None =
         longest_first=last.longest_first,
         group_size=1 if last.on_request else _group_size(stages[: cut + 1], used),
     )
+
+
+def _check_sizes(step: str, schema: Schema) -> None:
+    size = sum(field.sample_bytes or 0 for field in schema.values())
+    if size > MAX_SAMPLE_BYTES:
+        raise OverLimit(
+            f"{step} makes samples of {byte_size(size)}; the limit is {byte_size(MAX_SAMPLE_BYTES)}"
+        )
 
 
 def _trace_back(

@@ -1,8 +1,10 @@
 """Settings for the server's own processes, made before any numeric library loads."""
 
+import contextlib
 import ctypes
 import os
 import platform
+import resource
 import signal
 import sys
 
@@ -23,6 +25,9 @@ def tune_process() -> None:
     # The workers are the parallelism; threads inside them would only fight over the same cores.
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError):  # each trainer is a socket; macOS refuses "unlimited"
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     if platform.libc_ver()[0] == "glibc":
         # Otherwise every image and message is mapped anew, and page faults cost more than copies.
         libc = ctypes.CDLL(None)

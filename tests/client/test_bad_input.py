@@ -36,7 +36,8 @@ def test_an_unknown_name_lists_the_valid_ones(server, dataset, arguments, messag
         ([T.ToFloat(), T.ToFloat()], "divided by 255 again"),
         ([T.RandomCrop(4, padding=1, fill=300)], "fill"),
         ([T.RandomHorizontalFlip()] * 65, "limit is 64"),
-        ([T.CenterCrop(16_384)], "a batch needs 6.0 GiB"),
+        ([T.CenterCrop(8192)], "a batch needs 1.5 GiB"),
+        ([T.Resize(16_384), T.CenterCrop(1)], "over the limit"),
     ],
 )
 def test_a_pipeline_that_cannot_work_is_refused_when_the_stream_opens(server, transforms, message):

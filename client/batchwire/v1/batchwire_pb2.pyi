@@ -131,7 +131,7 @@ class StreamBatchesRequest(_message.Message):
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., batch: _Optional[_Union[BatchRequest, _Mapping]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets")
+    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     TRANSFORMS_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
@@ -143,6 +143,7 @@ class Job(_message.Message):
     MARK_REAL_FIELD_NUMBER: _ClassVar[int]
     CLIENT_RUNS_TAIL_FIELD_NUMBER: _ClassVar[int]
     BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_BAD_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     transforms: _containers.RepeatedCompositeFieldContainer[Transform]
     fields: _containers.RepeatedScalarFieldContainer[str]
@@ -154,7 +155,8 @@ class Job(_message.Message):
     mark_real: bool
     client_runs_tail: bool
     buckets: Buckets
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ...) -> None: ...
+    replace_bad: bool
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ...) -> None: ...
 
 class Buckets(_message.Message):
     __slots__ = ("window", "block", "across_passes")
@@ -197,26 +199,32 @@ class StreamBatchesResponse(_message.Message):
     def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., header: _Optional[_Union[BatchHeader, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ("fields", "tail", "server_version", "notes")
+    __slots__ = ("fields", "tail", "server_version", "notes", "statistics_digest")
     FIELDS_FIELD_NUMBER: _ClassVar[int]
     TAIL_FIELD_NUMBER: _ClassVar[int]
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    STATISTICS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     fields: _containers.RepeatedCompositeFieldContainer[Field]
     tail: _containers.RepeatedCompositeFieldContainer[Transform]
     server_version: str
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., tail: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., server_version: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    statistics_digest: str
+    def __init__(self, fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., tail: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., server_version: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., statistics_digest: _Optional[str] = ...) -> None: ...
 
 class BatchHeader(_message.Message):
-    __slots__ = ("start", "count", "tensors")
+    __slots__ = ("start", "count", "tensors", "replaced", "replaced_causes")
     START_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_CAUSES_FIELD_NUMBER: _ClassVar[int]
     start: int
     count: int
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
-    def __init__(self, start: _Optional[int] = ..., count: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+    replaced: int
+    replaced_causes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, start: _Optional[int] = ..., count: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., replaced: _Optional[int] = ..., replaced_causes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("name", "dtype", "shape", "ragged", "byte_count")
@@ -245,7 +253,7 @@ class GetStatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatsResponse(_message.Message):
-    __slots__ = ("server_version", "uptime_seconds", "workers", "streams_open", "streams_total", "samples_computed", "batches_sent", "batches_failed", "bytes_sent", "buffer_bytes", "buffer_budget_bytes")
+    __slots__ = ("server_version", "uptime_seconds", "workers", "streams_open", "streams_total", "samples_computed", "batches_sent", "batches_failed", "bytes_sent", "buffer_bytes", "buffer_budget_bytes", "samples_replaced", "worker_restarts")
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
@@ -257,6 +265,8 @@ class GetStatsResponse(_message.Message):
     BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
     BUFFER_BYTES_FIELD_NUMBER: _ClassVar[int]
     BUFFER_BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_REPLACED_FIELD_NUMBER: _ClassVar[int]
+    WORKER_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     server_version: str
     uptime_seconds: float
     workers: int
@@ -268,4 +278,6 @@ class GetStatsResponse(_message.Message):
     bytes_sent: int
     buffer_bytes: int
     buffer_budget_bytes: int
-    def __init__(self, server_version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., workers: _Optional[int] = ..., streams_open: _Optional[int] = ..., streams_total: _Optional[int] = ..., samples_computed: _Optional[int] = ..., batches_sent: _Optional[int] = ..., batches_failed: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., buffer_bytes: _Optional[int] = ..., buffer_budget_bytes: _Optional[int] = ...) -> None: ...
+    samples_replaced: int
+    worker_restarts: int
+    def __init__(self, server_version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., workers: _Optional[int] = ..., streams_open: _Optional[int] = ..., streams_total: _Optional[int] = ..., samples_computed: _Optional[int] = ..., batches_sent: _Optional[int] = ..., batches_failed: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., buffer_bytes: _Optional[int] = ..., buffer_budget_bytes: _Optional[int] = ..., samples_replaced: _Optional[int] = ..., worker_restarts: _Optional[int] = ...) -> None: ...

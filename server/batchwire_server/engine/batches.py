@@ -10,6 +10,7 @@ from batchwire._schedule import Span
 from batchwire_server.engine.executor import failed
 from batchwire_server.engine.layout import UnequalShapes, fixed_sizes, room_for
 from batchwire_server.engine.messages import Done, Extent, Failed, Job, Task
+from batchwire_server.engine.recovery import Attempts
 from batchwire_server.engine.store import Block
 from batchwire_server.planner import Plan
 
@@ -37,7 +38,9 @@ class Batch:
     """By each task's first position."""
     exact_runs: list[tuple[int, int]] | None = None
     """Lengths and sizes, known after a try that ran out of room."""
+    attempts: dict[int, Attempts] = field(default_factory=dict)
     result: list[Tensor] | Failed | None = None
+    replaced: list[str] = field(default_factory=list)
 
     @property
     def started(self) -> bool:
@@ -54,6 +57,12 @@ class Stream:
         self.waiting_tasks: deque[tuple[Batch, Task]] = deque()
         """With memory, but without a worker."""
         self.changed = asyncio.Event()
+        self.stuck_tasks = 0
+        self.blocked_for: float | None = None
+        """Seconds for which the trainer has not taken the current message; None between them."""
+        self.evictions = 0
+        self.evicted = False
+        """Its memory was taken back, and it gets none until the trainer reads again."""
         self.clock = 0.0
         """Worker seconds used. The stream that has used least goes next."""
         self.seconds_per_sample: float | None = None

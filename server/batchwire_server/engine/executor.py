@@ -1,79 +1,114 @@
 """Computing a run of samples: order, read, transform, write. The same in a worker and inline."""
 
+import errno
 import functools
 import time
 import traceback
+from collections.abc import Callable
 
 import numpy as np
 
 from batchwire._draws import Draws
 from batchwire._text import printable, shorten
 from batchwire_server.engine.layout import RunWriter, UnequalShapes
-from batchwire_server.engine.messages import Done, Extent, Failed, Report, Task
+from batchwire_server.engine.messages import Done, Extent, Failed, Progress, Report, Task
 from batchwire_server.engine.shelf import Shelf, Ticket
 from batchwire_server.errors import BadSample
-from batchwire_server.order import bucketed_indices, sample_indices
+from batchwire_server.order import bucketed_indices, sample_indices, stand_ins
 from batchwire_server.planner import IS_REAL, Plan, Recipe, make_plan
-from batchwire_server.sources.base import Samples
+from batchwire_server.sources.base import Samples, Source
+from batchwire_server.sources.files import FileChanged
 
 _MESSAGE_BYTES = 2000
 _TRACEBACK_BYTES = 16_000
+_HEARTBEAT_SECONDS = 0.5
+_SAMPLES_PROBED = 64
+# For how long a read is tried again. A file that is missing is less likely to come back.
+_FAULT_SECONDS, _MISSING_SECONDS = 60, 4
 
 
 class _Run:
-    def __init__(self, task: Task, plan: Plan, memory: memoryview) -> None:
-        self._task, self._plan = task, plan
-        job = task.job
-        positions = np.arange(task.length, dtype=np.uint64) + np.uint64(task.start)
+    def __init__(
+        self, task: Task, plan: Plan, memory: memoryview, tell: Callable[[Progress], None]
+    ) -> None:
+        self._task, self._plan, self._memory, self._tell = task, plan, memory, tell
+        job, lengths = task.job, plan.source.lengths
+        self._positions = np.arange(task.length, dtype=np.uint64) + np.uint64(task.start)
         self._real = np.arange(task.length) < task.real
-        lengths = plan.source.lengths
         if job.buckets and lengths is not None:
             self._indices = bucketed_indices(
                 task.start, task.length, lengths[: plan.samples], job.seed, job.shuffle, job.buckets
             )
         else:
-            self._indices = sample_indices(positions, plan.samples, job.seed, job.shuffle)
-        if plan.longest_first and lengths is not None:
-            rows = np.argsort(-(lengths[self._indices] // plan.longest_first), kind="stable")
-            positions, self._indices, self._real = (
-                positions[rows],
-                self._indices[rows],
-                self._real[rows],
-            )
-        self._draws = [Draws(job.seed, step.slot, positions) for step in plan.steps]
-        self._writer = RunWriter(plan, task.length, memory, Extent(task.offset, task.room))
+            self._indices = sample_indices(self._positions, plan.samples, job.seed, job.shuffle)
+        self._replaced: list[str] = []
         self._doing = ""
+        self._last_told = time.monotonic()
 
     def execute(self) -> Done | Failed:
-        plan, length = self._plan, self._task.length
-        for start in range(0, length, plan.group_size):
-            failure = self._attempt(start, min(start + plan.group_size, length))
-            if failure:
+        outcome = self._write_all()
+        if self._replaced and self._plan.longest_first and isinstance(outcome, Done):
+            outcome = self._write_all()  # the stand-ins have other lengths
+        return outcome
+
+    def _write_all(self) -> Done | Failed:
+        task, plan, lengths = self._task, self._plan, self._plan.source.lengths
+        if plan.longest_first and lengths is not None:
+            rows = np.lexsort((self._positions, -(lengths[self._indices] // plan.longest_first)))
+            self._positions, self._indices = self._positions[rows], self._indices[rows]
+            self._real = self._real[rows]
+        self._draws = [Draws(task.job.seed, step.slot, self._positions) for step in plan.steps]
+        self._writer = RunWriter(plan, task.length, self._memory, Extent(task.offset, task.room))
+        group_size = 1 if task.careful else plan.group_size
+        for start in range(0, task.length, group_size):
+            if failure := self._attempt(start, min(start + group_size, task.length)):
                 return failure
         extras: Samples = {}
         if "index" in plan.extras:
             extras["index"] = self._indices
         if "key" in plan.extras:
             extras["key"] = [plan.source.key(index) for index in self._indices.tolist()]
-        if self._task.job.recipe.mark_real:
+        if IS_REAL in plan.extras:
             extras[IS_REAL] = self._real
         self._writer.write(slice(None), extras)
-        return Done(self._writer.finish(), self._key(0), self._writer.needed)
+        return Done(self._writer.finish(), self._key(0), self._writer.needed, self._replaced)
 
     def _attempt(self, start: int, stop: int) -> Failed | None:
-        rows = slice(start, stop)
         try:
-            self._writer.write(rows, self._compute(rows))
+            self._write(slice(start, stop))
         except Exception as error:
-            if stop - start == 1:
-                return self._explain(error, start)
-            # Go through the group one by one, to find the sample at fault.
-            attempts = (self._attempt(row, row + 1) for row in range(start, stop))
-            return next(filter(None, attempts), None)
+            if stop - start > 1:  # go through the group one by one, to find the sample at fault
+                attempts = (self._attempt(row, row + 1) for row in range(start, stop))
+                return next(filter(None, attempts), None)
+            if isinstance(error, BadSample) and self._task.job.replace_bad:
+                return self._replace(start, self._explain(error, start).message)
+            return self._explain(error, start)
         return None
 
-    def _compute(self, rows: slice) -> Samples:
+    def _replace(self, row: int, cause: str) -> Failed | None:
         plan = self._plan
+        try:
+            if not _is_mostly_bad(plan.source, plan.samples, plan.read):
+                for index in stand_ins(
+                    int(self._positions[row]), plan.samples, self._task.job.seed
+                ):
+                    self._indices[row] = index
+                    try:
+                        self._write(slice(row, row + 1))
+                    except BadSample:
+                        continue
+                    self._replaced += [cause] * bool(self._real[row])
+                    self._real[row] = False
+                    return None
+        except Exception as error:
+            return self._explain(error, row)
+        return failed(f"most samples are bad, so none is replaced. One of them: {cause}")
+
+    def _write(self, rows: slice) -> None:
+        plan = self._plan
+        if self._task.careful or time.monotonic() - self._last_told > _HEARTBEAT_SECONDS:
+            self._tell(Progress(int(self._positions[rows.start]), self._key(rows.start)))
+            self._last_told = time.monotonic()
         self._doing = ""
         indices = self._indices[rows]
         if len(indices) == 1 and plan.steps and (window := plan.steps[0].step.window):
@@ -86,7 +121,7 @@ class _Run:
             self._doing = f"{planned.name}: "
             samples.update(planned.step.apply(samples, draws[rows]))
         self._doing = ""
-        return samples
+        self._writer.write(rows, samples)
 
     def _key(self, row: int) -> str:
         return shorten(self._plan.source.key(int(self._indices[row])), 500)
@@ -95,9 +130,30 @@ class _Run:
         label, key = self._task.job.label, self._key(row)
         if isinstance(error, UnequalShapes):
             return failed(f"{label}: {error.explain(self._key(0), key)}")
-        if isinstance(error, BadSample | OSError) or (type(error) is ValueError and self._doing):
+        if isinstance(error, OSError):
+            return failed(f"{label}: {key}: {error}")._replace(patience=_patience(error))
+        if isinstance(error, BadSample) or (type(error) is ValueError and self._doing):
             return failed(f"{label}: {key}: {self._doing}{error}")
         return failed(f"{label}: {key}: {self._doing}{type(error).__name__}: {error}", error)
+
+
+def _patience(error: OSError) -> float:
+    if isinstance(error, FileChanged):
+        return 0
+    return _MISSING_SECONDS if error.errno in (errno.ENOENT, errno.EACCES, None) else _FAULT_SECONDS
+
+
+@functools.lru_cache(64)
+def _is_mostly_bad(source: Source, samples: int, fields: frozenset[str]) -> bool:
+    """Judged from fixed samples, so that the answer is the same in every worker."""
+    count = min(samples, _SAMPLES_PROBED)
+    bad = 0
+    for number in range(count):
+        try:
+            source.read(np.array([number * samples // count]), fields)
+        except BadSample:
+            bad += 1
+    return 2 * bad > count
 
 
 def failed(message: str, cause: Exception | None = None) -> Failed:
@@ -109,8 +165,8 @@ def failed(message: str, cause: Exception | None = None) -> Failed:
 
 
 class Executor:
-    def __init__(self, shelf: Shelf, memory: memoryview) -> None:
-        self._memory = memory
+    def __init__(self, shelf: Shelf, memory: memoryview, tell: Callable[[Progress], None]) -> None:
+        self._memory, self._tell = memory, tell
         self._shelved = functools.lru_cache(64)(shelf.get)
         self._plan = functools.lru_cache(256)(self._make_plan)
 
@@ -121,7 +177,7 @@ class Executor:
         began = time.perf_counter()
         try:
             plan = self._plan(task.job.ticket, task.job.recipe, task.job.mean)
-            outcome = _Run(task, plan, self._memory).execute()
+            outcome = _Run(task, plan, self._memory, self._tell).execute()
         except Exception as error:
             outcome = failed(f"{task.job.label}: {type(error).__name__}: {error}", error)
         return Report(outcome, time.perf_counter() - began)

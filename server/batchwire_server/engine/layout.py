@@ -50,7 +50,7 @@ class RunWriter:
         self._length = length
         self._memory = memory
         self._region = region
-        self.needed = 0
+        self.needed = self._held_bytes = 0
         self._columns: dict[str, Column] = {}
         self._targets: dict[str, NDArray[Any]] = {}
         for name, size in fixed_sizes(plan).items():
@@ -83,10 +83,20 @@ class RunWriter:
         may_differ = name in self._plan.ragged or self._plan.schema[name].kind in COLLATED_KINDS
         if held and not may_differ and held[0].shape != value.shape[1:]:
             raise UnequalShapes(name, held[0].shape, value.shape[1:])
-        # A copy, as a small view would keep the whole of a decoded photo alive.
-        held.extend(np.array(value, self._plan.schema[name].dtype))
+        self._held_bytes += value.nbytes
+        if self._held_bytes > self._region.size:  # only the size matters now
+            held.extend(np.broadcast_to(value.dtype.type(), value.shape))
+        else:  # a copy, as a small view would keep the whole of a decoded photo alive
+            held.extend(np.array(value, self._plan.schema[name].dtype))
 
     def finish(self) -> dict[str, Column]:
+        if self._held_bytes > self._region.size:
+            for name, samples in self._held.items():
+                sizes = [sample.nbytes for sample in samples]
+                is_padded = self._plan.schema[name].kind == "padded"
+                self._reserve(len(sizes) * max(sizes) if is_padded else sum(sizes))
+                self._reserve(8 * len(sizes) * samples[0].ndim)
+            return {}
         for name, held in collate(self._held, self._plan.schema, self._plan.ragged).items():
             if isinstance(held, np.ndarray):
                 self._columns[name] = Column(held.shape, Extent(0, 0), self._place([held]))

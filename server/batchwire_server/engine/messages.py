@@ -17,6 +17,7 @@ class Job(NamedTuple):
     buckets: Buckets | None = None
     mean: Ticket | None = None
     """A computed mean image."""
+    replace_bad: bool = False
 
 
 class Task(NamedTuple):
@@ -29,6 +30,8 @@ class Task(NamedTuple):
     """How many of the samples, at the front, are not filler."""
     offset: int
     room: int
+    careful: bool = False
+    """Go one sample at a time, announcing each."""
 
 
 class Extent(NamedTuple):
@@ -51,13 +54,34 @@ class Done(NamedTuple):
     first_key: str
     needed: int
     """Bytes. If that is more than the task's room, nothing usable was written."""
+    replaced: list[str]
+    """What was wrong with each sample that got a stand-in."""
 
 
 class Failed(NamedTuple):
     message: str
     traceback: str = ""
+    patience: float = 0
+    """For how many seconds it is worth trying again."""
 
 
 class Report(NamedTuple):
     outcome: Done | Failed
     seconds: float
+
+
+class Progress(NamedTuple):
+    """The sample that a worker is about to start on."""
+
+    position: int
+    key: str
+
+
+class Lost(NamedTuple):
+    """A task that will get no report."""
+
+    cause: str = ""
+    """What befell its worker; empty if the task had not begun."""
+    at: Progress | None = None
+    hung: bool = False
+    seconds: float = 0

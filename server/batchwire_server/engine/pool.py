@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -10,8 +11,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from batchwire_server.engine.executor import Executor, failed
-from batchwire_server.engine.messages import Report, Task
+from batchwire_server.engine.executor import Executor
+from batchwire_server.engine.messages import Lost, Progress, Report, Task
 from batchwire_server.engine.shelf import Shelf
 from batchwire_server.engine.store import Store
 from batchwire_server.errors import SetupError
@@ -19,26 +20,45 @@ from batchwire_server.threads import in_thread
 
 log = logging.getLogger(__name__)
 
-Finish = Callable[[Report], None]
+TICK_SECONDS = 0.25
 _TASKS_PER_WORKER = 2  # one waits in the pipe, so a worker never idles while the server is busy
+_STUCK_SECONDS = 1.5
+_SPARE_IDLE_SECONDS = 20
+
+
+class Assignment(Protocol):
+    """A task in a worker's hands."""
+
+    task: Task
+
+    def stuck(self) -> None:
+        """It is taking very long."""
+
+    def finish(self, outcome: Report | Lost) -> None:
+        """Only the first call counts."""
+
+    def release(self) -> None:
+        """The worker will not write to the task's memory again."""
 
 
 class Pool(Protocol):
     size: int
+    restarts: int
 
     async def start(self, on_room: Callable[[], None]) -> None: ...
     def has_room(self) -> bool: ...
-    def submit(self, task: Task, finish: Finish) -> None: ...
+    def submit(self, assignment: Assignment) -> None: ...
+    def tick(self) -> None: ...
     async def stop(self) -> None: ...
 
 
 class InlinePool:
     """Runs tasks in a thread of the server, where a debugger can reach them."""
 
-    size = 0
+    size = restarts = 0
 
     def __init__(self, shelf: Shelf, store: Store) -> None:
-        self._executor = Executor(shelf, store.memory)
+        self._executor = Executor(shelf, store.memory, lambda progress: None)
         self._running: asyncio.Future[Report] | None = None
 
     async def start(self, on_room: Callable[[], None]) -> None:
@@ -47,13 +67,17 @@ class InlinePool:
     def has_room(self) -> bool:
         return self._running is None
 
-    def submit(self, task: Task, finish: Finish) -> None:
+    def submit(self, assignment: Assignment) -> None:
         def done(future: asyncio.Future[Report]) -> None:
             self._running = None
-            finish(future.result())
+            assignment.release()
+            assignment.finish(future.result())
 
-        self._running = in_thread(self._executor.run, task)
+        self._running = in_thread(self._executor.run, assignment.task)
         self._running.add_done_callback(done)
+
+    def tick(self) -> None:
+        pass
 
     async def stop(self) -> None:
         pass
@@ -61,7 +85,10 @@ class InlinePool:
 
 class _Worker:
     def __init__(self, descriptors: tuple[int, int]) -> None:
-        self.tasks: deque[tuple[Task, Finish]] = deque()
+        self.assignments: deque[Assignment] = deque()
+        self.ready = self.stuck = self.hung = self.retired = False
+        self.silence = 0.0  # counted in ticks, so that a frozen server blames no worker
+        self.at: Progress | None = None
         self._socket, theirs = socket.socketpair()
         with theirs:
             inherited = (theirs.fileno(), *descriptors)
@@ -76,6 +103,7 @@ class _Worker:
     async def connect(self) -> None:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
         await self.receive()
+        self.ready = True
 
     def send(self, task: Task) -> None:
         data = pickle.dumps(task)
@@ -84,67 +112,128 @@ class _Worker:
 
     async def receive(self) -> Any:
         size = int.from_bytes(await self._reader.readexactly(4), "big")
-        return pickle.loads(await self._reader.readexactly(size))
+        message = pickle.loads(await self._reader.readexactly(size))
+        self.silence = 0
+        return message
 
-    async def end(self) -> int:
+    def kill(self) -> None:
+        self.ready = False
         self.process.kill()
-        (self._writer or self._socket).close()
-        return await in_thread(self.process.wait)
+        if self._writer is not None:
+            self._writer.close()  # a child of the worker could hold the pipe open
+
+    async def end(self) -> str:
+        """Wait until it is dead, and say how it died."""
+        self.kill()
+        if self._writer is None:
+            self._socket.close()
+        status = await in_thread(self.process.wait)
+        return signal.strsignal(-status) or "" if status < 0 else f"exit status {status}"
 
 
 class ProcessPool:
-    def __init__(self, size: int, shelf: Shelf, store: Store) -> None:
-        self.size = size
+    """Keeps `size` workers going. A spare stands in for one that is stuck on a sample."""
+
+    def __init__(self, size: int, shelf: Shelf, store: Store, sample_timeout: float) -> None:
+        self.size, self.restarts = size, 0
         self._descriptors = (shelf.descriptor, store.descriptor)
-        self._ready: list[_Worker] = []
-        self._keepers: list[asyncio.Task[None]] = []
+        self._sample_timeout = sample_timeout
+        self._workers: list[_Worker] = []
+        self._keepers: set[asyncio.Task[None]] = set()
+        self._stopping = False
 
     async def start(self, on_room: Callable[[], None]) -> None:
         self._on_room = on_room
-        started = [asyncio.get_running_loop().create_future() for _ in range(self.size)]
-        self._keepers = [asyncio.create_task(self._keep(each)) for each in started]
-        if not all(await asyncio.gather(*started)):
-            raise SetupError("a worker process could not start; its own message is above")
+        self._fill()
+        first = list(self._workers)
+        while not all(worker.ready for worker in first):
+            if any(worker not in self._workers for worker in first):
+                raise SetupError("a worker process could not start; its own message is above")
+            await asyncio.sleep(0.01)
 
     def has_room(self) -> bool:
-        return any(len(worker.tasks) < _TASKS_PER_WORKER for worker in self._ready)
+        return any(len(worker.assignments) < _TASKS_PER_WORKER for worker in self._usable())
 
-    def submit(self, task: Task, finish: Finish) -> None:
-        worker = min(self._ready, key=lambda worker: len(worker.tasks))
-        worker.tasks.append((task, finish))
-        worker.send(task)
+    def submit(self, assignment: Assignment) -> None:
+        worker = min(self._usable(), key=lambda worker: len(worker.assignments))
+        if not worker.assignments:
+            worker.silence = 0
+        worker.assignments.append(assignment)
+        worker.send(assignment.task)
+
+    def tick(self) -> None:
+        usable = self._usable()
+        for worker in self._workers:
+            worker.silence += TICK_SECONDS
+            if not worker.ready:
+                if worker.silence > max(60, self._sample_timeout):
+                    worker.kill()
+            elif not worker.assignments:
+                if worker not in usable and worker.silence > _SPARE_IDLE_SECONDS:
+                    worker.retired = True
+                    worker.kill()
+            elif worker.silence > self._sample_timeout:
+                worker.hung = True
+                worker.kill()
+            elif worker.silence > _STUCK_SECONDS and not worker.stuck:
+                worker.stuck = True
+                current, *queued = worker.assignments
+                current.stuck()
+                for assignment in queued:  # if this worker gets to them too, the bytes are the same
+                    assignment.finish(Lost())
+        self._fill()
 
     async def stop(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        self._stopping = True
+        for worker in self._workers:
+            worker.kill()
+        if self._keepers:
+            await asyncio.wait(self._keepers, timeout=3)
 
-    async def _keep(self, started: asyncio.Future[bool]) -> None:
-        """Keep one worker running."""
-        while True:
-            worker = _Worker(self._descriptors)
+    def _usable(self) -> list[_Worker]:
+        return [w for w in self._workers if w.ready and not w.stuck][: self.size]
+
+    def _fill(self) -> None:
+        going = sum(not worker.stuck for worker in self._workers)
+        for _ in range(min(self.size - going, 3 * self.size - len(self._workers))):
             try:
-                await worker.connect()
-                if not started.done():
-                    started.set_result(True)
-                await self._serve(worker)
-            except (asyncio.IncompleteReadError, ConnectionError):
-                pass
-            finally:
-                status = await worker.end()
-            if not started.done():
-                started.set_result(False)
+                worker = _Worker(self._descriptors)
+            except OSError as error:
+                log.error("cannot start a worker: %s", error)
                 return
-            log.warning("worker %d ended with status %d", worker.process.pid, status)
-            for task, finish in worker.tasks:
-                finish(Report(failed(f"{task.job.label}: a worker died with status {status}"), 0))
+            self._workers.append(worker)
+            keeper = asyncio.create_task(self._keep(worker))
+            self._keepers.add(keeper)
+            keeper.add_done_callback(self._keepers.discard)
 
-    async def _serve(self, worker: _Worker) -> None:
-        self._ready.append(worker)
+    async def _keep(self, worker: _Worker) -> None:
         try:
+            await worker.connect()
             self._on_room()
             while True:
-                report = await worker.receive()
-                worker.tasks.popleft()[1](report)
-        finally:
-            self._ready.remove(worker)
+                message = await worker.receive()
+                worker.at = message if isinstance(message, Progress) else None
+                if worker.at is None:
+                    assignment = worker.assignments.popleft()
+                    worker.stuck = False
+                    assignment.release()
+                    assignment.finish(message)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            pass
+        did_work = bool(worker.assignments) or worker.ready
+        self._workers.remove(worker)
+        if did_work and not self._stopping:  # one that cannot even start waits for the next tick
+            self._fill()
+        how = await worker.end()
+        if not (self._stopping or worker.retired):
+            self._bury(worker, how)
+
+    def _bury(self, worker: _Worker, how: str) -> None:
+        cause = f"hung for {self._sample_timeout:g} s" if worker.hung else f"died ({how})"
+        log.warning("worker %d %s, and is replaced", worker.process.pid, cause)
+        self.restarts += 1
+        lost = Lost(cause, worker.at, worker.hung, worker.silence)
+        for assignment in worker.assignments:
+            assignment.release()
+            assignment.finish(lost)
+            lost = Lost()

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+_WORKER_BYTES = 128 << 20
+
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and those above it, any of which may set a limit."""
@@ -45,3 +47,8 @@ def usable_memory(root: Path = Path("/")) -> int:
     for group in _groups(root, "memory"):
         limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
     return min(limits)
+
+
+def default_workers() -> int:
+    """One per CPU, as far as half of the memory has room for them."""
+    return max(1, min(usable_cpus(), usable_memory() // 2 // _WORKER_BYTES))

@@ -1,6 +1,6 @@
 """Deciding which stream's work gets memory and a worker next."""
 
-import functools
+import asyncio
 import operator
 from dataclasses import dataclass
 
@@ -9,13 +9,16 @@ from batchwire._text import byte_size
 from batchwire_server.engine.batches import Batch, Stream
 from batchwire_server.engine.executor import failed
 from batchwire_server.engine.layout import room_for
-from batchwire_server.engine.messages import Done, Failed, Report, Task
-from batchwire_server.engine.pool import Pool
-from batchwire_server.engine.store import Block, Store
+from batchwire_server.engine.messages import Done, Failed, Lost, Report, Task
+from batchwire_server.engine.pool import TICK_SECONDS, Pool
+from batchwire_server.engine.recovery import Attempts
+from batchwire_server.engine.store import Store
 from batchwire_server.errors import OverLimit
 from batchwire_server.limits import MAX_PREFETCH, MAX_STREAMS
 
 _UNMEASURED_RUN_SECONDS = 0.025
+_BLOCKED_SECONDS, _BLOCKED_SECONDS_IF_SHORT = 5, 0.5
+_TRIM_SECONDS = 5
 
 
 @dataclass
@@ -25,6 +28,31 @@ class Totals:
     batches_sent: int = 0
     batches_failed: int = 0
     bytes_sent: int = 0
+    samples_replaced: int = 0
+
+
+class _Assignment:
+    def __init__(self, scheduler: "Scheduler", stream: Stream, batch: Batch, task: Task) -> None:
+        assert batch.block is not None
+        self._scheduler, self.stream, self.batch, self.task = scheduler, stream, batch, task
+        self.block = batch.block
+        self.block.holders += 1  # a closed stream's memory is not reused under a worker's hands
+        self.charge = (stream.seconds_per_sample or 0) * task.length or _UNMEASURED_RUN_SECONDS
+        self._stuck = self._finished = False
+
+    def stuck(self) -> None:
+        self._stuck = True
+        self.stream.stuck_tasks += 1
+
+    def release(self) -> None:
+        self.stream.stuck_tasks -= self._stuck
+        self._scheduler.store.release(self.block)
+
+    def finish(self, outcome: Report | Lost) -> None:
+        if not self._finished:
+            self._finished = True
+            self._scheduler.finish(self, outcome)
+        self._scheduler.dispatch()
 
 
 class Scheduler:
@@ -36,6 +64,8 @@ class Scheduler:
         self.totals = Totals()
         self._wanting: dict[Stream, None] = {}  # those that may have work to hand out
         self._clock = 0.0
+        self._ticks = 0
+        self._is_short = False  # a batch that a trainer is waiting for lacks memory
 
     def open(self, stream: Stream) -> None:
         if len(self.streams) >= MAX_STREAMS:
@@ -55,6 +85,7 @@ class Scheduler:
     def sent(self, stream: Stream) -> None:
         """The stream's oldest batch is no longer needed."""
         self._free(stream.batches.popleft())
+        stream.evictions = max(0, stream.evictions - 1)
         self._wake(stream)
 
     def close(self, stream: Stream) -> None:
@@ -64,17 +95,37 @@ class Scheduler:
             self._free(stream.batches.pop())
         self.dispatch()
 
+    def resume(self, stream: Stream) -> None:
+        """An evicted stream's trainer is reading again."""
+        stream.evicted = False
+        self._wake(stream)
+
     def dispatch(self) -> None:
         while self.pool.has_room() and (stream := self._choose()):
-            batch, task = stream.waiting_tasks.popleft()
-            block = batch.block
-            assert block is not None
-            block.holders += 1  # a closed stream's memory is not reused under a worker's hands
-            charge = (stream.seconds_per_sample or 0) * task.length or _UNMEASURED_RUN_SECONDS
+            assignment = _Assignment(self, stream, *stream.waiting_tasks.popleft())
             self._clock = max(self._clock, stream.clock)
-            stream.clock += charge
-            finish = functools.partial(self._finish, stream, batch, block, task, charge)
-            self.pool.submit(task, finish)
+            stream.clock += assignment.charge
+            self.pool.submit(assignment)
+
+    def tick(self) -> None:
+        """Take memory back from trainers that have stopped reading, sooner if others need it."""
+        patience = _BLOCKED_SECONDS_IF_SHORT if self._is_short else _BLOCKED_SECONDS
+        for stream in self.streams:
+            if stream.blocked_for is None or stream.evicted:
+                continue
+            stream.blocked_for += TICK_SECONDS
+            # Doubling lets a trainer on a very slow link finish a batch in the end.
+            if stream.blocked_for > patience * 2 ** min(stream.evictions, 10):
+                stream.evicted, stream.evictions = True, stream.evictions + 1
+                stream.waiting_tasks.clear()
+                for batch in stream.batches:
+                    if batch.block is not None:
+                        self._free(batch)
+                        batch.result = None
+        self._ticks += 1
+        if self._ticks % round(_TRIM_SECONDS / TICK_SECONDS) == 0:
+            self.store.trim()
+        self.dispatch()
 
     def _wake(self, stream: Stream) -> None:
         if stream not in self._wanting:
@@ -83,18 +134,20 @@ class Scheduler:
         self.dispatch()
 
     def _choose(self) -> Stream | None:
-        may_allocate = True
+        self._is_short = False
         for stream in sorted(self._wanting, key=operator.attrgetter("clock")):
+            if stream.stuck_tasks >= max(1, self.pool.size):
+                continue  # or its samples would tie up the spare workers too
             if stream.waiting_tasks:
                 return stream
             batch = next((batch for batch in stream.batches if not batch.started), None)
             awaited = batch is not None and batch is stream.batches[0]
-            if batch is None or not (awaited or self._may_work_ahead(stream)):
+            if batch is None or stream.evicted or not (awaited or self._may_work_ahead(stream)):
                 del self._wanting[stream]
-            elif may_allocate and self._grant(stream, batch, awaited):
+            elif not self._is_short and self._grant(stream, batch, awaited):
                 return stream
             elif awaited:
-                may_allocate = False  # or small batches would keep a large one waiting for ever
+                self._is_short = True  # or small batches would keep a large one waiting for ever
         return None
 
     def _may_work_ahead(self, stream: Stream) -> bool:
@@ -108,20 +161,31 @@ class Scheduler:
             stream.start(batch, block, runs)
         return block is not None
 
-    def _finish(
-        self, stream: Stream, batch: Batch, block: Block, task: Task, charge: float, report: Report
-    ) -> None:
-        self.store.release(block)
-        stream.clock += report.seconds - charge
-        if batch.block is not block:
-            return self.dispatch()
-        if isinstance(report.outcome, Done):
+    def finish(self, assignment: _Assignment, report: Report | Lost) -> None:
+        stream, batch, task = assignment.stream, assignment.batch, assignment.task
+        stream.clock += report.seconds - assignment.charge
+        if batch.block is not assignment.block:
+            return
+        if isinstance(report, Lost):
+            verdict = batch.attempts.setdefault(task.start, Attempts()).after_loss(task, report)
+            if isinstance(verdict, Task):
+                return self._again(assignment, verdict)
+            outcome: Done | Failed = verdict
+        elif isinstance(outcome := report.outcome, Done):
             self.totals.samples_computed += task.length
-            stream.learn(task, report.seconds, report.outcome.needed)
-        batch.outcomes[task.start] = report.outcome
+            stream.learn(task, report.seconds, outcome.needed)
+        elif pause := batch.attempts.setdefault(task.start, Attempts()).pause_after(outcome):
+            asyncio.get_running_loop().call_later(pause, self._again, assignment, task)
+            return
+        batch.outcomes[task.start] = outcome
         if len(batch.outcomes) == len(batch.tasks):
             self._conclude(stream, batch)
         self._wake(stream)
+
+    def _again(self, earlier: _Assignment, task: Task) -> None:
+        if earlier.batch.block is earlier.block:
+            earlier.stream.waiting_tasks.appendleft((earlier.batch, task))
+            self._wake(earlier.stream)
 
     def _conclude(self, stream: Stream, batch: Batch) -> None:
         outcomes = [batch.outcomes[task.start] for task in batch.tasks]
@@ -131,6 +195,7 @@ class Scheduler:
             batch.result = next(each for each in outcomes if isinstance(each, Failed))
         elif all(run.needed <= task.room for run, task in zip(runs, batch.tasks, strict=True)):
             batch.result = stream.join(runs)
+            batch.replaced = [cause for run in runs for cause in run.replaced]
         elif needed > self.store.largest_block:
             batch.result = failed(self._too_large(stream, needed))
         else:

@@ -6,7 +6,7 @@ import pickle
 import threading
 from typing import Any, NamedTuple
 
-from batchwire_server.engine.shared import anonymous_file, round_up
+from batchwire_server.engine.shared import anonymous_file, give_back, round_up
 
 _ALIGNMENT = 64
 
@@ -42,6 +42,10 @@ class Shelf:
     def get(self, ticket: Ticket) -> Any:
         pickled, *arrays = self._places(ticket)
         return pickle.loads(pickled, buffers=arrays)
+
+    def remove(self, ticket: Ticket) -> None:
+        with mmap.mmap(self.descriptor, ticket.span, offset=ticket.offset) as mapping:
+            give_back(mapping, 0, ticket.span)
 
     def _places(self, ticket: Ticket) -> list[memoryview]:
         mapping = mmap.mmap(self.descriptor, ticket.span, offset=ticket.offset)

@@ -4,19 +4,23 @@ import contextlib
 import mmap
 import sys
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from batchwire_server.process import die_with_parent, tune_process
 
 
 def main() -> None:
     die_with_parent()
+    # If memory runs out, the kernel should take a worker, which is replaced, and not the server.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
     tune_process()
     from batchwire_server.engine.executor import Executor
     from batchwire_server.engine.shelf import Shelf
 
     pipe, shelf, store = map(int, sys.argv[1:])
-    executor = Executor(Shelf(shelf), memoryview(mmap.mmap(store, 0)))
     with Connection(pipe) as server, contextlib.suppress(EOFError, ConnectionError):
+        executor = Executor(Shelf(shelf), memoryview(mmap.mmap(store, 0)), server.send)
         server.send(None)  # ready
         while True:
             server.send(executor.run(server.recv()))

@@ -24,7 +24,7 @@ class FileChanged(OSError):
     """The file is no longer the one that was indexed."""
 
     def __init__(self, path: Path | str) -> None:
-        message = "it has changed since the server indexed it; restart the server"
+        message = "it has changed since the server indexed it; reload the server with SIGHUP"
         super().__init__(errno.ESTALE, message, str(path))
 
 

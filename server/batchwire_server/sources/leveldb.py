@@ -1,6 +1,8 @@
 """Reading a LevelDB store directly. Its library cannot open one without writing to it."""
 
+import array
 import functools
+import itertools
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +12,7 @@ import numpy as np
 
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.parallel import parallel_map
+from batchwire_server.sources.base import Indices
 from batchwire_server.sources.checksums import masked_crc
 from batchwire_server.sources.files import Names
 from batchwire_server.sources.packed import PackedFile
@@ -64,7 +67,8 @@ def _log_records(file: PackedFile) -> Iterator[tuple[int, bytes]]:
     for block_start in range(0, file.size, _LOG_BLOCK):
         block = file.read(block_start, min(_LOG_BLOCK, file.size - block_start))
         at = 0
-        while at + _FRAGMENT_HEADER <= len(block) and block[at:].strip(b"\0"):  # zeros are padding
+        used = len(block.rstrip(b"\0"))  # zeros are padding
+        while at < used and at + _FRAGMENT_HEADER <= len(block):
             crc, size, kind = struct.unpack_from("<IHB", block, at)
             where, end = block_start + at, at + _FRAGMENT_HEADER + size
             if end > len(block) or masked_crc(block[at + 6 : end]) != crc:
@@ -161,11 +165,17 @@ def _table_entries(file: PackedFile) -> Iterator[Entry]:
             yield key[:-8], sequence, (offset, size, value[0], value[1]) if kind == _PUT else None
 
 
-def _entries(file: PackedFile) -> list[Entry]:
+def _entries(file: PackedFile) -> tuple[list[bytes], Indices]:
+    """The keys, and for each its sequence number and place. A deleted key's size is -1."""
+    keys, numbers = [], array.array("q")
     try:
-        return list(_log_entries(file) if file.path.suffix == ".log" else _table_entries(file))
-    except BadSample as error:
+        read = _log_entries if file.path.suffix == ".log" else _table_entries
+        for key, sequence, place in read(file):
+            keys.append(key)
+            numbers.extend((sequence, *(place or (0, 0, 0, -1))))
+    except (BadSample, OverflowError) as error:
         raise SetupError(f"{file.path}: {error}") from None
+    return keys, np.array(numbers, np.int64).reshape(-1, 5)
 
 
 def _live_files(folder: Path) -> list[PackedFile]:
@@ -208,16 +218,19 @@ def _live_files(folder: Path) -> list[PackedFile]:
 
 
 def _index(folder: Path, files: list[PackedFile]) -> Arrays:
-    newest: dict[bytes, tuple[int, int, Place | None]] = {}
-    for number, entries in enumerate(parallel_map(_entries, files, f"indexing {folder}", "files")):
-        for key, sequence, place in entries:
-            if key not in newest or sequence > newest[key][0]:
-                newest[key] = (sequence, number, place)
-    live = [(key, (number, *place)) for key, (_, number, place) in sorted(newest.items()) if place]
-    return {
-        **Names([key for key, _ in live]).to_arrays(),
-        "places": np.array([place for _, place in live], np.int64).reshape(-1, 5),
-    }
+    keys: list[bytes] = []
+    tables = [np.zeros((0, 6), np.int64)]
+    found = parallel_map(_entries, files, f"indexing {folder}", "files")
+    for number, (file_keys, rows) in enumerate(found):
+        keys += file_keys
+        tables.append(np.insert(rows, 1, number, axis=1))
+    entries = np.concatenate(tables)
+    oldest_first = np.argsort(entries[:, 0], kind="stable").tolist()
+    ordered = sorted(oldest_first, key=keys.__getitem__)
+    superseded = [keys[this] == keys[after] for this, after in itertools.pairwise(ordered)]
+    newest = np.delete(np.array(ordered, np.int64), np.flatnonzero(superseded))
+    live = newest[entries[newest, 5] >= 0]
+    return {**Names([keys[n] for n in live.tolist()]).to_arrays(), "places": entries[live, 1:]}
 
 
 _recent_block = functools.lru_cache(1)(_read_block)  # neighbours often share one

@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 
 from batchwire._draws import Draws
 from batchwire._fields import PICTURE_KINDS
-from batchwire_server.limits import MAX_PIXELS
+from batchwire_server.limits import MAX_MADE_PIXELS
 from batchwire_server.sources.base import Indices, Samples, stack
-from batchwire_server.sources.images import check_size
 from batchwire_server.transforms.base import Stage, Step
 from batchwire_server.transforms.resample import resample
 
@@ -47,8 +46,7 @@ class Canvas:
         """A step that gives `apply` the grid's fields, and leaves them with this extent."""
         after = self._stage
         if extent is not None:
-            if (extent[0] or 1) * (extent[1] or 1) > MAX_PIXELS:
-                raise ValueError(f"{extent} is over the limit of {MAX_PIXELS:,} pixels")
+            check_made_size(extent[0] or short_side or 1, extent[1] or short_side or 1)
             resized = {
                 name: replace(
                     field,
@@ -100,7 +98,7 @@ class Canvas:
         if not any(sides):
             return samples
         height, width = extent_of(samples)
-        check_size(width + left + right, height + top + bottom)
+        check_made_size(height + top + bottom, width + left + right)
         padded = {}
         for name, array in samples.items():
             *outer, _, _, channels = array.shape
@@ -137,7 +135,7 @@ class Canvas:
 
     def resize(self, samples: Samples, size: Sequence[int], interpolation: str) -> Samples:
         height, width = size
-        check_size(width, height)
+        check_made_size(height, width)
 
         def each_frame(array: Array, method: str) -> Array:
             frames = array.reshape(-1, *array.shape[-3:])
@@ -156,6 +154,11 @@ class Canvas:
                     array, "nearest" if name in self._masks else interpolation
                 )
         return self.without_unknown_flow(resized) if self._flows else resized
+
+
+def check_made_size(height: int, width: int) -> None:
+    if height * width > MAX_MADE_PIXELS:
+        raise ValueError(f"{height:,} x {width:,} pixels is over the limit of {MAX_MADE_PIXELS:,}")
 
 
 def known_part(flow: Array, valid: Array, blend: Callable[[Array], Array]) -> Array:

@@ -12,7 +12,7 @@ from batchwire._draws import Draws
 from batchwire_server.sources.base import Samples, stack
 from batchwire_server.sources.jpeg_window import Box
 from batchwire_server.transforms.base import Stage, Step, implements
-from batchwire_server.transforms.canvas import Canvas, extent_of
+from batchwire_server.transforms.canvas import Canvas, check_made_size, extent_of
 
 Pair = tuple[int, int]
 _CROP_ATTEMPTS = 10
@@ -63,6 +63,7 @@ def random_crop(spec: T.RandomCrop, before: Stage) -> Step:
     size, fill = cast(Pair, spec.size), cast(Sequence[float], spec.fill)
     left, top, right, bottom = cast(Sequence[int], spec.padding)
     canvas.check_fill(fill)
+    check_made_size(top + bottom + 1, left + right + 1)
 
     def shortfall(height: float, width: float) -> tuple[Any, Any]:
         return max(0, size[0] - height - top - bottom), max(0, size[1] - width - left - right)

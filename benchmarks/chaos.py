@@ -1,0 +1,210 @@
+"""Eight ranks and two replicas under seeded random faults. Every batch must be exact."""
+
+import argparse
+import contextlib
+import itertools
+import json
+import logging
+import multiprocessing
+import random
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+
+import batchwire
+import rig
+from batchwire import transforms as T
+
+RANKS, REPLICAS, PREFETCH, STEP_SECONDS = 8, 2, 2, 0.02
+# A rank has recovered once it has a batch that it asked for after the fault.
+STEPS_TO_RECOVER = PREFETCH * REPLICAS + 1
+
+
+def loader(url: str, rank: int, prefetch: int = PREFETCH) -> batchwire.Loader:
+    steps = [T.RandomResizedCrop(48), T.RandomHorizontalFlip()]
+    place = {"rank": rank, "world_size": RANKS, "prefetch": prefetch, "batch_size": 4}
+    return batchwire.Loader(url, "images", transforms=steps, timeout=8, **place)  # type: ignore[arg-type]
+
+
+def train(url: str, rank: int, step: int, state: str | None, reports: Connection) -> None:
+    logging.disable(logging.WARNING)
+    batches = loader(url, rank)
+    if state:
+        batches.load_state_dict(json.loads(state))
+    for number, batch in enumerate(batches.forever(), step):
+        saved = json.dumps(batches.state_dict()) if number % 7 == 0 else None
+        reports.send((number, rig.digest(batch), saved))
+        time.sleep(STEP_SECONDS)
+
+
+class Rank:
+    def __init__(self, url: str, number: int) -> None:
+        self._url, self.number = url, number
+        self.received: list[tuple[int, str]] = []
+        self._checkpoint: tuple[int, str | None] = (0, None)
+        self.start()
+
+    def start(self) -> None:
+        ours, theirs = multiprocessing.Pipe()
+        arguments = (self._url, self.number, *self._checkpoint, theirs)
+        self.process = multiprocessing.get_context("spawn").Process(target=train, args=arguments)
+        self.process.start()
+        theirs.close()
+        self._listener = threading.Thread(target=self._listen, args=[ours])
+        self._listener.start()
+
+    def _listen(self, reports: Connection) -> None:
+        with reports, contextlib.suppress(EOFError):
+            while True:
+                step, digest, state = reports.recv()
+                self.received.append((step, digest))
+                if state:
+                    self._checkpoint = (step + 1, state)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self._listener.join()
+
+
+class Job:
+    def __init__(self, images: Path, seed: int) -> None:
+        self._chance = random.Random(seed)
+        self._arguments = (images, "--workers", 2, "--peer-timeout", 1, "--sample-timeout", 3)
+        self.servers = [rig.start_server(*self._arguments) for _ in range(REPLICAS)]
+        url = ",".join(server.url for server in self.servers)
+        self.ranks = [Rank(url, number) for number in range(RANKS)]
+
+    def seconds_to_recover(self) -> float:
+        began, before = time.monotonic(), [len(rank.received) for rank in self.ranks]
+        for rank, count in zip(self.ranks, before, strict=True):
+            while len(rank.received) < count + STEPS_TO_RECOVER:
+                if not rank.process.is_alive() or time.monotonic() - began > 60:
+                    sys.exit(f"rank {rank.number} did not recover")
+                time.sleep(0.005)
+        return time.monotonic() - began
+
+    def _worker(self) -> psutil.Process:
+        return self._chance.choice(self._chance.choice(self.servers).process.children())
+
+    @contextlib.contextmanager
+    def no_fault(self) -> Iterator[None]:
+        yield
+
+    @contextlib.contextmanager
+    def worker_killed(self) -> Iterator[None]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._worker().kill()
+        yield
+
+    @contextlib.contextmanager
+    def server_killed(self) -> Iterator[None]:
+        number = self._chance.randrange(REPLICAS)
+        self.servers[number].process.kill()
+        yield
+        self.servers[number].process.wait()
+        self.servers[number] = rig.start_server(*self._arguments, listen=self.servers[number].url)
+        time.sleep(0.5)  # the ranks come back to it
+
+    @contextlib.contextmanager
+    def _frozen(self, process: psutil.Process) -> Iterator[None]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.suspend()
+        try:
+            yield
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+    def server_frozen(self) -> contextlib.AbstractContextManager[None]:
+        return self._frozen(self._chance.choice(self.servers).process)
+
+    def worker_frozen(self) -> contextlib.AbstractContextManager[None]:
+        return self._frozen(self._worker())
+
+    @contextlib.contextmanager
+    def trainer_frozen(self) -> Iterator[None]:
+        with self._frozen(psutil.Process(self._chance.choice(self.ranks).process.pid)):
+            time.sleep(1.5)  # past the servers' --peer-timeout
+        yield
+
+    @contextlib.contextmanager
+    def trainer_restarted(self) -> Iterator[None]:
+        rank = self._chance.choice(self.ranks)
+        rank.kill()
+        rank.start()
+        yield
+
+    def stop(self) -> None:
+        for rank in self.ranks:
+            rank.kill()
+        for server in self.servers:
+            rig.stop(server.process)
+
+
+def inexact_batches(images: Path, ranks: list[Rank]) -> int:
+    wrong = 0
+    with rig.server(images) as undisturbed:
+        for rank in ranks:
+            count = max(step for step, _ in rank.received) + 1
+            with loader(undisturbed.url, rank.number, prefetch=32) as reference:
+                expected = list(map(rig.digest, itertools.islice(reference.forever(), count)))
+            wrong += sum(digest != expected[step] for step, digest in rank.received)
+    return wrong
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=204)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-timing", action="store_true", help="check only that it is exact")
+    arguments = parser.parse_args()
+    recoveries = defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder:
+        images = Path(folder, "images")
+        images.mkdir()
+        for number, pixels in enumerate(
+            np.random.default_rng(0).integers(0, 256, (999, 64, 64, 3))
+        ):
+            Image.fromarray(pixels.astype(np.uint8)).save(images / f"{number}.jpg")
+        job = Job(images, arguments.seed)
+        try:
+            kinds: list[Callable[[], contextlib.AbstractContextManager[None]]] = [
+                *(job.worker_killed, job.server_killed, job.worker_frozen, job.server_frozen),
+                *(job.trainer_frozen, job.trainer_restarted),
+            ]
+            faults = list(itertools.islice(itertools.cycle(kinds), arguments.faults))
+            random.Random(arguments.seed).shuffle(faults)
+            job.seconds_to_recover()
+            for fault in [job.no_fault] * 9 + faults:
+                with fault():
+                    recoveries[fault.__name__.replace("_", " ")].append(job.seconds_to_recover())
+        finally:
+            job.stop()
+        wrong = inexact_batches(images, job.ranks)
+
+    medians = {kind: statistics.median(seconds) for kind, seconds in recoveries.items()}
+    for kind, seconds in sorted(recoveries.items()):
+        print(
+            f"{kind:18} {len(seconds):3} times: median {medians[kind]:.2f} s, most {max(seconds):.2f} s"
+        )
+    targets = rig.Targets()
+    total = sum(len(rank.received) for rank in job.ranks)
+    targets.check(f"{wrong} of {total:,} batches differ from an undisturbed run", wrong == 0)
+    for kind in () if arguments.no_timing else ("worker killed", "server killed"):
+        targets.check(f"{kind}: the median is under 1 s", medians[kind] < 1)
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Trainers coming and going for a long time: memory, threads and descriptors must stay flat."""
+
+import argparse
+import itertools
+import random
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+import batchwire
+import rig
+from batchwire import transforms as T
+
+TRAINERS = 4
+# What a figure may rise by, between the medians of the second fifth and the last fifth of the run.
+ALLOWED = {"MB": 25, "threads": 4, "descriptors": 6}
+
+
+def come_and_go(url: str, end: float, seed: int) -> int:
+    chance = random.Random(seed)
+    for visits in itertools.count():
+        if time.monotonic() > end:
+            break
+        loader = batchwire.Loader(
+            url,
+            "photos",
+            batch_size=chance.choice([4, 16, 32]),
+            transforms=[T.RandomResizedCrop(chance.randrange(64, 225)), T.ToFloat()],
+            seed=chance.getrandbits(32),
+        )
+        for _ in itertools.islice(loader.forever(), chance.randrange(1, 10)):
+            time.sleep(0.05)
+        if chance.random() < 0.5:  # the others just drop theirs
+            loader.close()
+        del loader
+        time.sleep(chance.random())
+    return visits
+
+
+def measure(server: psutil.Process) -> dict[tuple[str, str], float]:
+    figures = {}
+    trainer, workers = psutil.Process(), server.children()
+    for side, processes in (("server", [server, *workers]), ("trainer", [trainer])):
+        figures[side, "MB"] = sum(each.memory_full_info().pss for each in processes) / 1e6
+        figures[side, "threads"] = sum(each.num_threads() for each in processes)
+        figures[side, "descriptors"] = sum(each.num_fds() for each in processes)
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
+    parser.add_argument("--minutes", type=float, default=15)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        photos = rig.link_photos(arguments.photos, Path(folder, "photos"), 2000)
+        with (
+            rig.server(photos) as server,
+            rig.sampled(partial(measure, server.process)) as samples,
+            ThreadPoolExecutor(TRAINERS) as threads,
+        ):
+            end = time.monotonic() + 60 * arguments.minutes
+            visits = sum(threads.map(partial(come_and_go, server.url, end), range(TRAINERS)))
+    print(f"{visits:,} trainers came and went")
+    targets, fifth = rig.Targets(), len(samples) // 5
+    for side, unit in samples[0]:
+        values = [sample[side, unit] for sample in samples]
+        early, late = (
+            statistics.median(values[fifth : 2 * fifth]),
+            statistics.median(values[-fifth:]),
+        )
+        targets.check(f"{side}: {early:.0f}, then {late:.0f} {unit}", late <= early + ALLOWED[unit])
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()

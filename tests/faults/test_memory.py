@@ -1,0 +1,133 @@
+import ast
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import psutil
+import pytest
+
+import batchwire
+import harness
+from batchwire import transforms as T
+from harness import StalledTrainer, digests, run_python, wait_until
+
+
+def large(server, side=500, **arguments):
+    return server.loader("pets", transforms=[T.CenterCrop(side)], **arguments)
+
+
+def test_a_small_dev_shm_is_no_limit_and_the_budget_is(server, serve, data, monkeypatch):
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
+        pytest.skip("cannot make a mount namespace")
+    script = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
+    monkeypatch.setattr(harness, "SERVER", [*private, script, "sh", *harness.SERVER])
+    small = serve(data / "pets", "--memory", "512M")
+    job = {"side": 1000, "batch_size": 70}  # 200 MiB a batch
+    assert digests(large(small, **job)) == digests(large(server, **job))
+    with pytest.raises(batchwire.RequestError, match=r"needs 286\.1 MiB.*at most 224\.0 MiB"):
+        large(small, side=1000, batch_size=100).batch(0)
+
+
+def test_when_memory_is_short_every_stream_goes_on(server, serve, data):
+    tight = serve(data / "pets", "--memory", "16M", workers=2)
+    sides = [500, 500, 300, 300, 20, 20, 20, 20]
+    with ThreadPoolExecutor(len(sides)) as threads:
+        served = list(threads.map(lambda side: digests(large(tight, side)), sides))
+    expected = {side: digests(large(server, side)) for side in set(sides)}
+    assert served == [expected[side] for side in sides]
+
+
+def test_work_for_a_paused_trainer_stops_at_its_credit(serve, data):
+    server = serve(data / "pets")
+    paused = iter(large(server, prefetch=3))
+    next(paused)
+    wait_until(lambda: server.stats().batches_sent == 4)
+    assert len(list(large(server, prefetch=1, steps_per_epoch=5))) == 5
+    wait_until(lambda: server.stats().streams_open == 1 and not server.stats().buffer_bytes)
+    assert server.stats().samples_computed <= 8 * (4 + 6)
+
+
+def test_trainers_that_stop_reading_give_their_memory_to_others(server, serve, data):
+    tight = serve(data / "pets", "--memory", "32M", workers=2)
+    stalled = [StalledTrainer(tight, "pets", 600, batches=3) for _ in range(4)]
+    wait_until(lambda: tight.stats().buffer_bytes > 24e6)
+    with ThreadPoolExecutor(3) as threads:
+        served = list(threads.map(lambda _: digests(large(tight)), range(3)))
+    assert served == [digests(large(server))] * 3
+    wait_until(lambda: tight.stats().buffer_bytes == 0, 30)
+    expected = [b["image"].tobytes() for b in islice(large(server, 600, shuffle=False), 3)]
+    for trainer in stalled:
+        with trainer.channel:
+            assert trainer.read_all() == expected
+
+
+def test_grpcs_buffers_stay_within_the_budget(serve, data):
+    server = serve(data / "pets", "--memory", "64M")
+    list(large(server))
+    process = psutil.Process(server.process.pid)
+    before = process.memory_info().rss - process.memory_info().shared
+    stalled = [StalledTrainer(server, "pets", 290, batches=3) for _ in range(100)]
+    wait_until(lambda: server.stats().samples_computed >= 100 + 8 * 100, 60)
+    grown = process.memory_info().rss - process.memory_info().shared - before
+    for trainer in stalled:
+        trainer.channel.close()
+    assert grown < 64 << 20  # a full chunk for each would be 200 MiB
+
+
+def test_abandoned_passes_leak_nothing_and_the_trainer_exits_without_its_server(serve, data):
+    server = serve(data / "pets")
+    code = """
+import io, sys, time, psutil, batchwire
+from tqdm import tqdm
+loader = batchwire.Loader(sys.argv[1], "pets", batch_size=8)
+sides = [psutil.Process(), psutil.Process(int(sys.argv[2]))]
+for _ in range(2):
+    for number in range(250):
+        next(iter(tqdm(loader, file=io.StringIO()) if number % 5 == 0 else loader))
+    time.sleep(0.5)
+    print([(p.num_threads(), p.num_fds(), p.memory_info().rss >> 20) for p in sides], flush=True)
+sys.stdin.readline()
+"""
+    command = [sys.executable, "-c", code, server.url, str(server.process.pid)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trainer:
+        before, after = (ast.literal_eval(trainer.stdout.readline().decode()) for _ in range(2))
+        assert server.stats().streams_open == 1
+        server.process.kill()
+        trainer.communicate(b"\n", timeout=2)
+    assert trainer.returncode == 0
+    for old, new in zip(before, after, strict=True):
+        assert all(
+            now <= then + slack for then, now, slack in zip(old, new, (3, 3, 10), strict=True)
+        )
+
+
+def test_a_forked_child_gets_batches_or_an_error_and_the_parent_goes_on(server):
+    code = """
+import multiprocessing, sys, batchwire
+loader = batchwire.Loader(sys.argv[1], "pets", batch_size=8)
+
+def read(batches):
+    try:
+        print(len(list(batches)), flush=True)
+    except batchwire.Error as error:
+        print(error, flush=True)
+
+def in_child(batches):
+    child = multiprocessing.get_context("fork").Process(target=read, args=[batches])
+    child.start()
+    child.join()
+
+in_child(loader)
+batches = iter(loader)
+next(batches)
+in_child(batches)
+in_child(batchwire.Loader(sys.argv[1], "pets", batch_size=8))
+read(batches)
+"""
+    before, during, fresh, parent = run_python(code, server.url).splitlines()
+    assert (before, parent) == ("13", "12")
+    assert '"spawn"' in during
+    assert '"spawn"' in fresh

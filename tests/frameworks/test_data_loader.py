@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+import batchwire
+from harness import joined
+
+
+class Wrapped(torch.utils.data.IterableDataset):
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_wrapped_loader_gives_every_batch_once_or_an_error(server, start):
+    loader = server.loader("pets", fields=["index"])
+    expected = joined([loader.batch(step) for step in range(len(loader))])
+
+    def wrapped(workers):
+        options = {"num_workers": workers, "multiprocessing_context": start if workers else None}
+        return torch.utils.data.DataLoader(Wrapped(loader), batch_size=None, **options)
+
+    with pytest.raises(batchwire.Error, match=r"Iterate over the batchwire\.Loader itself"):
+        list(wrapped(2))
+    assert joined(wrapped(0)) == expected
