@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import multiprocessing
+import os
 import random
 import statistics
 import sys
@@ -169,6 +170,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-timing", action="store_true", help="check only that it is exact")
     arguments = parser.parse_args()
+    os.environ["GRPC_VERBOSITY"] = "ERROR"  # gRPC would log every dropped connection
     recoveries = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         images = Path(folder, "images")
@@ -196,7 +198,7 @@ def main() -> None:
     medians = {kind: statistics.median(seconds) for kind, seconds in recoveries.items()}
     for kind, seconds in sorted(recoveries.items()):
         print(
-            f"{kind:18} {len(seconds):3} times: median {medians[kind]:.2f} s, most {max(seconds):.2f} s"
+            f"{kind:18} {len(seconds):3}×: median {medians[kind]:.2f} s, most {max(seconds):.2f} s"
         )
     targets = rig.Targets()
     total = sum(len(rank.received) for rank in job.ranks)

@@ -45,15 +45,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
     parser.add_argument("--trainers", type=int, default=256)
-    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--seconds", type=float, default=60)
     arguments = parser.parse_args()
     rig.pin(2)
     with tempfile.TemporaryDirectory() as folder:
         photos = rig.link_photos(arguments.photos, Path(folder, "photos"), 2000)
         with rig.server(photos) as server:
-            before = sum(rates(server.url, 4, arguments.seconds / 3))
+            before = sum(rates(server.url, 4, arguments.seconds / 6))
             many = rates(server.url, arguments.trainers, arguments.seconds)
-            few = (before + sum(rates(server.url, 4, arguments.seconds / 3))) / 2
+            few = (before + sum(rates(server.url, 4, arguments.seconds / 6))) / 2
     targets = rig.Targets()
     targets.check(
         f"{len(many)} trainers get {sum(many):,.0f} images a second with no error, and 4 get "

@@ -163,7 +163,9 @@ def large_stores(folder: Path, targets: rig.Targets) -> None:
         times, private = [], []
         for count in (100_000, 1_000_000):
             path = write(folder / f"{kind}{count}", {b"%08d" % n: record for n in range(count)})
-            times.append(seconds_to_open(path, folder / "state"))
+            times.append(
+                statistics.median(seconds_to_open(path, folder / "state") for _ in range(3))
+            )
             with rig.server(path, "--state", folder / "state") as server:
                 with batchwire.Loader(
                     server.url, path.name, batch_size=4096, steps_per_epoch=50

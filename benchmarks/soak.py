@@ -23,9 +23,9 @@ ALLOWED = {"MB": 25, "threads": 4, "descriptors": 6}
 
 def come_and_go(url: str, end: float, seed: int) -> int:
     chance = random.Random(seed)
-    for visits in itertools.count():
-        if time.monotonic() > end:
-            break
+    visits = 0
+    while time.monotonic() < end:
+        visits += 1
         loader = batchwire.Loader(
             url,
             "photos",

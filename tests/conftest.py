@@ -3,14 +3,23 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from harness import REPOSITORY, Server, noise, save, write_images
+from harness import REPOSITORY, Server, noise, save, tool, write_images
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
 
-for name in ("RANK", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NODELIST"):
+for name in (
+    "RANK",
+    "WORLD_SIZE",
+    "OMPI_COMM_WORLD_SIZE",
+    "SLURM_STEP_NODELIST",
+    "BATCHWIRE_URL",
+    "BATCHWIRE_TOKEN",
+    "BATCHWIRE_STATE",
+    "BATCHWIRE_KEYS",
+):
     os.environ.pop(name, None)
 
 
@@ -73,3 +82,14 @@ def sabotaged(serve, tmp_path):
         return server
 
     return start
+
+
+@pytest.fixture
+def network():
+    from network import Network
+
+    if os.getuid() != 0:
+        pytest.skip("network namespaces need root")
+    tool("ip")
+    with Network() as made:
+        yield made

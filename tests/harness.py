@@ -3,10 +3,15 @@
 import hashlib
 import os
 import re
+import shutil
+import signal
+import socket
+import ssl
 import subprocess
 import sys
 import threading
 import time
+import urllib.request
 from pathlib import Path
 
 import grpc
@@ -45,10 +50,10 @@ def wait_until(condition, seconds=15):
 class Server:
     """`batchwire-server serve` in a process of its own."""
 
-    def __init__(self, *arguments, workers=1, listen="127.0.0.1:0", wait=True, **popen):
+    def __init__(self, *arguments, workers=1, listen="127.0.0.1:0", wait=True, prefix=(), **popen):
         options = ["--listen", listen] + (["--workers", workers] if workers is not None else [])
         self.process = subprocess.Popen(
-            [*SERVER, "serve", *map(str, [*arguments, *options])],
+            [*prefix, *SERVER, "serve", *map(str, [*arguments, *options])],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -59,7 +64,7 @@ class Server:
         self._reader.start()
         if wait:
             try:
-                self.url = self.wait_for(r"ready on (\S+)")[1]
+                self.url = self.wait_for(r"ready on (\S+) ")[1]
             except BaseException:
                 self.stop()
                 raise
@@ -83,6 +88,15 @@ class Server:
     def stats(self):
         with self.channel() as channel:
             return BatchwireStub(channel).GetStats(pb.GetStatsRequest(), timeout=10)
+
+    @property
+    def page(self):
+        return self.wait_for(r"status page on (\S+)")[1]
+
+    def reload(self):
+        count = self.log.count("reloaded")
+        self.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: self.log.count("reloaded") > count)
 
     def workers(self):
         return psutil.Process(self.process.pid).children()
@@ -113,9 +127,38 @@ def refusal(*arguments, **popen):
     return result.stderr
 
 
-def run_python(code, *arguments, **options):
+def server_command(*arguments):
+    return subprocess.check_output([*SERVER, *map(str, arguments)], text=True).strip()
+
+
+def tool(name):
+    """A program from scripts/install_test_tools.sh. CI must have it; elsewhere the test skips."""
+    found = shutil.which(name, path=f"{REPOSITORY}/.envs/tools/bin:{os.environ['PATH']}")
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def fetch(url, **headers):
+    """The status and the body."""
+    trusting = urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), trusting)
+    try:
+        response = opener.open(urllib.request.Request(url, headers=headers), timeout=20)
+    except urllib.error.HTTPError as error:
+        response = error
+    with response:
+        return response.status, response.read()
+
+
+def run_python(code, *arguments, prefix=(), **options):
     result = subprocess.run(
-        [sys.executable, "-c", code, *map(str, arguments)],
+        [*prefix, sys.executable, "-c", code, *map(str, arguments)],
         capture_output=True,
         text=True,
         timeout=60,

@@ -2,12 +2,20 @@
 
 from batchwire import transforms
 from batchwire._datasets import Dataset, DatasetSummary, datasets
-from batchwire._errors import DataError, Error, RequestError, ResumeError, UnavailableError
+from batchwire._errors import (
+    AccessError,
+    DataError,
+    Error,
+    RequestError,
+    ResumeError,
+    UnavailableError,
+)
 from batchwire._fields import Field
 from batchwire._loader import Loader
 from batchwire._stats import Stats
 
 __all__ = [
+    "AccessError",
     "DataError",
     "Dataset",
     "DatasetSummary",

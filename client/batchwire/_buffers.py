@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import weakref
 from collections import deque
 from typing import Any
@@ -16,6 +17,8 @@ _MOST_SPARES = 8
 
 class Buffers:
     """Saves the page faults of fresh memory, which cost more than filling it does."""
+
+    _lock = threading.Lock()
 
     def __init__(self) -> None:
         self._spares: deque[memoryview] = deque(maxlen=_MOST_SPARES)
@@ -34,10 +37,21 @@ class Buffers:
         return root.view(dtype).reshape(shape)
 
     def _spare(self, size: int) -> memoryview | None:
-        # Other threads only ever append, so this needs no lock.
-        for _ in range(len(self._spares)):
-            memory = self._spares.pop()
-            if size <= len(memory) <= size + size // 4:
-                return memory
-            self._spares.appendleft(memory)
+        with self._lock:  # finalizers only ever append, so they need none
+            for _ in range(len(self._spares)):
+                memory = self._spares.pop()
+                if size <= len(memory) <= size + size // 4:
+                    return memory
+                self._spares.appendleft(memory)
         return None
+
+
+_in_use: weakref.WeakSet[Buffers] = weakref.WeakSet()
+
+
+def shared_buffers() -> Buffers:
+    """One pool for all of a process's streams, which goes with the last of them."""
+    with Buffers._lock:
+        buffers = next(iter(_in_use), None) or Buffers()
+        _in_use.add(buffers)
+    return buffers

@@ -1,10 +1,9 @@
-"""Reaching a server: addresses, channels, retries, and turning gRPC's errors into ours."""
+"""Reaching a server: channels, retries, and turning gRPC's errors into ours."""
 
 from __future__ import annotations
 
 import itertools
 import logging
-import re
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,77 +11,58 @@ from typing import Any, TypeVar
 import grpc
 
 from batchwire import _checks as check
-from batchwire._errors import DataError, Error, RequestError, UnavailableError
+from batchwire import _tls as tls
+from batchwire._errors import AccessError, DataError, Error, RequestError, UnavailableError
 from batchwire._forks import claim_process
 from batchwire._text import printable
+from batchwire._url import parse_url
+from batchwire.v1.batchwire_pb2_grpc import BatchwireStub
 
-DEFAULT_PORT = 50051
-_HOST_AND_PORT = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::(\d{1,5}))?")
-_PASSING = (
-    grpc.StatusCode.UNAVAILABLE,
-    grpc.StatusCode.DEADLINE_EXCEEDED,
-    grpc.StatusCode.CANCELLED,
-)
-_UNSPECIFIC = (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
+_Code = grpc.StatusCode
+_PASSING = (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED)
+_UNSPECIFIC = (_Code.INTERNAL, _Code.UNKNOWN)
 _ERRORS: dict[grpc.StatusCode, type[Error]] = {
-    grpc.StatusCode.INVALID_ARGUMENT: RequestError,
-    grpc.StatusCode.NOT_FOUND: RequestError,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: RequestError,
-    grpc.StatusCode.FAILED_PRECONDITION: DataError,
-    grpc.StatusCode.DATA_LOSS: DataError,
+    _Code.INVALID_ARGUMENT: RequestError,
+    _Code.NOT_FOUND: RequestError,
+    _Code.RESOURCE_EXHAUSTED: RequestError,
+    _Code.FAILED_PRECONDITION: DataError,
+    _Code.DATA_LOSS: DataError,
+    _Code.UNAUTHENTICATED: AccessError,
+    _Code.PERMISSION_DENIED: AccessError,
 }
 
 log = logging.getLogger("batchwire")
 Result = TypeVar("Result")
+Metadata = tuple[tuple[str, str], ...]
 
 
 class Interrupted(Exception):
     """A server could not be reached, or went away. Asking again may work."""
 
 
-def translate(error: grpc.RpcError, address: str) -> Exception:
-    details = printable(error.details() or error.code().name)
-    # gRPC words some broken connections as INTERNAL or UNKNOWN; our handlers' own faults differ.
-    is_transport = error.code() in _UNSPECIFIC and not details.startswith("Unexpected")
-    if error.code() in _PASSING or is_transport:
-        return Interrupted(details)
-    if error.code() in _ERRORS:
-        return _ERRORS[error.code()](details)
-    return Error(f"{address} answered {error.code().name}: {details}")
-
-
-def parse_addresses(url: str) -> list[str]:
-    if not isinstance(url, str):
-        raise check.wrong("url", "text such as '127.0.0.1:50051'", url)
-    addresses = []
-    for part in map(str.strip, url.split(",")):
-        match = _HOST_AND_PORT.fullmatch(part)
-        if part.startswith("unix:") and part != "unix:":
-            addresses.append(part)
-        elif match and 0 < int(match[2] or DEFAULT_PORT) < 65536:
-            addresses.append(f"{match[1]}:{match[2] or DEFAULT_PORT}")
-        else:
-            raise check.wrong("url", "host:port or unix:PATH", part)
-    return addresses
-
-
 class Connection:
     """The way to a server and its replicas. It holds no socket itself."""
 
-    def __init__(self, url: str, timeout: float) -> None:
-        self._addresses = parse_addresses(url)
+    def __init__(self, url: str | None, timeout: float) -> None:
+        self._url = parse_url(url)
         self.timeout = check.positive("timeout", timeout)
+        self._patience = min(10, max(0.5, self.timeout / 4))
+        self._root: bytes | None = None
 
     def __str__(self) -> str:
-        return ", ".join(self._addresses)
+        return ", ".join(self._url.addresses)
 
     def addresses(self) -> list[str]:
-        return self._addresses
+        return list(self._url.addresses)
+
+    @property
+    def metadata(self) -> Metadata:
+        return (("authorization", f"Bearer {self._url.token}"),) if self._url.token else ()
 
     def open_channel(self, address: str) -> grpc.Channel:
         """A channel of its own, which shares neither a socket nor a back-off with another."""
         claim_process()
-        patience_ms = int(1000 * min(10, max(0.5, self.timeout / 4)))
+        patience_ms = int(1000 * self._patience)
         options: dict[str, Any] = {
             "grpc.use_local_subchannel_pool": 1,
             "grpc.enable_http_proxy": 0,
@@ -93,7 +73,33 @@ class Connection:
             "grpc.http2.ping_timeout_ms": patience_ms,
             "grpc.http2.max_pings_without_data": 0,
         }
-        return grpc.insecure_channel(address, list(options.items()))
+        if not self._url.secure:
+            return grpc.insecure_channel(address, list(options.items()))
+        try:
+            self._root = self._root or tls.trusted_root(self._url, address, self._patience)
+        except OSError as error:
+            raise Interrupted(str(error)) from None
+        if self._url.pin:
+            options["grpc.ssl_target_name_override"] = tls.PINNED_NAME
+        return grpc.secure_channel(
+            address, tls.credentials(self._url, self._root), list(options.items())
+        )
+
+    def translate(self, error: grpc.RpcError, address: str) -> Exception:
+        code = error.code()
+        details = printable(error.details() or code.name)
+        # gRPC words some broken connections as INTERNAL or UNKNOWN; a handler's fault differs.
+        if code in _PASSING or (code in _UNSPECIFIC and not details.startswith("Unexpected")):
+            is_silent = any(word in details.lower() for word in ("refused", "timed out", "timeout"))
+            if "failed to connect" in details and not is_silent and not address.startswith("unix:"):
+                try:
+                    tls.diagnose(self._url, address, details)
+                except AccessError as cause:
+                    return cause
+            return Interrupted(details)
+        if code in _ERRORS:
+            return _ERRORS[code](details)
+        return Error(f"{address} answered {code.name}: {details}")
 
     def report(self, address: str, cause: Exception) -> None:
         several = len(self.addresses()) > 1
@@ -105,17 +111,19 @@ class Connection:
             f"no batchwire server answered at {self} in {waited:.1f} s: {cause}"
         )
 
-    def call(self, ask: Callable[[grpc.Channel], Result]) -> Result:
+    def call(self, ask: Callable[[BatchwireStub, Metadata], Result]) -> Result:
         """Make a short call to the first replica that answers it, trying for the timeout."""
         began = time.monotonic()
         for round_number in itertools.count():
-            causes = []
+            causes: list[Exception] = []
             for address in self.addresses():
-                with self.open_channel(address) as channel:
-                    try:
-                        return ask(channel)
-                    except grpc.RpcError as error:
-                        causes.append(translate(error, address))
+                try:
+                    with self.open_channel(address) as channel:
+                        return ask(BatchwireStub(channel), self.metadata)
+                except grpc.RpcError as error:
+                    causes.append(self.translate(error, address))
+                except (Interrupted, AccessError) as error:
+                    causes.append(error)
             for cause in causes:
                 if not isinstance(cause, Interrupted):
                     raise cause
@@ -123,7 +131,7 @@ class Connection:
             if waited >= self.timeout:
                 break
             if not round_number:
-                log.warning("no answer from %s; trying for %g s", self, self.timeout)
+                log.warning("waiting for %s (%s), for up to %g s", self, causes[0], self.timeout)
             time.sleep(min(pause_after(round_number), self.timeout - waited))
         raise self.unavailable(waited, causes[0])
 

@@ -7,13 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import grpc
-
 from batchwire import _checks as check
 from batchwire._connection import Connection
 from batchwire._fields import Field, schema_from_wire
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire.v1.batchwire_pb2_grpc import BatchwireStub
 
 
 @dataclass(frozen=True)
@@ -22,6 +19,8 @@ class DatasetSummary:
     format: str
     splits: dict[str, int]
     """Samples in each split."""
+    problem: str = ""
+    """Why it is not being served, if it is not."""
 
 
 @dataclass(frozen=True)
@@ -52,20 +51,26 @@ class Dataset:
         return "".join(self.classes[number] for number in numbers)
 
 
-def datasets(url: str, *, timeout: float = 10) -> list[DatasetSummary]:
+def datasets(url: str | None = None, *, timeout: float = 10) -> list[DatasetSummary]:
     """List what the server at `url` has."""
     response = Connection(url, timeout).call(
-        lambda channel: BatchwireStub(channel).ListDatasets(pb.ListDatasetsRequest())
+        lambda stub, metadata: stub.ListDatasets(pb.ListDatasetsRequest(), metadata=metadata)
     )
     return [
-        DatasetSummary(dataset.name, dataset.format, dict(sorted(dataset.splits.items())))
+        DatasetSummary(
+            dataset.name, dataset.format, dict(sorted(dataset.splits.items())), dataset.problem
+        )
         for dataset in response.datasets
     ]
 
 
-def select(dataset: str, split: str | None, options: Mapping[str, Any] | None) -> pb.Selection:
+def select(
+    dataset: str | None, split: str | None, options: Mapping[str, Any] | None
+) -> pb.Selection:
     if not isinstance(dataset, str):
         raise check.wrong("dataset", "the name of a dataset on the server", dataset)
+    if "://" in dataset:
+        raise ValueError("dataset must be a name, not a URL")
     if not isinstance(split, str | None):
         raise check.wrong("split", "a name", split)
     try:
@@ -76,11 +81,10 @@ def select(dataset: str, split: str | None, options: Mapping[str, Any] | None) -
 
 
 def describe(connection: Connection, selection: pb.Selection) -> Dataset:
-    def ask(channel: grpc.Channel) -> list[pb.DescribeDatasetResponse]:
-        request = pb.DescribeDatasetRequest(selection=selection)
-        return list(BatchwireStub(channel).DescribeDataset(request))
-
-    responses = connection.call(ask)
+    request = pb.DescribeDatasetRequest(selection=selection)
+    responses = connection.call(
+        lambda stub, metadata: list(stub.DescribeDataset(request, metadata=metadata))
+    )
     split = responses[0].split
     return Dataset(
         name=selection.dataset,

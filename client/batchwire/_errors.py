@@ -13,6 +13,10 @@ class DataError(Error):
     """A sample could not be read or transformed, or a server holds other data than expected."""
 
 
+class AccessError(Error):
+    """The token was refused, or the server is not the one that the URL names."""
+
+
 class ResumeError(Error):
     """A saved state does not belong to this loader."""
 

@@ -20,6 +20,7 @@ from batchwire.v1 import batchwire_pb2 as pb
 MAX_PREFETCH = 256
 MAX_BYTES_AHEAD = 1 << 30
 _TICK_SECONDS = 0.05
+_SETTLED_TICK_SECONDS = 1  # on Windows, only a timed wait sees Ctrl-C
 _LEAST_STUCK_SECONDS = 0.1
 
 
@@ -74,7 +75,8 @@ class Feed:
                 self._give_up_if_due(time.monotonic() - last_contact)
             self._ask_ahead()
             self._ask_again_if_stuck()
-            self._changed.wait(_TICK_SECONDS)
+            is_settled = len(replicas) == 1 and all(replica.stream for replica in replicas)
+            self._changed.wait(_SETTLED_TICK_SECONDS if is_settled else _TICK_SECONDS)
         return answer
 
     def _give_up_if_due(self, waited: float) -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import logging
+import socket
+import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -17,9 +19,8 @@ from batchwire._errors import Error, RequestError, ResumeError
 from batchwire._feed import MAX_PREFETCH, Feed
 from batchwire._progress import Progress
 from batchwire._ranks import find_rank
-from batchwire._schedule import Cursor, Schedule
+from batchwire._schedule import Cursor, Schedule, Span
 from batchwire._stats import Recorder, Stats
-from batchwire._stream import Delivery
 from batchwire.transforms._base import Transform, check_pipeline
 from batchwire.v1 import batchwire_pb2 as pb
 
@@ -43,7 +44,8 @@ class Loader:
     Nothing is contacted until a length, a state or a batch is needed.
 
     Args:
-        url: `host:port` or `unix:PATH`; commas list replicas.
+        url: `host:port`, `unix:PATH` or a `batchwire://` URL; commas list replicas. By default
+            the variable BATCHWIRE_URL.
         dataset: A name that `batchwire ls` shows.
         split: By default `train`, or the only split.
         batch_size: Samples per batch on this rank.
@@ -69,8 +71,8 @@ class Loader:
 
     def __init__(
         self,
-        url: str,
-        dataset: str,
+        url: str | None = None,
+        dataset: str | None = None,
         split: str | None = None,
         *,
         batch_size: int,
@@ -177,14 +179,22 @@ class Loader:
 
     def batch(self, step: int, epoch: int = 0) -> Any:
         """Fetch this rank's batch at any step, leaving the loader where it is."""
-        span = self._schedule().span_at(
-            check.integer("step", step, 0), check.integer("epoch", epoch, 0)
-        )
+        span = self._span_at(step, epoch)
         feed = Feed(self._connection, self._current_job(), self._prefetch)
         try:
-            return self._deliver(feed.take(span, lambda: iter([span])))
+            return self._deliver(feed, span, lambda: iter([span]))
         finally:
             feed.close()
+
+    def preview(self, step: int = 0, epoch: int = 0, jpeg: bool = False) -> bytes:
+        """A contact sheet of the start of that batch, as the bytes of a PNG or JPEG file."""
+        span = self._span_at(step, epoch)
+        batch = pb.BatchRequest(start=span.start, count=span.size, filler=span.filler)
+        request = pb.PreviewRequest(job=self._current_job(), batch=batch, jpeg=jpeg)
+        answer = self._connection.call(
+            lambda stub, metadata: stub.Preview(request, metadata=metadata)
+        )
+        return bytes(answer.picture)
 
     def state_dict(self) -> dict[str, Any]:
         """Progress as plain JSON values. Any rank's state resumes all ranks, however many."""
@@ -216,6 +226,7 @@ class Loader:
         self._passes += 1
 
     def stats(self) -> Stats:
+        """What has been delivered, the time spent waiting, and what holds the trainer back."""
         return self._recorder.stats()
 
     def close(self) -> None:
@@ -236,6 +247,11 @@ class Loader:
     def __repr__(self) -> str:
         name = self._job.selection.dataset
         return f"<batchwire.Loader {name!r} at {self._connection}>"
+
+    def _span_at(self, step: int, epoch: int) -> Span:
+        return self._schedule().span_at(
+            check.integer("step", step, 0), check.integer("epoch", epoch, 0)
+        )
 
     def _shuffled(self) -> bool:
         if self._shuffle is not None:
@@ -285,6 +301,8 @@ class Loader:
     def _current_job(self) -> pb.Job:
         job = pb.Job(shuffle=self._shuffled(), fingerprint=self.dataset.fingerprint)
         job.MergeFrom(self._job)
+        rank, world_size = self._schedule().rank, self._schedule().world_size
+        job.trainer = socket.gethostname() + f", rank {rank} of {world_size}" * (world_size > 1)
         job.selection.split = self.dataset.split
         if buckets := self._bucket_sizes():
             job.buckets.CopyFrom(pb.Buckets(**buckets))
@@ -307,8 +325,10 @@ class Loader:
             )
         return self._feed, schedule, cursor
 
-    def _deliver(self, delivery: Delivery) -> Any:
-        self._recorder.record(delivery.header)
+    def _deliver(self, feed: Feed, span: Span, forecast: Callable[[], Iterator[Span]]) -> Any:
+        began = time.perf_counter()
+        delivery = feed.take(span, forecast)
+        self._recorder.record(delivery, time.perf_counter() - began)
         batch = delivery.batch
         return tuple(batch.values()) if self._as_tuple else batch
 
@@ -337,10 +357,10 @@ class _Pass:
                 "in the middle of an epoch, use loader.batch(step) or a second Loader."
             )
         span, after = schedule.step(cursor)
-        batch = self._feed.take(span, lambda: schedule.spans_from(cursor))
+        batch = loader._deliver(self._feed, span, lambda: schedule.spans_from(cursor))
         self._cursor = after
         loader._progress.advance(after)
-        return loader._deliver(batch)
+        return batch
 
 
 class Sampler:

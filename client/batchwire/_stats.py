@@ -1,35 +1,99 @@
-"""What a loader has delivered so far."""
+"""What a loader has delivered, and what holds it back."""
 
+from __future__ import annotations
+
+import time
+from collections import Counter, deque
 from dataclasses import dataclass
+from typing import Literal
 
 from batchwire._connection import log
+from batchwire._stream import Delivery
 from batchwire._text import printable
-from batchwire.v1 import batchwire_pb2 as pb
+
+Verdict = Literal["trainer", "storage", "server CPU", "network", "unknown"]
 
 _MOST_LOGGED = 1000
+_RECENT_BATCHES = 200
+_NEGLIGIBLE_WAIT = 0.1
+_ADVICE: dict[Verdict, str] = {
+    "unknown": "Read a few more batches.",
+    "trainer": "The loader keeps up; nothing needs to change.",
+    "storage": "Move the data to a faster disk, or add replicas with their own.",
+    "server CPU": "Add cores or replicas, or make the pipeline cheaper.",
+    "network": "Send less (smaller crops, uint8), raise prefetch on a long link, or add bandwidth.",
+}
+_TAIL_ADVICE = "Its own CPU is busy converting pixels to floats; convert them on the GPU instead."
 
 
 @dataclass(frozen=True)
 class Stats:
     batches: int
     samples: int
+    bytes: int
+    """As they crossed the wire."""
     replaced: int
     """Bad samples that got a stand-in."""
+    wait_seconds: float
+    """Spent waiting for batches, the first one aside."""
+    stage_seconds: dict[str, float]
+    """The server's wall time for these batches, by stage."""
+    waiting: float
+    """The share of its time that the trainer waited, over the last 200 batches."""
+    verdict: Verdict
+    """What held it back over those batches."""
+    advice: str
+
+    def __str__(self) -> str:
+        return f"waiting {self.waiting:.0%} of the time; bottleneck: {self.verdict}. {self.advice}"
 
 
 class Recorder:
     def __init__(self) -> None:
-        self._batches = self._samples = self._replaced = 0
+        self._totals: Counter[str] = Counter()
+        self._stages: dict[str, float] = {}
+        self._waited = 0.0
+        self._recent: deque[tuple[float, ...]] = deque(maxlen=_RECENT_BATCHES)
+        self._last: float | None = None
         self._logged: set[str] = set()
 
-    def record(self, header: pb.BatchHeader) -> None:
-        self._batches += 1
-        self._samples += header.count
-        self._replaced += header.replaced
+    def record(self, delivery: Delivery, waited: float) -> None:
+        header, now = delivery.header, time.perf_counter()
+        self._totals.update(
+            batches=1, samples=header.count, replaced=header.replaced, bytes=delivery.wire_bytes
+        )
+        stages = {stage.name: stage.wall_seconds for stage in header.stages}
+        for name, seconds in stages.items():
+            self._stages[name] = self._stages.get(name, 0) + seconds
+        if self._last is not None:
+            self._waited += waited
+            working = sum(stages.values()) - stages.get("queue", 0)
+            server = (header.starved_seconds, stages.get("read", 0), working)
+            self._recent.append((now - self._last, waited, delivery.tail_seconds, *server))
+        self._last = now
         for cause in header.replaced_causes:
             if cause not in self._logged and len(self._logged) < _MOST_LOGGED:
                 self._logged.add(cause)
                 log.warning("replaced a bad sample: %s", printable(cause))
 
     def stats(self) -> Stats:
-        return Stats(self._batches, self._samples, self._replaced)
+        waiting, verdict, advice = self._judge()
+        return Stats(
+            **{name: self._totals[name] for name in ("batches", "samples", "bytes", "replaced")},
+            wait_seconds=self._waited,
+            stage_seconds=dict(self._stages),
+            waiting=waiting,
+            verdict=verdict,
+            advice=advice or _ADVICE[verdict],
+        )
+
+    def _judge(self) -> tuple[float, Verdict, str]:
+        if not self._recent:
+            return 0, "unknown", ""
+        elapsed, waited, tail, starved, reading, working = map(sum, zip(*self._recent, strict=True))
+        share = waited / elapsed
+        if share < _NEGLIGIBLE_WAIT:
+            return share, "trainer", ""
+        if starved > waited / 2:  # the server had requests, and nothing ready to send
+            return share, "storage" if reading > working / 2 else "server CPU", ""
+        return (share, "trainer", _TAIL_ADVICE) if tail > waited / 2 else (share, "network", "")

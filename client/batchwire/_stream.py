@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,9 +13,9 @@ from typing import Protocol
 
 import grpc
 
-from batchwire._buffers import Buffers
+from batchwire._buffers import shared_buffers
 from batchwire._codec import Assembly, Batch, unframe
-from batchwire._connection import Connection, Interrupted, translate
+from batchwire._connection import Connection, Interrupted
 from batchwire._errors import DataError, Error
 from batchwire._fields import schema_from_wire
 from batchwire._schedule import Span
@@ -29,6 +30,11 @@ _METHOD = "/batchwire.v1.Batchwire/StreamBatches"
 class Delivery:
     batch: Batch
     header: pb.BatchHeader
+    tail_seconds: float
+
+    @property
+    def wire_bytes(self) -> int:
+        return sum(tensor.byte_count for tensor in self.header.tensors)
 
 
 class Listener(Protocol):
@@ -45,13 +51,13 @@ class Stream:
         self, connection: Connection, address: str, job: pb.Job, listener: Listener
     ) -> None:
         self.address = address
-        self._listener = listener
+        self._connection, self._listener = connection, listener
         self._unanswered: deque[Span] = deque()
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._requests.put(pb.StreamBatchesRequest(job=job).SerializeToString())
         self._channel = connection.open_channel(address)
         method: grpc.StreamStreamMultiCallable[bytes, bytes] = self._channel.stream_stream(_METHOD)
-        self._call = method(iter(self._requests.get, None))
+        self._call = method(iter(self._requests.get, None), metadata=connection.metadata)
         threading.Thread(target=self._read, name="batchwire-reader", daemon=True).start()
 
     def ask(self, span: Span) -> None:
@@ -73,7 +79,7 @@ class Stream:
                 self._listener.answered(self, answer)
                 del answer  # so that its buffers are free as soon as the trainer lets go
         except grpc.RpcError as error:
-            cause = translate(error, self.address)
+            cause = self._connection.translate(error, self.address)
         except Error as error:
             cause = error
         except Exception as error:
@@ -84,7 +90,7 @@ class Stream:
         self._channel.close()
 
     def _receive(self) -> Iterator[Delivery | DataError]:
-        buffers = Buffers()
+        buffers = shared_buffers()
         tail: dict[str, Conversion] = {}
         assembly = None
         for message in self._call:
@@ -106,12 +112,13 @@ class Stream:
             assembly.add(data)
             if assembly.complete:
                 batch, assembly = assembly.batch(), None
+                began = time.perf_counter()
                 for name, convert in tail.items():
                     if isinstance(batch[name], list):
                         batch[name] = [convert(sample[None])[0] for sample in batch[name]]
                     else:
                         batch[name] = convert(batch[name], buffers.empty)
-                yield Delivery(batch, header)
+                yield Delivery(batch, header, time.perf_counter() - began)
                 del batch
 
     def _checked(self, header: pb.BatchHeader) -> pb.BatchHeader:

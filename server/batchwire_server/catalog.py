@@ -2,6 +2,7 @@
 
 import logging
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from batchwire._text import unknown_name
@@ -11,6 +12,8 @@ from batchwire_server.errors import BadSample, NotFound, SetupError, Unavailable
 from batchwire_server.sources import Source
 from batchwire_server.state import State
 from batchwire_server.statistics import Statistics
+
+INDEXING = "indexing"
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +65,8 @@ class Catalog:
     def __init__(self, shelf: Shelf, state: State) -> None:
         self._shelf, self._state = shelf, state
         self.datasets: dict[str, ServedSplits] = {}
+        self.problems: dict[str, str] = {}
+        """Why each of the other datasets is not served."""
 
     def prepare(self, config: DatasetConfig) -> ServedSplits:
         """Index a dataset, off the event loop. Gives what is being served if nothing changed."""
@@ -86,9 +91,13 @@ class Catalog:
             log.info("%s: %s samples%s", splits[name].label, f"{len(source):,}", classes)
         return splits
 
-    def find(self, dataset: str, split: str) -> ServedSplit:
-        if dataset not in self.datasets:
-            raise NotFound(unknown_name("dataset", dataset, self.datasets))
+    def find(self, dataset: str, split: str, may_see: Callable[[str], bool]) -> ServedSplit:
+        """A dataset that the caller may not see is as unknown as one that does not exist."""
+        if problem := may_see(dataset) and self.problems.get(dataset):
+            kind = Unavailable if problem == INDEXING else NotFound
+            raise kind(f"{dataset} is not served: {problem}")
+        if dataset not in self.datasets or not may_see(dataset):
+            raise NotFound(unknown_name("dataset", dataset, filter(may_see, self.datasets)))
         splits = self.datasets[dataset]
         if not split and len(splits) == 1:
             return next(iter(splits.values()))
@@ -96,11 +105,11 @@ class Catalog:
             raise NotFound(f"{dataset}: {unknown_name('split', split or 'train', splits)}")
         return splits[split or "train"]
 
-    def check_still_served(self, split: ServedSplit) -> None:
+    def check_still_served(self, split: ServedSplit, may_see: Callable[[str], bool]) -> None:
         """Raises if a reload should end the streams on this split.
 
         Where its samples changed, a running job keeps the index that it began on.
         """
-        now = self.find(split.config.name, split.name)
+        now = self.find(split.config.name, split.name, may_see)
         if now is not split and now.source.fingerprint == split.source.fingerprint:
             raise Unavailable(f"{split.label} was indexed again")

@@ -39,7 +39,7 @@ def load(paths: Sequence[Path]) -> dict[str, DatasetConfig]:
     origins: dict[str, Path] = {}
     for path in paths:
         is_config = path.suffix.lower() == ".toml"
-        for dataset in _from_file(path) if is_config else [_from_data(path)]:
+        for dataset in _from_file(path) if is_config else [from_data(path)]:
             if dataset.name in found:
                 raise SetupError(
                     f"{origins[dataset.name]} and {path} both give a dataset named "
@@ -49,11 +49,13 @@ def load(paths: Sequence[Path]) -> dict[str, DatasetConfig]:
     return found
 
 
-def _from_data(path: Path) -> DatasetConfig:
+def from_data(path: Path, name: str = "") -> DatasetConfig:
     path = Path(os.path.abspath(path))  # not resolved: a link keeps the name that was typed
     try:
         return _dataset(
-            Path(path.name.removesuffix(".gz")).stem or "data", {"path": [str(path)]}, path.parent
+            name or Path(path.name.removesuffix(".gz")).stem or "data",
+            {"path": [str(path)]},
+            path.parent,
         )
     except ValueError as error:
         raise SetupError(f"{path}: {error}") from None

@@ -28,6 +28,14 @@ class Unavailable(Refused):
     """Not here and now; the trainer should ask again."""
 
 
+class Unauthenticated(Refused):
+    pass
+
+
+class Forbidden(Refused):
+    pass
+
+
 class OtherData(Refused):
     """The trainer expects another fingerprint."""
 

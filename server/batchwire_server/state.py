@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 
 def default_folder() -> Path:
+    if folder := os.environ.get("BATCHWIRE_STATE"):
+        return Path(folder)
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "batchwire")
 
 

@@ -9,7 +9,6 @@ import psutil
 import pytest
 
 import batchwire
-import harness
 from batchwire import transforms as T
 from harness import StalledTrainer, digests, run_python, wait_until
 
@@ -18,13 +17,12 @@ def large(server, side=500, **arguments):
     return server.loader("pets", transforms=[T.CenterCrop(side)], **arguments)
 
 
-def test_a_small_dev_shm_is_no_limit_and_the_budget_is(server, serve, data, monkeypatch):
+def test_a_small_dev_shm_is_no_limit_and_the_budget_is(server, serve, data):
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
         pytest.skip("cannot make a mount namespace")
     script = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
-    monkeypatch.setattr(harness, "SERVER", [*private, script, "sh", *harness.SERVER])
-    small = serve(data / "pets", "--memory", "512M")
+    small = serve(data / "pets", "--memory", "512M", prefix=[*private, script, "sh"])
     job = {"side": 1000, "batch_size": 70}  # 200 MiB a batch
     assert digests(large(small, **job)) == digests(large(server, **job))
     with pytest.raises(batchwire.RequestError, match=r"needs 286\.1 MiB.*at most 224\.0 MiB"):

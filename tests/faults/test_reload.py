@@ -1,5 +1,4 @@
 import os
-import signal
 from itertools import islice
 
 import pytest
@@ -7,12 +6,6 @@ import pytest
 import batchwire
 from harness import digests, wait_until, write_images
 from opening import configure
-
-
-def reload(server):
-    count = server.log.count("reloaded")
-    server.process.send_signal(signal.SIGHUP)
-    wait_until(lambda: server.log.count("reloaded") > count)
 
 
 def test_a_reload_picks_up_changes_and_disturbs_no_stream(serve, tmp_path, caplog):
@@ -24,7 +17,7 @@ def test_a_reload_picks_up_changes_and_disturbs_no_stream(serve, tmp_path, caplo
     seen = [digests(islice(batches, 3)) for batches in running]
     write_images(tmp_path / "b", {"new": 5})
     configure(tmp_path, **{name: {"path": name} for name in "abc"})
-    reload(server)
+    server.reload()
     sizes = {each.name: each.splits["train"] for each in batchwire.datasets(server.url)}
     assert sizes == {"a": 20, "b": 25, "c": 20}
     for begun, batches in zip(seen, running, strict=True):
@@ -42,7 +35,7 @@ def test_a_stream_follows_touched_files_and_ends_with_its_dataset(serve, tmp_pat
     wait_until(lambda: not server.stats().buffer_bytes)
     os.utime(tmp_path / "a/x/0003.png", (1, 1))
     configure(tmp_path, a={"path": "a"})
-    reload(server)
+    server.reload()
     assert seen + digests(islice(kept, 19)) == expected
     with pytest.raises(batchwire.RequestError, match="unknown dataset 'b'"):
         list(islice(removed, 20))
@@ -55,6 +48,6 @@ def test_a_broken_configuration_leaves_the_old_one_running(serve, tmp_path, keys
     write_images(tmp_path / "a", {"x": 20})
     server = serve(configure(tmp_path, a={"path": "a"}))
     configure(tmp_path, b=keys)
-    reload(server)
+    server.reload()
     server.wait_for(f"not reloaded.*{reason}")
     assert len(list(server.loader("a"))) == 3

@@ -38,10 +38,6 @@ def test_it_listens_on_a_unix_socket_and_never_takes_over_an_address(server, ser
         assert re.search(r"pets/train: 100 samples.*\n.*pets/val: 21 samples", local.log)
 
 
-def test_it_refuses_to_listen_beyond_loopback(data):
-    assert "loopback" in refusal(data / "pets", "--listen", "0.0.0.0:0")
-
-
 def test_proxy_variables_are_ignored(server, monkeypatch):
     monkeypatch.setenv("http_proxy", server.url)
     assert batchwire.datasets(server.url, timeout=1)[0].name == "pets"

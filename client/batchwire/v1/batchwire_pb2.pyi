@@ -52,7 +52,7 @@ class ListDatasetsResponse(_message.Message):
     def __init__(self, datasets: _Optional[_Iterable[_Union[Dataset, _Mapping]]] = ...) -> None: ...
 
 class Dataset(_message.Message):
-    __slots__ = ("name", "format", "splits")
+    __slots__ = ("name", "format", "splits", "problem")
     class SplitsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -63,10 +63,12 @@ class Dataset(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     SPLITS_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
     name: str
     format: str
     splits: _containers.ScalarMap[str, int]
-    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., splits: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    problem: str
+    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., splits: _Optional[_Mapping[str, int]] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class Selection(_message.Message):
     __slots__ = ("dataset", "split", "options_json")
@@ -131,7 +133,7 @@ class StreamBatchesRequest(_message.Message):
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., batch: _Optional[_Union[BatchRequest, _Mapping]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad")
+    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     TRANSFORMS_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
@@ -144,6 +146,7 @@ class Job(_message.Message):
     CLIENT_RUNS_TAIL_FIELD_NUMBER: _ClassVar[int]
     BUCKETS_FIELD_NUMBER: _ClassVar[int]
     REPLACE_BAD_FIELD_NUMBER: _ClassVar[int]
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     transforms: _containers.RepeatedCompositeFieldContainer[Transform]
     fields: _containers.RepeatedScalarFieldContainer[str]
@@ -156,7 +159,8 @@ class Job(_message.Message):
     client_runs_tail: bool
     buckets: Buckets
     replace_bad: bool
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ...) -> None: ...
+    trainer: str
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ...) -> None: ...
 
 class Buckets(_message.Message):
     __slots__ = ("window", "block", "across_passes")
@@ -213,18 +217,32 @@ class Opened(_message.Message):
     def __init__(self, fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., tail: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., server_version: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., statistics_digest: _Optional[str] = ...) -> None: ...
 
 class BatchHeader(_message.Message):
-    __slots__ = ("start", "count", "tensors", "replaced", "replaced_causes")
+    __slots__ = ("start", "count", "tensors", "replaced", "replaced_causes", "stages", "starved_seconds")
     START_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     REPLACED_FIELD_NUMBER: _ClassVar[int]
     REPLACED_CAUSES_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    STARVED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     start: int
     count: int
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     replaced: int
     replaced_causes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, start: _Optional[int] = ..., count: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., replaced: _Optional[int] = ..., replaced_causes: _Optional[_Iterable[str]] = ...) -> None: ...
+    stages: _containers.RepeatedCompositeFieldContainer[StageTime]
+    starved_seconds: float
+    def __init__(self, start: _Optional[int] = ..., count: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., replaced: _Optional[int] = ..., replaced_causes: _Optional[_Iterable[str]] = ..., stages: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., starved_seconds: _Optional[float] = ...) -> None: ...
+
+class StageTime(_message.Message):
+    __slots__ = ("name", "wall_seconds", "cpu_seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    wall_seconds: float
+    cpu_seconds: float
+    def __init__(self, name: _Optional[str] = ..., wall_seconds: _Optional[float] = ..., cpu_seconds: _Optional[float] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("name", "dtype", "shape", "ragged", "byte_count")
@@ -248,12 +266,28 @@ class Failure(_message.Message):
     traceback: str
     def __init__(self, message: _Optional[str] = ..., traceback: _Optional[str] = ...) -> None: ...
 
+class PreviewRequest(_message.Message):
+    __slots__ = ("job", "batch", "jpeg")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    JPEG_FIELD_NUMBER: _ClassVar[int]
+    job: Job
+    batch: BatchRequest
+    jpeg: bool
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., batch: _Optional[_Union[BatchRequest, _Mapping]] = ..., jpeg: bool = ...) -> None: ...
+
+class PreviewResponse(_message.Message):
+    __slots__ = ("picture",)
+    PICTURE_FIELD_NUMBER: _ClassVar[int]
+    picture: bytes
+    def __init__(self, picture: _Optional[bytes] = ...) -> None: ...
+
 class GetStatsRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class GetStatsResponse(_message.Message):
-    __slots__ = ("server_version", "uptime_seconds", "workers", "streams_open", "streams_total", "samples_computed", "batches_sent", "batches_failed", "bytes_sent", "buffer_bytes", "buffer_budget_bytes", "samples_replaced", "worker_restarts")
+    __slots__ = ("server_version", "uptime_seconds", "workers", "streams_open", "streams_total", "samples_computed", "batches_sent", "batches_failed", "bytes_sent", "buffer_bytes", "buffer_budget_bytes", "samples_replaced", "worker_restarts", "samples_sent", "stages")
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
@@ -267,6 +301,8 @@ class GetStatsResponse(_message.Message):
     BUFFER_BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_REPLACED_FIELD_NUMBER: _ClassVar[int]
     WORKER_RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_SENT_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
     server_version: str
     uptime_seconds: float
     workers: int
@@ -280,4 +316,6 @@ class GetStatsResponse(_message.Message):
     buffer_budget_bytes: int
     samples_replaced: int
     worker_restarts: int
-    def __init__(self, server_version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., workers: _Optional[int] = ..., streams_open: _Optional[int] = ..., streams_total: _Optional[int] = ..., samples_computed: _Optional[int] = ..., batches_sent: _Optional[int] = ..., batches_failed: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., buffer_bytes: _Optional[int] = ..., buffer_budget_bytes: _Optional[int] = ..., samples_replaced: _Optional[int] = ..., worker_restarts: _Optional[int] = ...) -> None: ...
+    samples_sent: int
+    stages: _containers.RepeatedCompositeFieldContainer[StageTime]
+    def __init__(self, server_version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., workers: _Optional[int] = ..., streams_open: _Optional[int] = ..., streams_total: _Optional[int] = ..., samples_computed: _Optional[int] = ..., batches_sent: _Optional[int] = ..., batches_failed: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., buffer_bytes: _Optional[int] = ..., buffer_budget_bytes: _Optional[int] = ..., samples_replaced: _Optional[int] = ..., worker_restarts: _Optional[int] = ..., samples_sent: _Optional[int] = ..., stages: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ...) -> None: ...

@@ -29,6 +29,11 @@ class BatchwireStub(object):
                 request_serializer=batchwire_dot_v1_dot_batchwire__pb2.StreamBatchesRequest.SerializeToString,
                 response_deserializer=batchwire_dot_v1_dot_batchwire__pb2.StreamBatchesResponse.FromString,
                 )
+        self.Preview = channel.unary_unary(
+                '/batchwire.v1.Batchwire/Preview',
+                request_serializer=batchwire_dot_v1_dot_batchwire__pb2.PreviewRequest.SerializeToString,
+                response_deserializer=batchwire_dot_v1_dot_batchwire__pb2.PreviewResponse.FromString,
+                )
         self.GetStats = channel.unary_unary(
                 '/batchwire.v1.Batchwire/GetStats',
                 request_serializer=batchwire_dot_v1_dot_batchwire__pb2.GetStatsRequest.SerializeToString,
@@ -73,8 +78,16 @@ class BatchwireServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Preview(self, request, context):
+        """Draws the start of a batch as a contact sheet. Fails as StreamBatches does, or with DATA_LOSS
+        for a bad sample.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStats(self, request, context):
-        """Reports the server's counters.
+        """Reports the server's counters. Fails with PERMISSION_DENIED for a token limited to some datasets.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -97,6 +110,11 @@ def add_BatchwireServicer_to_server(servicer, server):
                     servicer.StreamBatches,
                     request_deserializer=batchwire_dot_v1_dot_batchwire__pb2.StreamBatchesRequest.FromString,
                     response_serializer=batchwire_dot_v1_dot_batchwire__pb2.StreamBatchesResponse.SerializeToString,
+            ),
+            'Preview': grpc.unary_unary_rpc_method_handler(
+                    servicer.Preview,
+                    request_deserializer=batchwire_dot_v1_dot_batchwire__pb2.PreviewRequest.FromString,
+                    response_serializer=batchwire_dot_v1_dot_batchwire__pb2.PreviewResponse.SerializeToString,
             ),
             'GetStats': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStats,
@@ -161,6 +179,23 @@ class Batchwire(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/batchwire.v1.Batchwire/StreamBatches',
             batchwire_dot_v1_dot_batchwire__pb2.StreamBatchesRequest.SerializeToString,
             batchwire_dot_v1_dot_batchwire__pb2.StreamBatchesResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Preview(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/batchwire.v1.Batchwire/Preview',
+            batchwire_dot_v1_dot_batchwire__pb2.PreviewRequest.SerializeToString,
+            batchwire_dot_v1_dot_batchwire__pb2.PreviewResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+import time
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from batchwire_server.engine.messages import Done, Extent, Failed, Job, Task
 from batchwire_server.engine.recovery import Attempts
 from batchwire_server.engine.store import Block
 from batchwire_server.planner import Plan
+from batchwire_server.timers import StageTimes
 
 _RUN_SECONDS = 0.025  # long enough to hide the pipes' cost, short enough to take turns fairly
 _FIRST_RUN_LENGTH = 16
@@ -32,6 +34,8 @@ class Tensor:
 @dataclass(eq=False)
 class Batch:
     span: Span
+    asked_at: float = field(default_factory=time.perf_counter)
+    times: StageTimes = field(default_factory=dict)
     block: Block | None = None
     tasks: list[Task] = field(default_factory=list)
     outcomes: dict[int, Done | Failed] = field(default_factory=dict)
@@ -102,6 +106,7 @@ class Stream:
 
     def start(self, batch: Batch, block: Block, runs: list[tuple[int, int]]) -> None:
         batch.block, batch.tasks, batch.outcomes = block, [], {}
+        batch.times.setdefault("queue", [time.perf_counter() - batch.asked_at, 0])
         start, offset = batch.span.start, block.offset
         real_end = start + batch.span.size - batch.span.filler
         for length, room in runs:

@@ -10,6 +10,7 @@ import numpy as np
 
 from batchwire._draws import Draws
 from batchwire._text import printable, shorten
+from batchwire_server import timers
 from batchwire_server.engine.layout import RunWriter, UnequalShapes
 from batchwire_server.engine.messages import Done, Extent, Failed, Progress, Report, Task
 from batchwire_server.engine.shelf import Shelf, Ticket
@@ -110,6 +111,7 @@ class _Run:
             self._tell(Progress(int(self._positions[rows.start]), self._key(rows.start)))
             self._last_told = time.monotonic()
         self._doing = ""
+        timers.switch("decode")
         indices = self._indices[rows]
         if len(indices) == 1 and plan.steps and (window := plan.steps[0].step.window):
             looked_at = functools.partial(window, self._draws[0][rows])
@@ -119,8 +121,10 @@ class _Run:
         samples = {name: samples[name] for name in plan.read}
         for planned, draws in zip(plan.steps, self._draws, strict=True):
             self._doing = f"{planned.name}: "
+            timers.switch(planned.name)
             samples.update(planned.step.apply(samples, draws[rows]))
         self._doing = ""
+        timers.switch("batch")
         self._writer.write(rows, samples)
 
     def _key(self, row: int) -> str:
@@ -174,10 +178,11 @@ class Executor:
         return make_plan(self._shelved(ticket), recipe, mean and self._shelved(mean))
 
     def run(self, task: Task) -> Report:
-        began = time.perf_counter()
-        try:
-            plan = self._plan(task.job.ticket, task.job.recipe, task.job.mean)
-            outcome = _Run(task, plan, self._memory, self._tell).execute()
-        except Exception as error:
-            outcome = failed(f"{task.job.label}: {type(error).__name__}: {error}", error)
-        return Report(outcome, time.perf_counter() - began)
+        began = timers.own_time()
+        with timers.measured(task.job.timed) as times:
+            try:
+                plan = self._plan(task.job.ticket, task.job.recipe, task.job.mean)
+                outcome = _Run(task, plan, self._memory, self._tell).execute()
+            except Exception as error:
+                outcome = failed(f"{task.job.label}: {type(error).__name__}: {error}", error)
+        return Report(outcome, timers.own_time() - began, times)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from batchwire_server.engine.shelf import Ticket
 from batchwire_server.order import Buckets
 from batchwire_server.planner import Recipe
+from batchwire_server.timers import StageTimes
 
 
 class Job(NamedTuple):
@@ -18,6 +19,7 @@ class Job(NamedTuple):
     mean: Ticket | None = None
     """A computed mean image."""
     replace_bad: bool = False
+    timed: bool = True
 
 
 class Task(NamedTuple):
@@ -68,6 +70,7 @@ class Failed(NamedTuple):
 class Report(NamedTuple):
     outcome: Done | Failed
     seconds: float
+    times: StageTimes
 
 
 class Progress(NamedTuple):

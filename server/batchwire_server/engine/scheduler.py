@@ -2,7 +2,8 @@
 
 import asyncio
 import operator
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 
 from batchwire._schedule import Span
 from batchwire._text import byte_size
@@ -15,6 +16,7 @@ from batchwire_server.engine.recovery import Attempts
 from batchwire_server.engine.store import Store
 from batchwire_server.errors import OverLimit
 from batchwire_server.limits import MAX_PREFETCH, MAX_STREAMS
+from batchwire_server.timers import StageTimes, add_times
 
 _UNMEASURED_RUN_SECONDS = 0.025
 _BLOCKED_SECONDS, _BLOCKED_SECONDS_IF_SHORT = 5, 0.5
@@ -28,7 +30,10 @@ class Totals:
     batches_sent: int = 0
     batches_failed: int = 0
     bytes_sent: int = 0
+    samples_sent: int = 0
     samples_replaced: int = 0
+    stages: StageTimes = field(default_factory=dict)
+    bad_samples: deque[str] = field(default_factory=lambda: deque(maxlen=10))
 
 
 class _Assignment:
@@ -173,6 +178,7 @@ class Scheduler:
             outcome: Done | Failed = verdict
         elif isinstance(outcome := report.outcome, Done):
             self.totals.samples_computed += task.length
+            add_times(batch.times, report.times)
             stream.learn(task, report.seconds, outcome.needed)
         elif pause := batch.attempts.setdefault(task.start, Attempts()).pause_after(outcome):
             asyncio.get_running_loop().call_later(pause, self._again, assignment, task)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import importlib.metadata
+import logging
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -16,24 +17,49 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog import Catalog, ServedSplit
 from batchwire_server.engine.batches import Stream
 from batchwire_server.engine.scheduler import Scheduler
-from batchwire_server.errors import NotFound, OtherData, OverLimit, Refused, SetupError, Unavailable
+from batchwire_server.errors import (
+    BadSample,
+    Forbidden,
+    NotFound,
+    OtherData,
+    OverLimit,
+    Refused,
+    SetupError,
+    Unauthenticated,
+    Unavailable,
+)
 from batchwire_server.jobs import prepare
 from batchwire_server.limits import MAX_SECONDS_TO_JOB
+from batchwire_server.monitor.preview import draw_batch
 from batchwire_server.planner import apply_options
-from batchwire_server.service.streaming import Context, Session, WireBudget
+from batchwire_server.service.access import Access, Grant, bearer_token
+from batchwire_server.service.streaming import (
+    Context,
+    Session,
+    Trainer,
+    WireBudget,
+    checked_span,
+    stage_times,
+)
 from batchwire_server.threads import in_thread
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Batchwire"].full_name
 VERSION = importlib.metadata.version("batchwire")
 
 _DETAILS_BYTES = 1900  # longer status details can turn into a size-limit error
+_OPENED = "stream %(stream)d opened: %(dataset)s, seed %(seed)d, for %(trainer)s at %(peer)s"
+_CLOSED = "stream %(stream)d closed: %(samples)d samples in %(seconds).1f s"
 _CLASSES_PER_MESSAGE = 2000
 _CODES: dict[type[Exception], grpc.StatusCode] = {
     NotFound: grpc.StatusCode.NOT_FOUND,
     OverLimit: grpc.StatusCode.RESOURCE_EXHAUSTED,
     OtherData: grpc.StatusCode.FAILED_PRECONDITION,
+    Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    Forbidden: grpc.StatusCode.PERMISSION_DENIED,
     Unavailable: grpc.StatusCode.UNAVAILABLE,
 }
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.asynccontextmanager
@@ -42,7 +68,7 @@ async def _refusals(context: Context) -> AsyncIterator[None]:
         yield
     except grpc.aio.InternalError:
         pass  # how a write learns that the trainer has gone
-    except (OSError, SetupError) as error:  # met while computing statistics
+    except (OSError, SetupError, BadSample) as error:  # met in statistics or a preview
         await context.abort(
             grpc.StatusCode.DATA_LOSS, shorten(printable(str(error)), _DETAILS_BYTES)
         )
@@ -66,11 +92,18 @@ def _serialise(message: Any) -> bytes:
 
 
 class Handlers:
-    def __init__(self, catalog: Catalog, scheduler: Scheduler, wire: WireBudget) -> None:
-        self._catalog, self._scheduler, self._wire = catalog, scheduler, wire
-        self._sessions: dict[Session, ServedSplit] = {}
+    def __init__(
+        self, catalog: Catalog, scheduler: Scheduler, access: Access, wire: WireBudget, timed: bool
+    ) -> None:
+        self._catalog, self._scheduler, self._access = catalog, scheduler, access
+        self._wire, self._timed = wire, timed
+        self.sessions: dict[Session, None] = {}
         self._draining = False
         self._started = time.monotonic()
+
+    @property
+    def uptime(self) -> float:
+        return time.monotonic() - self._started
 
     def drain(self) -> None:
         self._draining = True
@@ -78,16 +111,22 @@ class Handlers:
 
     def review_streams(self) -> None:
         """End the streams that may no longer go on."""
-        for session, split in self._sessions.items():
+        for session in self.sessions:
             try:
-                self._check_may_stream(split)
+                self._check_may_stream(session.split, session.token)
             except Refused as reason:
                 session.end(reason)
 
-    def _check_may_stream(self, split: ServedSplit) -> None:
+    def _check_may_stream(self, split: ServedSplit, token: str) -> None:
         if self._draining:
             raise Unavailable("the server is stopping")
-        self._catalog.check_still_served(split)
+        self._catalog.check_still_served(split, self._access.grant(token).covers)
+
+    def _grant(self, context: Context) -> Grant:
+        return self._access.grant(bearer_token(context.invocation_metadata()))
+
+    def _find(self, selection: pb.Selection, context: Context) -> ServedSplit:
+        return self._catalog.find(selection.dataset, selection.split, self._grant(context).covers)
 
     def for_grpc(self) -> grpc.GenericRpcHandler:
         # Requests arrive as bytes, so that one that does not parse gets a status, not a traceback.
@@ -99,24 +138,28 @@ class Handlers:
             "StreamBatches": grpc.stream_stream_rpc_method_handler(
                 self._stream, pb.StreamBatchesRequest.FromString
             ),
+            "Preview": grpc.unary_unary_rpc_method_handler(self._preview, None, _serialise),
             "GetStats": grpc.unary_unary_rpc_method_handler(self._stats, None, _serialise),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     async def _list(self, request: object, context: Context) -> pb.ListDatasetsResponse:
-        response = pb.ListDatasetsResponse()
-        for name, splits in self._catalog.datasets.items():
+        response, may_see = pb.ListDatasetsResponse(), self._grant(context).covers
+        for name in filter(may_see, self._catalog.datasets):
+            splits = self._catalog.datasets[name].values()
             response.datasets.add(
                 name=name,
-                format=next(iter(splits.values())).config.format.name,
-                splits={split.name: len(split.source) for split in splits.values()},
+                format=next(iter(splits)).config.format.name,
+                splits={split.name: len(split.source) for split in splits},
             )
+        for name in filter(may_see, self._catalog.problems):
+            response.datasets.add(name=name, problem=shorten(self._catalog.problems[name], 500))
         return response
 
     async def _describe(self, request: bytes, context: Context) -> None:
         async with _refusals(context):
             selection = pb.DescribeDatasetRequest.FromString(request).selection
-            split = self._catalog.find(selection.dataset, selection.split)
+            split = self._find(selection, context)
             source = await in_thread(apply_options, split.source, selection.options_json)
             described = pb.Split(
                 name=split.name,
@@ -135,13 +178,26 @@ class Handlers:
         async with _refusals(context):
             await context.send_initial_metadata([("batchwire-version", VERSION)])
             job = await _read_job(context)
-            split = self._catalog.find(job.selection.dataset, job.selection.split)
+            split, token = (
+                self._find(job.selection, context),
+                bearer_token(context.invocation_metadata()),
+            )
             prepared = await in_thread(prepare, split, job)
-            self._check_may_stream(split)
-            stream = Stream(prepared.job, prepared.plan)
+            self._check_may_stream(split, token)
+            stream = Stream(prepared.job._replace(timed=self._timed), prepared.plan)
             self._scheduler.open(stream)
-            session = Session(context, self._scheduler, stream, self._wire)
-            self._sessions[session] = split
+            trainer = Trainer(printable(job.trainer[:100]) or context.peer(), token, split, job)
+            session = Session(context, self._scheduler, self._wire, stream, trainer)
+            self.sessions[session] = None
+            facts = {
+                "stream": session.number,
+                "trainer": session.name,
+                "peer": context.peer(),
+                "token_name": self._grant(context).name,
+                "dataset": split.label,
+                "seed": job.seed,
+            }
+            log.info(_OPENED, facts, extra={"facts": {"event": "stream_opened", **facts}})
             try:
                 opened = pb.Opened(
                     fields=schema_to_wire(stream.plan.schema),
@@ -153,14 +209,30 @@ class Handlers:
                 await context.write(_serialise(pb.StreamBatchesResponse(opened=opened)))
                 await session.run()
             finally:
-                del self._sessions[session]
+                del self.sessions[session]
                 self._scheduler.close(stream)
+                facts |= {
+                    "samples": session.samples_sent,
+                    "seconds": time.monotonic() - session.opened_at,
+                }
+                log.info(_CLOSED, facts, extra={"facts": {"event": "stream_closed", **facts}})
+
+    async def _preview(self, data: bytes, context: Context) -> pb.PreviewResponse:
+        response = pb.PreviewResponse()
+        async with _refusals(context):
+            request = pb.PreviewRequest.FromString(data)
+            job, encoding = request.job, "JPEG" if request.jpeg else "PNG"
+            split, span = self._find(job.selection, context), checked_span(request.batch, job)
+            response.picture = await draw_batch(self._scheduler, split, job, span, encoding)
+        return response
 
     async def _stats(self, request: object, context: Context) -> pb.GetStatsResponse:
+        async with _refusals(context):
+            self._grant(context).require_everything()
         scheduler, totals = self._scheduler, self._scheduler.totals
         return pb.GetStatsResponse(
             server_version=VERSION,
-            uptime_seconds=time.monotonic() - self._started,
+            uptime_seconds=self.uptime,
             workers=scheduler.pool.size,
             streams_open=len(scheduler.streams),
             streams_total=totals.streams,
@@ -170,6 +242,8 @@ class Handlers:
             bytes_sent=totals.bytes_sent,
             samples_replaced=totals.samples_replaced,
             worker_restarts=scheduler.pool.restarts,
+            samples_sent=totals.samples_sent,
+            stages=stage_times(totals.stages),
             buffer_bytes=scheduler.store.used,
             buffer_budget_bytes=scheduler.store.budget,
         )

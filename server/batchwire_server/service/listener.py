@@ -50,13 +50,16 @@ def _check_free(address: Address) -> None:
         socket.create_server((address.host, address.port), family=family).close()
 
 
-def listen(server: grpc.aio.Server, address: Address) -> Address:
+def listen(
+    server: grpc.aio.Server, address: Address, credentials: grpc.ServerCredentials | None
+) -> Address:
     """Bind, and give the address with the port that was chosen."""
-    if not address.is_local:
-        raise SetupError(f"cannot listen on {address}: use a loopback address or unix:PATH")
     try:
         _check_free(address)
-        port = server.add_insecure_port(str(address))
+        if credentials is None:
+            port = server.add_insecure_port(str(address))
+        else:
+            port = server.add_secure_port(str(address), credentials)
     except (OSError, RuntimeError) as error:
         reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         reason = reason.replace("Address already in use", "address in use")

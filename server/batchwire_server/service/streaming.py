@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -11,11 +12,13 @@ from batchwire._codec import frame
 from batchwire._fields import dtype_code
 from batchwire._schedule import Span
 from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.catalog import ServedSplit
 from batchwire_server.engine.batches import Batch, Stream, Tensor
 from batchwire_server.engine.messages import Failed
 from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.errors import OverLimit, Refused
 from batchwire_server.limits import MAX_BATCH_SIZE
+from batchwire_server.timers import StageTimes, add_times
 
 CHUNK_BYTES = 1 << 20
 _LEAST_CHUNK_BYTES = 1 << 14
@@ -36,20 +39,75 @@ class WireBudget:
         return max(_LEAST_CHUNK_BYTES, min(CHUNK_BYTES, self.free // (4 * _COPIES)))
 
 
+class Trainer(NamedTuple):
+    """Who is at the other end, and what it asked for."""
+
+    name: str
+    token: str
+    split: ServedSplit
+    job: pb.Job
+
+
+def stage_times(times: StageTimes) -> list[pb.StageTime]:
+    return [
+        pb.StageTime(name=n, wall_seconds=wall, cpu_seconds=cpu) for n, (wall, cpu) in times.items()
+    ]
+
+
+def batch_header(stream: Stream, batch: Batch, tensors: list[Tensor]) -> pb.BatchHeader:
+    header = pb.BatchHeader(
+        start=batch.span.start,
+        count=batch.span.size,
+        replaced=len(batch.replaced),
+        replaced_causes=batch.replaced[:_MOST_CAUSES],
+        stages=stage_times(batch.times),
+    )
+    for tensor in tensors:
+        header.tensors.add(
+            name=tensor.name,
+            dtype=dtype_code(stream.plan.schema[tensor.name].dtype),
+            shape=tensor.shape,
+            ragged=tensor.name in stream.plan.ragged,
+            byte_count=sum(extent.size for extent in tensor.extents),
+        )
+    return header
+
+
+def checked_span(batch: pb.BatchRequest, job: pb.Job) -> Span:
+    if batch.count > MAX_BATCH_SIZE:
+        raise OverLimit(f"a batch of {batch.count:,} samples; the limit is {MAX_BATCH_SIZE:,}")
+    if not batch.count or batch.start + batch.count > 2**63:
+        raise Refused("count must be at least 1, and start + count at most 2^63")
+    if batch.filler > (batch.count if job.mark_real else 0):
+        raise Refused("filler needs mark_real, and cannot be above count")
+    return Span(batch.start, batch.count, batch.filler)
+
+
 class Session:
     def __init__(
-        self, context: Context, scheduler: Scheduler, stream: Stream, wire: WireBudget
+        self,
+        context: Context,
+        scheduler: Scheduler,
+        wire: WireBudget,
+        stream: Stream,
+        trainer: Trainer,
     ) -> None:
-        self._context, self._scheduler, self._stream, self._wire = context, scheduler, stream, wire
+        self._context, self._scheduler, self._wire, self.stream = context, scheduler, wire, stream
+        self.name, self.token, self.split, self.job = trainer
+        self.number = scheduler.totals.streams
+        self.opened_at = time.monotonic()
+        self.samples_sent = 0
+        self.last_sent: Span | None = None
+        self._idle_since = time.perf_counter()
         self._ending: Refused | None = None
 
     def end(self, reason: Refused) -> None:
         """Fail the call, after the batch that is being sent."""
         self._ending = reason
-        self._stream.changed.set()
+        self.stream.changed.set()
 
     async def run(self) -> None:
-        stream = self._stream
+        stream = self.stream
         reader = asyncio.create_task(self._read_requests())
         reader.add_done_callback(lambda _: stream.changed.set())
         try:
@@ -74,65 +132,57 @@ class Session:
 
     async def _read_requests(self) -> None:
         while (request := await self._context.read()) is not grpc.aio.EOF:
-            self._scheduler.ask(self._stream, self._span(request))
-
-    def _span(self, request: pb.StreamBatchesRequest) -> Span:
-        batch = request.batch
-        if not request.HasField("batch"):
-            raise Refused("every message after the first must ask for a batch")
-        if batch.count > MAX_BATCH_SIZE:
-            raise OverLimit(f"a batch of {batch.count:,} samples; the limit is {MAX_BATCH_SIZE:,}")
-        if not batch.count or batch.start + batch.count > 2**63:
-            raise Refused("count must be at least 1, and start + count at most 2^63")
-        if batch.filler > (batch.count if self._stream.job.recipe.mark_real else 0):
-            raise Refused("filler needs mark_real, and cannot be above count")
-        return Span(batch.start, batch.count, batch.filler)
+            if not request.HasField("batch"):
+                raise Refused("every message after the first must ask for a batch")
+            self._scheduler.ask(self.stream, checked_span(request.batch, self.job))
 
     async def _write(self, message: bytes) -> None:
         self._scheduler.totals.bytes_sent += len(message)
         self._wire.free -= _COPIES * len(message)
-        self._stream.blocked_for = 0
+        self.stream.blocked_for = 0
         try:
             await self._context.write(message)
         finally:
             self._wire.free += _COPIES * len(message)
-            self._stream.blocked_for = None
+            self.stream.blocked_for = None
 
     async def _send(self, batch: Batch, result: list[Tensor] | Failed) -> bool:
         """False if its memory was taken back halfway. It is then made and sent again."""
         totals = self._scheduler.totals
         if isinstance(result, Failed):
-            log.warning("%s", result.message)
+            self._note_bad_sample(result.message)
             totals.batches_failed += 1
             failure = pb.Failure(message=result.message, traceback=result.traceback)
             await self._write(pb.StreamBatchesResponse(failure=failure).SerializeToString())
             return True
-        for message, is_last in self._messages(batch, result):
+        header, began = batch_header(self.stream, batch, result), time.perf_counter()
+        header.starved_seconds = began - max(self._idle_since, batch.asked_at)
+        cpu, resumed = 0.0, time.thread_time()
+        for message, is_last in self._messages(header, result):
+            cpu += time.thread_time() - resumed
             await self._write(message)
-            if self._stream.evicted and not is_last:
+            if self.stream.evicted and not is_last:
                 return False
+            resumed = time.thread_time()
+        self._idle_since, self.last_sent = time.perf_counter(), batch.span
+        add_times(totals.stages, {**batch.times, "send": (self._idle_since - began, cpu)})
+        self.samples_sent += batch.span.size
+        totals.samples_sent += batch.span.size
         totals.batches_sent += 1
         totals.samples_replaced += len(batch.replaced)
-        for cause in batch.replaced[:_MOST_CAUSES]:
-            log.warning("replaced %s", cause)
+        for cause in header.replaced_causes:
+            self._note_bad_sample(f"replaced {cause}")
         return True
 
-    def _messages(self, batch: Batch, tensors: list[Tensor]) -> Iterator[tuple[bytes, bool]]:
-        plan, memory = self._stream.plan, self._scheduler.store.memory
-        header = pb.BatchHeader(
-            start=batch.span.start,
-            count=batch.span.size,
-            replaced=len(batch.replaced),
-            replaced_causes=batch.replaced[:_MOST_CAUSES],
-        )
-        for tensor in tensors:
-            header.tensors.add(
-                name=tensor.name,
-                dtype=dtype_code(plan.schema[tensor.name].dtype),
-                shape=tensor.shape,
-                ragged=tensor.name in plan.ragged,
-                byte_count=sum(extent.size for extent in tensor.extents),
-            )
+    def _note_bad_sample(self, message: str) -> None:
+        log.warning("%s", message)
+        if message not in self._scheduler.totals.bad_samples:
+            self._scheduler.totals.bad_samples.append(message)
+
+    def _messages(
+        self, header: pb.BatchHeader, tensors: list[Tensor]
+    ) -> Iterator[tuple[bytes, bool]]:
+        memory = self._scheduler.store.memory
         prefix = pb.StreamBatchesResponse(header=header).SerializeToString()
         pieces: list[memoryview] = []
         filled, chunk = 0, self._wire.chunk_size()

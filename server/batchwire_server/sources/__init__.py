@@ -11,6 +11,7 @@ from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.caffe import CaffeFormat
 from batchwire_server.sources.cifar import CifarFormat
 from batchwire_server.sources.deepspeech import DeepSpeechFormat
+from batchwire_server.sources.demo import DemoFormat
 from batchwire_server.sources.flying_chairs import FlyingChairsFormat
 from batchwire_server.sources.idx import IdxFormat
 from batchwire_server.sources.image_folder import ImageFolderFormat
@@ -38,6 +39,7 @@ FORMATS: list[Format[Any]] = [
     ImageListFormat(),
     ImageFolderFormat(),
     TextFormat(),
+    DemoFormat(),
 ]
 
 

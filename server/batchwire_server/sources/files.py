@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from batchwire._text import byte_size
+from batchwire_server import timers
 from batchwire_server.errors import BadSample, SetupError, cannot_read
 from batchwire_server.limits import MAX_FILE_BYTES
 from batchwire_server.parallel import in_ranges, parallel_map
@@ -134,7 +135,11 @@ class Names:
             name if isinstance(name, bytes) else name.encode(errors="surrogateescape")
             for name in names
         ]
-        self.text = np.frombuffer(b"\0".join([*encoded, b""]), np.uint8)
+        # In parts, since a join takes 80 bytes for each item.
+        parts = (
+            b"\0".join([*encoded[r.start : r.stop], b""]) for r in in_ranges(len(encoded), 4096)
+        )
+        self.text = np.frombuffer(b"".join(parts), np.uint8)
         self._ends = (np.fromiter(map(len, encoded), np.int64, len(encoded)) + 1).cumsum() - 1
 
     def to_arrays(self) -> Arrays:
@@ -183,7 +188,7 @@ class FileTable:
             raise BadSample(
                 f"the file is {byte_size(size)}, and the limit is {byte_size(MAX_FILE_BYTES)}"
             )
-        with open(path, "rb", buffering=0) as file:
+        with timers.reading(), open(path, "rb", buffering=0) as file:
             data = file.readall()
             status = os.fstat(file.fileno())
         if (len(data), status.st_mtime_ns) != (size, self.times[index]):

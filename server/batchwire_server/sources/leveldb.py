@@ -2,7 +2,6 @@
 
 import array
 import functools
-import itertools
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -224,13 +223,13 @@ def _index(folder: Path, files: list[PackedFile]) -> Arrays:
     for number, (file_keys, rows) in enumerate(found):
         keys += file_keys
         tables.append(np.insert(rows, 1, number, axis=1))
-    entries = np.concatenate(tables)
-    oldest_first = np.argsort(entries[:, 0], kind="stable").tolist()
-    ordered = sorted(oldest_first, key=keys.__getitem__)
-    superseded = [keys[this] == keys[after] for this, after in itertools.pairwise(ordered)]
-    newest = np.delete(np.array(ordered, np.int64), np.flatnonzero(superseded))
+    entries, names = np.concatenate(tables), np.array(keys, object)
+    order = np.argsort(entries[:, 0], kind="stable")
+    order = order[np.argsort(names[order], kind="stable")]
+    superseded = np.flatnonzero(names[order[:-1]] == names[order[1:]])
+    newest = np.delete(order, superseded)
     live = newest[entries[newest, 5] >= 0]
-    return {**Names([keys[n] for n in live.tolist()]).to_arrays(), "places": entries[live, 1:]}
+    return {**Names(names[live].tolist()).to_arrays(), "places": entries[live, 1:]}
 
 
 _recent_block = functools.lru_cache(1)(_read_block)  # neighbours often share one

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import lmdb
 
+from batchwire_server import timers
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.parallel import parallel_map
 from batchwire_server.sources.files import Names
@@ -66,7 +67,7 @@ class LMDB:
         file = self.files[0]
         file.check()
         try:
-            with _lock, _environment(file).begin() as transaction:
+            with timers.reading(), _lock, _environment(file).begin() as transaction:
                 value = transaction.get(self.keys.raw(index))
         except lmdb.Error as error:
             raise BadSample(f"{file.path} is damaged: {error}") from None

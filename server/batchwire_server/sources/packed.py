@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire._text import byte_size
+from batchwire_server import timers
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.limits import MAX_FILE_BYTES
 from batchwire_server.sources.base import Indices
@@ -59,11 +60,8 @@ class PackedFile:
             raise BadSample(
                 f"a record of {byte_size(size)}; the limit is {byte_size(MAX_FILE_BYTES)}"
             )
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            data = os.pread(descriptor, size, offset)
-        finally:
-            os.close(descriptor)
+        with timers.reading(), open(self.path, "rb", buffering=0) as file:
+            data = os.pread(file.fileno(), size, offset)
         self.check()
         return data
 
@@ -119,8 +117,9 @@ class StoredArray:
 
     def take(self, index: Any) -> NDArray[Any]:
         """A copy of some of the values, in this machine's byte order."""
-        values = self.view()[index]
-        values = values.astype(self.dtype.newbyteorder("="), copy=not values.flags.owndata)
+        with timers.reading():
+            values = self.view()[index]
+            values = values.astype(self.dtype.newbyteorder("="), copy=not values.flags.owndata)
         self.file.check()
         return np.asarray(values)
 

@@ -1,6 +1,8 @@
 """`batchwire-server check`: read every sample, and list the bad ones."""
 
+import argparse
 import functools
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import numpy as np
 from batchwire._text import printable
 from batchwire_server import config
 from batchwire_server.catalog import open_sources
+from batchwire_server.commands import arguments as shared
 from batchwire_server.parallel import in_ranges, parallel_map
 from batchwire_server.sources import Source
 from batchwire_server.state import State
@@ -41,3 +44,13 @@ def check(paths: Sequence[Path], state: State) -> int:
             print(printable(f"{label}: {bad:,} of {len(source):,} samples are bad"))
             total += bad
     return total
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    def run(arguments: argparse.Namespace) -> None:
+        sys.exit(1 if check(arguments.paths, State(arguments.state, arguments.rebuild)) else 0)
+
+    parser.set_defaults(run=run)
+    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="data, or a .toml file")
+    shared.add_state(parser)
+    shared.add_rebuild(parser)

@@ -1,0 +1,75 @@
+"""What timers with metrics, and TLS, cost on the photo benchmark."""
+
+import argparse
+import contextlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import batchwire
+import rig
+from batchwire import transforms as T
+
+METRICS = "127.0.0.1:50990"
+
+
+def rate(url: str, seconds: float) -> float:
+    steps = [T.RandomResizedCrop(224), T.RandomHorizontalFlip()]
+    with batchwire.Loader(url, "photos", batch_size=64, transforms=steps) as loader:
+        return 64 * rig.batches_a_second(loader.forever(), seconds, warm_up=0.2)
+
+
+def scrape() -> None:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://{METRICS}/metrics") as response:
+        response.read()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
+    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--seconds", type=float, default=1.2)
+    arguments = parser.parse_args()
+    rig.pin(2)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
+        photos = rig.link_photos(arguments.photos, Path(folder, "photos"), 2000)
+        bare, timed, secure = (
+            servers.enter_context(rig.server(photos, "--state", folder, *options)).url
+            for options in (["--no-timers"], ["--monitor", METRICS], ["--secure"])
+        )
+        command = [sys.executable, "-m", "batchwire_server", "url", "--state", folder]
+        secure = subprocess.check_output([*command, "--host", secure], text=True)
+
+        def scraped() -> float:
+            with rig.sampled(scrape):
+                return rate(timed, arguments.seconds)
+
+        sides: dict[str, Callable[[], float]] = {
+            "bare": partial(rate, bare, arguments.seconds),
+            "timed": scraped,
+        }
+        sides["secure"] = partial(rate, secure, arguments.seconds)
+        rig.alternate(sides, 2)  # so that every server has seen every photo
+        rates = rig.alternate(sides, arguments.runs)
+
+    targets = rig.Targets()
+    for what, side, beside, most in (
+        ("timers and a scrape a second cost", "timed", "bare", 0.03),
+        ("TLS costs", "secure", "timed", 0.10),
+    ):
+        costs = [1 - ours / base for ours, base in zip(rates[side], rates[beside], strict=True)]
+        low, cost, high = statistics.quantiles(costs)
+        targets.check(
+            f"{what} {cost:.1%} (quartiles {low:.1%}, {high:.1%}), under {most:.0%}", cost < most
+        )
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()

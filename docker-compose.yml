@@ -1,0 +1,39 @@
+# BATCHWIRE_DATA=/srv/datasets docker compose up
+# docker compose exec batchwire batchwire-server url
+services:
+  batchwire:
+    build: .
+    image: batchwire:local
+    pull_policy: build # no registry has this image
+    user: "${BATCHWIRE_USER:-10001:10001}"
+    group_add: ["${BATCHWIRE_GROUP:-10001}"]
+    init: true
+    restart: unless-stopped
+    read_only: true
+    tmpfs: [/tmp]
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    uts: host # so that the printed URL has this machine's name
+    environment:
+      BATCHWIRE_DATA: "${BATCHWIRE_DATA:-}"
+      BATCHWIRE_PORT: "${BATCHWIRE_PORT:-50051}"
+    # Published ports bypass ufw. Both of these demand TLS and a token.
+    ports:
+      - "${BATCHWIRE_PORT:-50051}:50051"
+      - "${BATCHWIRE_STATUS_PORT:-51051}:51051"
+    volumes:
+      - type: bind
+        source: "${BATCHWIRE_DATA:-./deploy/demo}"
+        target: /data
+        read_only: true
+        bind:
+          create_host_path: false
+      - state:/state
+    healthcheck:
+      test: [CMD, batchwire-server, health, "127.0.0.1:50052"]
+      interval: 15s
+      timeout: 10s
+      start_period: 10m
+
+volumes:
+  state:

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# The programs that the slow tests and the benchmarks run. Needs Debian, root and micromamba.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+packages=(chromium fonts-inter iproute2 prometheus python3-venv util-linux)
+if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${packages[@]}"
+fi
+micromamba create --quiet --yes --prefix "$PWD/.envs/tools" --channel conda-forge \
+    docker-compose grpcurl

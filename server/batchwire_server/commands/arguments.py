@@ -1,0 +1,71 @@
+"""Arguments that several subcommands share."""
+
+import argparse
+import os
+import re
+from pathlib import Path
+
+from batchwire_server.errors import SetupError
+from batchwire_server.keys import Keys
+from batchwire_server.service.listener import Address
+from batchwire_server.state import default_folder
+
+
+def size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([KMGT])I?)?B?", text.strip().upper())
+    if not match:
+        raise argparse.ArgumentTypeError(f"expected a size such as 512M or 8G, got {text!r}")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+
+
+def seconds(text: str) -> float:
+    if not re.fullmatch(r"\d{1,6}(\.\d+)?", text) or float(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected at least 1 second, got {text!r}")
+    return float(text)
+
+
+def address(text: str) -> Address:
+    try:
+        return Address.parse(text)
+    except SetupError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_state(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--state",
+        type=Path,
+        default=default_folder(),
+        metavar="DIR",
+        help="where keys, indexes and statistics are kept (default: %(default)s)",
+    )
+
+
+def add_rebuild(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--rebuild", action="store_true", help="compute indexes and statistics again"
+    )
+
+
+def add_keys(parser: argparse.ArgumentParser) -> None:
+    add_state(parser)
+    parser.add_argument(
+        "--keys",
+        type=Path,
+        default=os.environ.get("BATCHWIRE_KEYS") or None,
+        metavar="DIR",
+        help="the keys, if not in the state folder; it may be read-only",
+    )
+    parser.add_argument(
+        "--certificate",
+        type=Path,
+        default=os.environ.get("BATCHWIRE_CERTIFICATE") or None,
+        metavar="FILE",
+        help="your own PEM certificate, which trainers check against a CA",
+    )
+
+
+def keys(arguments: argparse.Namespace) -> Keys:
+    found = Keys(arguments.keys or arguments.state / "keys")
+    found.create_if_missing()
+    return found

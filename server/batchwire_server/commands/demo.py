@@ -1,0 +1,85 @@
+"""`batchwire-server demo`: generated images, a real server, and two trainer processes."""
+
+import argparse
+import contextlib
+import multiprocessing
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from batchwire_server.demo import model
+from batchwire_server.demo.shapes import write_shapes
+from batchwire_server.errors import SetupError
+
+_TRAINERS = 2
+
+
+@contextlib.contextmanager
+def _server(data: Path) -> Iterator[str]:
+    command = [sys.executable, "-m", "batchwire_server", "serve", str(data)]
+    command += ["--listen", "127.0.0.1:0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            for line in server.stdout or ():
+                print(f"server: {line}", end="")
+                if ready := re.search(r"ready on (\S+)", line):
+                    yield ready[1]
+                    return
+            raise SetupError("the demo's server did not start")
+        finally:
+            server.terminate()
+            server.communicate()
+
+
+@contextlib.contextmanager
+def _trainers(url: str) -> Iterator[list[Connection]]:
+    spawning = multiprocessing.get_context("spawn")
+    processes, pipes = [], []
+    try:
+        for rank in range(_TRAINERS):
+            ours, theirs = spawning.Pipe()
+            process = spawning.Process(target=model.train, args=(url, rank, _TRAINERS, theirs))
+            process.start()
+            theirs.close()
+            processes.append(process)
+            pipes.append(ours)
+        yield pipes
+    except (EOFError, ConnectionError):
+        raise SetupError("a trainer failed; its own message is above") from None
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        data = Path(folder, "shapes")
+        write_shapes(data)
+        with _server(data) as url, _trainers(url) as trainers:
+            steps = max(trainer.recv() for trainer in trainers)
+            began, samples = time.perf_counter(), 0
+            bar = tqdm(range(steps), f"{_TRAINERS} trainers", unit=" steps")
+            for _ in bar:
+                # This process stands in for an all-reduce.
+                sizes, losses, gradients = zip(*(each.recv() for each in trainers), strict=True)
+                for trainer in trainers:
+                    trainer.send(np.average(gradients, axis=0, weights=sizes))
+                samples += sum(sizes)
+                bar.set_postfix(loss=f"{np.mean(losses):.3f}", refresh=False)
+            seconds = time.perf_counter() - began
+            right, seen = np.sum([trainer.recv() for trainer in trainers], axis=0)
+    print(f"{samples / seconds:,.0f} samples a second, training included")
+    print(f"accuracy {right / seen:.1%} on {seen} validation images")

@@ -1,0 +1,25 @@
+"""`batchwire-server health`: a gRPC health check for containers."""
+
+import argparse
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from batchwire_server.errors import SetupError
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_run)
+    parser.add_argument("address", metavar="ADDRESS", help="what `serve --health` was given")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    with grpc.insecure_channel(arguments.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            check = health_pb2_grpc.HealthStub(channel).Check  # type: ignore[attr-defined]
+            answer = check(health_pb2.HealthCheckRequest(), timeout=3)
+        except grpc.RpcError as error:
+            raise SetupError(f"no answer from {arguments.address}: {error.details()}") from None
+    if answer.status != answer.SERVING:
+        raise SetupError("not serving")
+    print("serving")

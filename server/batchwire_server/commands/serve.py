@@ -1,0 +1,150 @@
+"""`batchwire-server serve`."""
+
+import argparse
+import os
+from pathlib import Path
+
+import uvloop
+
+from batchwire_server.commands import arguments as shared
+from batchwire_server.engine.resources import default_workers, usable_memory
+from batchwire_server.errors import SetupError
+from batchwire_server.loading import DataRoot, NamedPaths
+from batchwire_server.service.access import Tls
+from batchwire_server.service.listener import Address
+from batchwire_server.service.server import Options, serve
+from batchwire_server.state import State
+
+_MOST_WORKERS = 1024
+_LEAST_MEMORY = 16 << 20
+_MONITOR_PORT_STEP = 1000
+
+
+def _workers(text: str) -> int:
+    if not text.isdecimal() or int(text) > _MOST_WORKERS:
+        raise argparse.ArgumentTypeError(f"expected 0 to {_MOST_WORKERS}, got {text!r}")
+    return int(text)
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_run)
+    add = parser.add_argument
+    add("paths", nargs="*", type=Path, metavar="PATH", help="data, or a .toml configuration")
+    add("--root", type=Path, metavar="DIR", help="instead of paths: serve what can be found here")
+    shared.add_keys(parser)
+    shared.add_rebuild(parser)
+
+    add = parser.add_argument_group("network").add_argument
+    add(
+        "--listen",
+        type=shared.address,
+        default="127.0.0.1:50051",
+        metavar="ADDRESS",
+        help="HOST:PORT or unix:PATH; port 0 picks a free one (default: %(default)s)",
+    )
+    add(
+        "--monitor",
+        metavar="HOST:PORT",
+        help="the status page and /metrics, or 'off' (default: the port plus 1000)",
+    )
+    add("--health", type=shared.address, metavar="ADDRESS", help="a plain health check for probes")
+    add("--key", type=Path, metavar="FILE", help="the key of --certificate")
+    add("--client-ca", type=Path, metavar="FILE", help="require client certificates from this CA")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--secure", action="store_true", help="require TLS and a token on loopback too")
+    add("--insecure", action="store_true", help="require neither, even beyond loopback")
+
+    add = parser.add_argument_group("resources").add_argument
+    add(
+        "--workers",
+        type=_workers,
+        metavar="N",
+        help="worker processes; 0 works inline, for a debugger (default: the CPU quota)",
+    )
+    add(
+        "--memory",
+        type=shared.size,
+        metavar="SIZE",
+        help="budget for buffers, such as 2G (default: a quarter of the memory limit)",
+    )
+    add(
+        "--sample-timeout",
+        type=shared.seconds,
+        default=60,
+        metavar="SECONDS",
+        help="a worker that spends longer on one sample is ended (default: %(default)s)",
+    )
+    add(
+        "--peer-timeout",
+        type=shared.seconds,
+        default=30,
+        metavar="SECONDS",
+        help="a trainer that answers no ping for so long is dropped (default: %(default)s)",
+    )
+    add("--log-format", choices=["text", "json"], default="text")
+    add("--no-timers", action="store_true", help="do not time the workers' stages")
+
+
+def _monitor(arguments: argparse.Namespace) -> Address | None:
+    host, port = arguments.listen.host, arguments.listen.port
+    if arguments.monitor is None:
+        has_room = port and port + _MONITOR_PORT_STEP < 65536
+        return Address(host, port + _MONITOR_PORT_STEP) if has_room else None
+    address = None if arguments.monitor == "off" else Address.parse(arguments.monitor)
+    if address and address.port is None:
+        raise SetupError("--monitor must be HOST:PORT or off")
+    return address
+
+
+def _is_secure(arguments: argparse.Namespace, monitor: Address | None) -> bool:
+    if bool(arguments.certificate) != bool(arguments.key):
+        raise SetupError("give --certificate together with --key")
+    asked = arguments.secure or arguments.certificate or arguments.client_ca
+    if asked and (arguments.insecure or arguments.listen.port is None):
+        raise SetupError("TLS goes with neither --insecure nor a Unix socket")
+    if not (
+        asked
+        or arguments.insecure
+        or (monitor or arguments.listen).is_local
+        or not arguments.listen.is_local
+    ):
+        raise SetupError("--monitor beyond loopback needs --secure")
+    return bool(asked or not (arguments.listen.is_local or arguments.insecure))
+
+
+def _data(arguments: argparse.Namespace) -> NamedPaths | DataRoot:
+    if bool(arguments.paths) == bool(arguments.root):
+        raise SetupError("give one or more paths, or --root")
+    if arguments.paths:
+        return NamedPaths(arguments.paths)
+    # In a container the folder is always /data; the variable has its name on the host.
+    name = Path(os.environ.get("BATCHWIRE_DATA", "")).name or arguments.root.resolve().name
+    return DataRoot(arguments.root, name or "data")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    memory = usable_memory() // 4 if arguments.memory is None else arguments.memory
+    if memory < _LEAST_MEMORY:
+        raise SetupError(f"--memory must be at least {_LEAST_MEMORY >> 20}M")
+    data, monitor = _data(arguments), _monitor(arguments)
+    keys = tls = None
+    if _is_secure(arguments, monitor):
+        keys = shared.keys(arguments)
+        certificate, key = arguments.certificate or keys.certificate, arguments.key or keys.key
+        tls = Tls(certificate, key, arguments.client_ca)
+    options = Options(
+        data=data,
+        state=State(arguments.state, arguments.rebuild),
+        address=arguments.listen,
+        monitor=monitor,
+        monitor_is_default=arguments.monitor is None,
+        health=arguments.health,
+        keys=keys,
+        tls=tls,
+        workers=default_workers() if arguments.workers is None else arguments.workers,
+        memory=memory,
+        sample_timeout=arguments.sample_timeout,
+        peer_timeout=arguments.peer_timeout,
+        timers=not arguments.no_timers,
+    )
+    uvloop.run(serve(options))

@@ -1,0 +1,116 @@
+"""Who may see what. gRPC and the status page follow the same rule."""
+
+import hashlib
+import ssl
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from batchwire_server.errors import Forbidden, SetupError, Unauthenticated
+from batchwire_server.keys import Keys, read_file
+
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+Handler = Any
+
+
+@dataclass(frozen=True)
+class Grant:
+    name: str = ""
+    datasets: frozenset[str] | None = None
+
+    def covers(self, dataset: str) -> bool:
+        return self.datasets is None or dataset in self.datasets
+
+    def require_everything(self) -> None:
+        if self.datasets is not None:
+            raise Forbidden("a token that is limited to some datasets cannot see the whole server")
+
+
+@dataclass(frozen=True)
+class Tls:
+    certificate: Path
+    key: Path
+    client_ca: Path | None
+
+    def for_http(self) -> ssl.SSLContext:
+        """Also the check that the files are what they should be."""
+        for path in filter(None, (self.certificate, self.key, self.client_ca)):
+            read_file(path)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(self.certificate, self.key, password="")
+        except ssl.SSLError:
+            raise SetupError(
+                f"{self.certificate} and {self.key} are not a PEM certificate and its plain key"
+            ) from None
+        if self.client_ca:
+            context.verify_mode = ssl.CERT_REQUIRED
+            try:
+                context.load_verify_locations(self.client_ca)
+            except ssl.SSLError:
+                raise SetupError(f"{self.client_ca} holds no PEM certificate") from None
+        return context
+
+    def for_grpc(self) -> grpc.ServerCredentials:
+        self.for_http()
+        return grpc.ssl_server_credentials(
+            [(read_file(self.key), read_file(self.certificate))],
+            read_file(self.client_ca) if self.client_ca else None,
+            require_client_auth=bool(self.client_ca),
+        )
+
+
+def bearer_token(metadata: Iterable[Any] | None) -> str:
+    header = next((value for key, value in metadata or () if key == "authorization"), "")
+    scheme, _, token = header.partition(" ")
+    return str(token) if scheme.lower() == "bearer" else ""
+
+
+def _digest(secret: str) -> bytes:
+    """Looking up a digest takes a time that says nothing about the secret."""
+    return hashlib.sha256(secret.encode(errors="replace")).digest()
+
+
+class Access(grpc.aio.ServerInterceptor):
+    """With no keys, everyone may see everything."""
+
+    def __init__(self, keys: Keys | None) -> None:
+        self._keys = keys
+        self.is_open = keys is None
+        self._grants: dict[bytes, Grant] = {}
+        self.reload()
+
+    def reload(self) -> None:
+        self._grants = {
+            _digest(token.secret): Grant(
+                name, None if token.datasets is None else frozenset(token.datasets)
+            )
+            for name, token in (self._keys.tokens() if self._keys else {}).items()
+        }
+
+    def grant(self, token: str) -> Grant:
+        if self.is_open:
+            return Grant()
+        if not token:
+            raise Unauthenticated("this server needs a token: in the URL, or in BATCHWIRE_TOKEN")
+        if _digest(token) not in self._grants:
+            raise Unauthenticated("the token is wrong, or has been revoked")
+        return self._grants[_digest(token)]
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Handler]], handler_call_details: Any
+    ) -> Handler:
+        try:
+            if handler_call_details.method != _HEALTH_CHECK:
+                self.grant(bearer_token(handler_call_details.invocation_metadata))
+        except Unauthenticated as error:
+            reason = str(error)
+
+            async def refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(handler_call_details)

@@ -1,0 +1,78 @@
+import shutil
+import subprocess
+
+import pytest
+
+import batchwire
+from containers import compose_config
+from harness import REPOSITORY, free_port, run_python, tool, wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+def test_the_compose_file_is_private_by_default():
+    service = compose_config(BATCHWIRE_DATA="/srv/sets", BATCHWIRE_USER="7:8")["services"][
+        "batchwire"
+    ]
+    data, state = service["volumes"]
+    assert (data["source"], data["target"], data["read_only"]) == ("/srv/sets", "/data", True)
+    assert data["bind"]["create_host_path"] is False
+    assert (state["type"], state["target"]) == ("volume", "/state")
+    assert (service["user"], service["init"], service["restart"]) == ("7:8", True, "unless-stopped")
+    assert "shm_size" not in service
+
+
+def test_the_dockerfiles_own_commands_serve_the_demo_to_another_host(image, network):
+    service = compose_config()["services"]["batchwire"]
+    assert [port["target"] for port in service["ports"]] == image.ports
+    shutil.copytree(service["volumes"][0]["source"], image.root / "data")  # and root owns it
+    node, trainer = network.add_host(), network.add_host()
+
+    def in_container(*words):
+        return [*node.prefix, *image.command(words, service["user"])]
+
+    def is_healthy():
+        check = in_container(*service["healthcheck"]["test"][1:])
+        return subprocess.run(check, capture_output=True).returncode == 0
+
+    assert not is_healthy()
+    with subprocess.Popen(in_container(*image.cmd), cwd="/") as server:
+        try:
+            wait_until(lambda: server.poll() is not None or is_healthy(), 90)
+            url = subprocess.check_output(
+                in_container("batchwire-server", "url", "--host", node.address), cwd="/", text=True
+            )
+            code = """
+import sys, batchwire
+loader = batchwire.Loader(sys.argv[1], "shapes", batch_size=64, ragged=["image"])
+print(sum(len(batch["label"]) for batch in loader))
+"""
+            assert run_python(code, url, prefix=trainer.prefix) == "1600\n"
+        finally:
+            server.terminate()
+        assert server.wait(10) == 0
+    assert (image.root / "state/keys/key.pem").stat().st_uid == 10001
+
+
+def test_docker_compose_up(monkeypatch):
+    if (
+        not shutil.which("docker")
+        or subprocess.run(["docker", "info"], capture_output=True).returncode
+    ):
+        pytest.skip("no Docker engine runs here")
+    port = free_port()
+    monkeypatch.setenv("BATCHWIRE_PORT", str(port))
+    monkeypatch.setenv("BATCHWIRE_STATUS_PORT", str(free_port()))
+
+    def compose(*arguments):
+        command = [tool("docker-compose"), "--project-name", f"batchwire-test-{port}", *arguments]
+        return subprocess.check_output(command, cwd=REPOSITORY, text=True)
+
+    try:
+        compose("up", "--build", "--wait")
+        url = compose(
+            "exec", "-T", "batchwire", "batchwire-server", "url", "--host", f"127.0.0.1:{port}"
+        )
+        assert batchwire.Loader(url, "shapes", batch_size=1).batch(0)["image"].ndim == 4
+    finally:
+        compose("down", "--volumes")
