@@ -2,7 +2,10 @@
 # docker compose exec batchwire batchwire-server url
 services:
   batchwire:
-    build: .
+    build:
+      context: .
+      args:
+        BATCHWIRE_PACKAGES: "${BATCHWIRE_PACKAGES:-pyarrow}"
     image: batchwire:local
     pull_policy: build # no registry has this image
     user: "${BATCHWIRE_USER:-10001:10001}"

@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=8)
     arguments = parser.parse_args()
-    torch = rig.environment("torch", "torch==2.14.1", "torchvision==0.29.1")
+    torch = rig.frameworks_python()
     rig.pin(arguments.cores)
 
     with tempfile.TemporaryDirectory() as folder:

@@ -41,6 +41,12 @@ def environment(name: str, *requirements: str) -> Path:
     return folder / "bin/python"
 
 
+def frameworks_python() -> Path:
+    """The environment with both PyTorch and the server."""
+    subprocess.run(["make", "--silent", ".envs/torch/.installed"], cwd=HERE.parent, check=True)
+    return HERE.parent / ".envs/torch/bin/python"
+
+
 def link_photos(photos: Path, target: Path, names: int) -> Path:
     """Link a folder per class of photos under many names, so that epochs are long."""
     files = sorted(path.resolve() for path in photos.glob("*/*") if path.is_file())
@@ -59,8 +65,10 @@ class Server:
     process: psutil.Process
 
 
-def start_server(*arguments: object, listen: str = "127.0.0.1:0") -> Server:
-    command = [sys.executable, "-m", "batchwire_server", "serve", "--listen", listen]
+def start_server(
+    *arguments: object, listen: str = "127.0.0.1:0", python: Path | str = sys.executable
+) -> Server:
+    command = [python, "-m", "batchwire_server", "serve", "--listen", listen]
     process = psutil.Popen([*command, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
     found = (re.search(r"ready on (\S+)", line) for line in process.stdout)
     ready = next(filter(None, found), None)
@@ -78,8 +86,10 @@ def stop(process: psutil.Process) -> None:
 
 
 @contextlib.contextmanager
-def server(*arguments: object, listen: str = "127.0.0.1:0") -> Iterator[Server]:
-    started = start_server(*arguments, listen=listen)
+def server(
+    *arguments: object, listen: str = "127.0.0.1:0", python: Path | str = sys.executable
+) -> Iterator[Server]:
+    started = start_server(*arguments, listen=listen, python=python)
     try:
         yield started
     finally:

@@ -1,14 +1,19 @@
 """Writes each format as its own tools do, with none of the server's code."""
 
 import gzip
+import io
+import json
 import struct
+import tarfile
 
 import cv2
 import google_crc32c
 import lmdb
 import numpy as np
 import plyvel
+import pyarrow.parquet
 import soundfile
+from PIL import Image
 
 from harness import noise, save
 
@@ -206,3 +211,27 @@ def write_chairs(folder, count, size=(12, 16)):
         save(noise(*size, number + 100), folder / f"{number:05}_img2.ppm")
         write(folder / f"{number:05}_flow.flo", flo(np.full((*size, 2), number)))
     return folder
+
+
+def picture(pixels, kind="PNG", **options):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, kind, **options)
+    return file.getvalue()
+
+
+def write_tar(path, members):
+    with tarfile.open(parent_made(path), "w:gz" if path.suffix == ".tgz" else "w") as archive:
+        for name, data in members.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
+    return path
+
+
+def write_parquet(path, columns, classes=None):
+    table = pyarrow.table(columns)
+    if classes:
+        info = {"info": {"features": {"label": {"names": classes}}}}
+        table = table.replace_schema_metadata({"huggingface": json.dumps(info)})
+    pyarrow.parquet.write_table(table, parent_made(path), row_group_size=100)
+    return path

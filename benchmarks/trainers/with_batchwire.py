@@ -3,7 +3,7 @@ from typing import Any
 
 import batchwire
 import timing
-from batchwire import transforms as T
+from batchwire.transforms._parsing import parse_pipeline
 
 
 def batches() -> Iterator[Any]:
@@ -12,7 +12,9 @@ def batches() -> Iterator[Any]:
         settings["url"],
         settings["dataset"],
         batch_size=settings["batch_size"],
-        transforms=[T.RandomResizedCrop(224), T.RandomHorizontalFlip()],
+        transforms=parse_pipeline(
+            settings.get("pipeline", "RandomResizedCrop(224), RandomHorizontalFlip()")
+        ),
     )
     for batch in loader.forever():
         yield batch["image"]

@@ -14,13 +14,17 @@ def decode(path: str) -> Any:
     return decode_image(path, mode=ImageReadMode.RGB)
 
 
+def photo_dataset(path: str) -> Any:
+    steps = v2.Compose([v2.RandomResizedCrop(224, antialias=True), v2.RandomHorizontalFlip()])
+    return ImageFolder(path, steps, loader=decode)
+
+
 def batches() -> Iterator[Any]:
     settings = timing.settings()
     warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
     torch.set_num_threads(1)
-    steps = v2.Compose([v2.RandomResizedCrop(224, antialias=True), v2.RandomHorizontalFlip()])
     loader = torch.utils.data.DataLoader(
-        ImageFolder(settings["path"], steps, loader=decode),
+        photo_dataset(settings["path"]),
         batch_size=settings["batch_size"],
         shuffle=True,
         num_workers=settings["workers"],

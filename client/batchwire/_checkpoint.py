@@ -26,6 +26,7 @@ class Identity:
     seed: int
     transforms: tuple[Transform, ...]
     buckets: dict[str, Any] | None = None
+    sampling: dict[str, Any] | None = None
 
     def differences(self, now: Identity) -> list[str]:
         found = []

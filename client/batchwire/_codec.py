@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwire._conversion import Allocate
 from batchwire._errors import Error
 from batchwire._fields import DTYPE_NAMES
-from batchwire._tail import Allocate
 from batchwire._text import byte_size
 from batchwire.v1 import batchwire_pb2 as pb
 

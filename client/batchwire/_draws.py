@@ -5,6 +5,8 @@ Checkpoints rely on these values, so fixed vectors in the tests pin them.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,19 +38,57 @@ class Draws:
     """One transform's random numbers, a row for each sample."""
 
     def __init__(self, seed: int, slot: int, positions: Words) -> None:
-        self._parts = (seed, _DRAWS, slot, positions[:, None])
-        self._rows = slice(None)
-        self._made: dict[int, NDArray[np.float64]] = {}
+        self._parts: tuple[Any, ...] = (seed, _DRAWS, slot, positions[:, None])
+        self._rows: Any = slice(None)
+        self._made: dict[tuple[int, ...], NDArray[np.float64]] = {}
 
-    def __getitem__(self, rows: slice) -> Draws:
+    def _like(self, parts: tuple[Any, ...], rows: Any) -> Draws:
+        other = object.__new__(Draws)
+        other._parts, other._rows, other._made = parts, rows, self._made
+        return other
+
+    def __getitem__(self, rows: Any) -> Draws:
         """The draws of some of the samples. They are still made once, for all of them."""
-        part = object.__new__(Draws)
-        part._parts, part._rows, part._made = self._parts, rows, self._made
-        return part
+        if not isinstance(self._rows, slice) or self._rows != slice(None):
+            rows = np.arange(len(self._parts[3]))[self._rows][rows]
+        return self._like(self._parts, rows)
+
+    def within(self, member: int) -> Draws:
+        """The draws of a transform that this one holds."""
+        return self._like((*self._parts, int(member)), self._rows)
+
+    def for_first(self) -> Draws:
+        """For what is drawn once a batch."""
+        return Draws(self._parts[0], self._parts[2], self._parts[3][:1, 0])
 
     def uniform(self, count: int) -> NDArray[np.float64]:
         """Each sample's first `count` draws, from 0 up to but not including 1."""
-        if count not in self._made:
-            words = hash_of(*self._parts, np.arange(count))
-            self._made[count] = (words >> np.uint64(11)) * 2.0**-53
-        return self._made[count][self._rows]
+        key = (*self._parts[4:], count)
+        if key not in self._made:
+            self._made[key] = _unit(hash_of(*self._parts, np.arange(count)))
+        return np.asarray(self._made[key][self._rows])
+
+
+def _unit(words: Words) -> NDArray[np.float64]:
+    return (words >> np.uint64(11)) * 2.0**-53
+
+
+def normal(seed: int, shape: tuple[int, ...]) -> NDArray[np.float64]:
+    radius, angle = _unit(hash_of(seed, np.arange(2 * math.prod(shape)))).reshape(2, *shape)
+    return np.asarray(np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * angle))
+
+
+def beta(alpha: float, draws: Sequence[float]) -> float:
+    """Beta(alpha, alpha), as a ratio of two gammas by Marsaglia and Tsang's method."""
+
+    def log_gamma(numbers: Sequence[float]) -> float:
+        shape = alpha + 2 / 3
+        for radius, angle, accept in zip(numbers[1::3], numbers[2::3], numbers[3::3], strict=False):
+            x = math.sqrt(-2 * math.log1p(-radius)) * math.cos(2 * math.pi * angle)
+            cube = (1 + x / math.sqrt(9 * shape)) ** 3
+            if cube > 0 and math.log1p(-accept) < x * x / 2 + shape * (1 - cube + math.log(cube)):
+                return math.log(shape * cube) + math.log1p(-numbers[0]) / alpha
+        return math.log(shape)
+
+    half = len(draws) // 2
+    return (1 + math.tanh((log_gamma(draws[:half]) - log_gamma(draws[half:])) / 2)) / 2

@@ -7,10 +7,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import Any
 
 from batchwire._connection import Connection, Interrupted, log
 from batchwire._errors import DataError
 from batchwire._forks import claim_process, in_forked_child
+from batchwire._output import Output
 from batchwire._replica import Replica, Slot
 from batchwire._schedule import Span
 from batchwire._stream import Delivery, Stream
@@ -27,8 +29,8 @@ _LEAST_STUCK_SECONDS = 0.1
 class Feed:
     """The trainer's thread makes every decision, inside `take`. Reader threads only report."""
 
-    def __init__(self, connection: Connection, job: pb.Job, prefetch: int) -> None:
-        self.job = job
+    def __init__(self, connection: Connection, job: pb.Job, prefetch: int, output: Output) -> None:
+        self.job, self.output = job, output
         self._connection = connection
         self._prefetch = prefetch
         self._changed = threading.Condition()
@@ -50,7 +52,7 @@ class Feed:
                 if isinstance(answer, DataError):
                     raise answer
                 self._window.popleft()
-                self._batch_bytes = sum(value.nbytes for value in _arrays(answer))
+                self._batch_bytes = _bytes_in(list(answer.batch.values()))
                 self._ask_ahead()
             except BaseException:
                 self.close()
@@ -97,7 +99,7 @@ class Feed:
                 self._replicas[address] = Replica(address)
             replica = self._replicas[address]
             if replica.stream is None and time.monotonic() >= replica.retry_at:
-                replica.stream = Stream(self._connection, address, self.job, self)
+                replica.stream = Stream(self._connection, address, self.job, self.output, self)
 
     def _ask_ahead(self) -> None:
         self._connect()
@@ -177,7 +179,7 @@ def _quickest(replicas: list[Replica]) -> Replica | None:
     return min(with_room, key=lambda replica: replica.wait_for_another(usual), default=None)
 
 
-def _arrays(delivery: Delivery) -> Iterator[memoryview]:
-    for value in delivery.batch.values():
-        for item in value if isinstance(value, list) else [value]:
-            yield memoryview(item.encode() if isinstance(item, str) else item)
+def _bytes_in(value: Any) -> int:
+    if isinstance(value, list):
+        return sum(map(_bytes_in, value))
+    return len(value) if isinstance(value, str) else int(value.nbytes)

@@ -34,6 +34,8 @@ class Field:
     range: tuple[float, float] | None = None
     """Least and greatest possible value, where known."""
     channels_first: bool = False
+    widens: bool = False
+    """It crosses the wire as `dtype`, and reaches the trainer as int64."""
 
     @property
     def channels(self) -> int | None:
@@ -51,7 +53,7 @@ class Field:
     def __str__(self) -> str:
         axes = ", ".join("?" if length is None else str(length) for length in self.shape)
         values = f" {self.range[0]:g}..{self.range[1]:g}" if self.range else ""
-        return f"{self.dtype} ({axes}){values}"
+        return f"{self.dtype} ({axes}){values}" + ", widened to int64" * self.widens
 
 
 Schema = dict[str, Field]
@@ -66,6 +68,7 @@ def schema_to_wire(schema: Schema) -> list[pb.Field]:
             shape=[-1 if length is None else length for length in field.shape],
             range=field.range,
             channels_first=field.channels_first,
+            widens=field.widens,
         )
         for name, field in schema.items()
     ]
@@ -79,6 +82,7 @@ def schema_from_wire(fields: list[pb.Field]) -> Schema:
             kind=field.kind,
             range=(field.range[0], field.range[1]) if len(field.range) == 2 else None,
             channels_first=field.channels_first,
+            widens=field.widens,
         )
         for field in fields
     }

@@ -17,8 +17,10 @@ from batchwire._connection import Connection
 from batchwire._datasets import Dataset, describe, select
 from batchwire._errors import Error, RequestError, ResumeError
 from batchwire._feed import MAX_PREFETCH, Feed
+from batchwire._output import Output, TorchOutput
 from batchwire._progress import Progress
 from batchwire._ranks import find_rank
+from batchwire._sampling import Sampling
 from batchwire._schedule import Cursor, Schedule, Span
 from batchwire._stats import Recorder, Stats
 from batchwire.transforms._base import Transform, check_pipeline
@@ -64,6 +66,11 @@ class Loader:
         steps_per_epoch: Cut the endless run of passes into epochs of this many steps.
         bucket_by: "length" groups samples of similar length into the same step.
         limit: Use only the first `limit` samples.
+        subset, subset_seed: A random share of the samples, or (from, to) of them, such as (0, 0.9)
+            for training and (0.9, 1) for validation.
+        weights: Draw with replacement: "balanced", a dict by class, or one number per sample.
+        repeats: Each drawn sample comes this many times, with different augmentations.
+        output, device: "torch" gives tensors; a device implies that.
         on_error: "replace" puts a stand-in, false in `"is_real"`, in a bad sample's place.
         prefetch: Batches to ask of each replica ahead, up to 1 GiB of them.
         timeout: Seconds without a server before an `UnavailableError`.
@@ -90,8 +97,14 @@ class Loader:
         pad_last: bool = False,
         steps_per_epoch: int | None = None,
         limit: int | None = None,
+        subset: float | tuple[float, float] | None = None,
+        subset_seed: int = 0,
+        weights: Any = None,
+        repeats: int = 1,
         bucket_by: str | None = None,
         on_error: Literal["raise", "replace"] = "raise",
+        output: Literal["numpy", "torch"] | None = None,
+        device: Any = None,
         prefetch: int = 4,
         timeout: float = 120,
     ) -> None:
@@ -113,7 +126,6 @@ class Loader:
             fields=check.names("fields", fields or ()),
             ragged=check.names("ragged", ragged),
             seed=check.integer("seed", seed, 0, 2**64 - 1),
-            limit=None if limit is None else check.integer("limit", limit, 1, 2**63),
             mark_real=check.flag("pad_last", pad_last) or replace_bad,
             replace_bad=replace_bad,
             client_runs_tail=True,
@@ -127,6 +139,12 @@ class Loader:
             if steps_per_epoch is None
             else check.integer("steps_per_epoch", steps_per_epoch, 1),
         )
+        self._sampling = Sampling(limit, subset, subset_seed, weights, repeats)
+        output = output or ("numpy" if device is None else "torch")
+        self._as_torch = check.choice("output", output, ["numpy", "torch"]) == "torch"
+        if device is not None and not self._as_torch:
+            raise ValueError('device needs output="torch"')
+        self._device = device
         self._place = None
         if world_size is not None:
             world_size = check.integer("world_size", world_size, 1)
@@ -150,11 +168,7 @@ class Loader:
     @property
     def dataset(self) -> Dataset:
         """The split's length, classes and fields. Every later batch comes from this same data."""
-        if self._dataset is None:
-            found = describe(self._connection, self._job.selection)
-            samples = min(found.samples, self._job.limit or found.samples)
-            self._dataset = replace(found, samples=samples)
-        return self._dataset
+        return replace(self._whole_split(), samples=self._sampling.count(len(self._whole_split())))
 
     @property
     def sampler(self) -> Sampler:
@@ -177,10 +191,14 @@ class Loader:
         """Choose the next pass's epoch. Naming a loaded state's epoch keeps its position."""
         self._progress.set_epoch(check.integer("epoch", epoch, 0))
 
+    def skip(self, steps: int) -> None:
+        """Start the next pass at this step of its epoch. What is skipped is never read."""
+        self._progress.skip(check.integer("steps", steps, 0))
+
     def batch(self, step: int, epoch: int = 0) -> Any:
         """Fetch this rank's batch at any step, leaving the loader where it is."""
         span = self._span_at(step, epoch)
-        feed = Feed(self._connection, self._current_job(), self._prefetch)
+        feed = self._new_feed(self._current_job())
         try:
             return self._deliver(feed, span, lambda: iter([span]))
         finally:
@@ -248,6 +266,15 @@ class Loader:
         name = self._job.selection.dataset
         return f"<batchwire.Loader {name!r} at {self._connection}>"
 
+    def _whole_split(self) -> Dataset:
+        if self._dataset is None:
+            self._dataset = describe(self._connection, self._job.selection)
+        return self._dataset
+
+    def _new_feed(self, job: pb.Job) -> Feed:
+        output = TorchOutput(self._device) if self._as_torch else Output()
+        return Feed(self._connection, job, self._prefetch, output)
+
     def _span_at(self, step: int, epoch: int) -> Span:
         return self._schedule().span_at(
             check.integer("step", step, 0), check.integer("epoch", epoch, 0)
@@ -289,6 +316,7 @@ class Loader:
             seed=self._job.seed,
             transforms=self._transforms,
             buckets=self._bucket_sizes(),
+            sampling=self._sampling.identity(),
         )
 
     def _bucket_sizes(self) -> dict[str, Any] | None:
@@ -301,6 +329,7 @@ class Loader:
     def _current_job(self) -> pb.Job:
         job = pb.Job(shuffle=self._shuffled(), fingerprint=self.dataset.fingerprint)
         job.MergeFrom(self._job)
+        job.MergeFrom(self._sampling.to_wire(self._whole_split()))
         rank, world_size = self._schedule().rank, self._schedule().world_size
         job.trainer = socket.gethostname() + f", rank {rank} of {world_size}" * (world_size > 1)
         job.selection.split = self.dataset.split
@@ -316,7 +345,7 @@ class Loader:
         job = self._current_job()
         if self._feed is None or self._feed.job != job:
             self.close()
-            self._feed = Feed(self._connection, job, self._prefetch)
+            self._feed = self._new_feed(job)
             weakref.finalize(self, self._feed.close)
             log.info(
                 "reading %s/%s: seed %d, epoch %d from sample %d, rank %d of %d",
@@ -329,7 +358,7 @@ class Loader:
         began = time.perf_counter()
         delivery = feed.take(span, forecast)
         self._recorder.record(delivery, time.perf_counter() - began)
-        batch = delivery.batch
+        batch = feed.output.hand_over(delivery.batch, delivery.ticket)
         return tuple(batch.values()) if self._as_tuple else batch
 
 

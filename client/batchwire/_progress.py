@@ -16,6 +16,11 @@ class Progress:
         self._chosen_epoch: int | None = None  # by set_epoch, for the next pass
         self._reached: Cursor | None = None  # by the latest pass
         self._reached_is_newest = False
+        self._skipped = 0
+
+    def skip(self, steps: int) -> None:
+        self._skipped = steps
+        self._reached_is_newest = False
 
     def set_epoch(self, epoch: int) -> None:
         self._chosen_epoch = epoch
@@ -23,6 +28,7 @@ class Progress:
 
     def restore(self, cursor: Cursor) -> None:
         self.restored = self._reached = cursor
+        self._skipped = 0
         self._resuming = self._reached_is_newest = True
         if self._chosen_epoch is not None and self._chosen_epoch <= cursor.epoch:
             self._chosen_epoch = None
@@ -47,11 +53,17 @@ class Progress:
             )
         cursor = self._next_pass(schedule)
         schedule.check(cursor)
-        self._chosen_epoch, self._resuming = None, False
+        self._chosen_epoch, self._resuming, self._skipped = None, False, 0
         self.advance(cursor)
         return cursor
 
     def _next_pass(self, schedule: Schedule) -> Cursor:
+        cursor = self._next_start(schedule)
+        if self._skipped:
+            return schedule.after(schedule.epoch(cursor.epoch), self._skipped)
+        return cursor
+
+    def _next_start(self, schedule: Schedule) -> Cursor:
         chosen, reached = self._chosen_epoch, self._reached
         if self._resuming and reached is not None:
             has_more = schedule.steps_left(reached) > 0 or reached.consumed == 0

@@ -117,11 +117,16 @@ class Schedule:
         steps = self.steps_left(cursor)
         if not 0 <= step < steps:
             raise IndexError(f"step must be from 0 to {steps - 1:,}, got {step}")
-        full_steps = max(0, min(step, steps - 2))
-        cursor = replace(cursor, consumed=full_steps * self._full_step)
-        for _ in range(step - full_steps + 1):
-            span, cursor = self.step(cursor)
-        return span
+        return self.step(self.after(cursor, step))[0]
+
+    def after(self, cursor: Cursor, steps: int) -> Cursor:
+        """The cursor so many steps on, or at the end of its epoch."""
+        steps = min(steps, self.steps_left(cursor))
+        full_steps = max(0, steps - 2)
+        cursor = replace(cursor, consumed=cursor.consumed + full_steps * self._full_step)
+        for _ in range(steps - full_steps):
+            cursor = self.step(cursor)[1]
+        return cursor
 
     def spans_from(self, cursor: Cursor) -> Iterator[Span]:
         """Every batch from the cursor on, running across the ends of epochs."""

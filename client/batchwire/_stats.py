@@ -23,7 +23,9 @@ _ADVICE: dict[Verdict, str] = {
     "server CPU": "Add cores or replicas, or make the pipeline cheaper.",
     "network": "Send less (smaller crops, uint8), raise prefetch on a long link, or add bandwidth.",
 }
-_TAIL_ADVICE = "Its own CPU is busy converting pixels to floats; convert them on the GPU instead."
+_TAIL_ADVICE = (
+    "Its own CPU is busy converting pixels to floats; pass device= to do that on the GPU."
+)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import queue
 import threading
@@ -9,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import grpc
 
@@ -18,12 +19,14 @@ from batchwire._codec import Assembly, Batch, unframe
 from batchwire._connection import Connection, Interrupted
 from batchwire._errors import DataError, Error
 from batchwire._fields import schema_from_wire
+from batchwire._output import Output
 from batchwire._schedule import Span
-from batchwire._tail import Conversion, conversions
+from batchwire._tail import Tail
 from batchwire.transforms._base import build
 from batchwire.v1 import batchwire_pb2 as pb
 
 _METHOD = "/batchwire.v1.Batchwire/StreamBatches"
+_WEIGHTS_PER_MESSAGE = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Delivery:
     batch: Batch
     header: pb.BatchHeader
     tail_seconds: float
+    ticket: Any
+    """For `Output.hand_over`."""
 
     @property
     def wire_bytes(self) -> int:
@@ -46,15 +51,26 @@ class Listener(Protocol):
     def ended(self, stream: Stream, cause: Exception) -> None: ...
 
 
+def _opening(job: pb.Job) -> Iterator[pb.StreamBatchesRequest]:
+    first, weights = pb.StreamBatchesRequest(job=job), job.weights.by_sample
+    if weights:
+        first.job.weights.by_sample = b""
+    yield first
+    for start in range(0, len(weights), _WEIGHTS_PER_MESSAGE):
+        yield pb.StreamBatchesRequest(more_weights=weights[start : start + _WEIGHTS_PER_MESSAGE])
+
+
 class Stream:
     def __init__(
-        self, connection: Connection, address: str, job: pb.Job, listener: Listener
+        self, connection: Connection, address: str, job: pb.Job, output: Output, listener: Listener
     ) -> None:
         self.address = address
         self._connection, self._listener = connection, listener
         self._unanswered: deque[Span] = deque()
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._requests.put(pb.StreamBatchesRequest(job=job).SerializeToString())
+        self._job, self._output, self._traceback = job, output, ""
+        for request in _opening(job):
+            self._requests.put(request.SerializeToString())
         self._channel = connection.open_channel(address)
         method: grpc.StreamStreamMultiCallable[bytes, bytes] = self._channel.stream_stream(_METHOD)
         self._call = method(iter(self._requests.get, None), metadata=connection.metadata)
@@ -80,6 +96,8 @@ class Stream:
                 del answer  # so that its buffers are free as soon as the trainer lets go
         except grpc.RpcError as error:
             cause = self._connection.translate(error, self.address)
+            if self._traceback:
+                cause = type(cause)(f"{cause}\n{self._traceback}")
         except Error as error:
             cause = error
         except Exception as error:
@@ -91,14 +109,19 @@ class Stream:
 
     def _receive(self) -> Iterator[Delivery | DataError]:
         buffers = shared_buffers()
-        tail: dict[str, Conversion] = {}
+        tail = None
         assembly = None
         for message in self._call:
             response, data = unframe(message)
             if response.HasField("opened"):
                 steps = [build(t.name, json.loads(t.arguments_json)) for t in response.opened.tail]
-                tail = conversions(schema_from_wire(list(response.opened.fields)), steps)
+                schema = schema_from_wire(list(response.opened.fields))
+                first_slot = len(self._job.transforms) - len(steps)
+                tail = Tail(schema, steps, first_slot, self._job.seed, buffers.empty)
                 self._listener.opened(self, response.opened)
+                continue
+            if tail is None:
+                self._traceback = response.failure.traceback
                 continue
             if response.HasField("failure"):
                 assembly = None
@@ -113,12 +136,9 @@ class Stream:
             if assembly.complete:
                 batch, assembly = assembly.batch(), None
                 began = time.perf_counter()
-                for name, convert in tail.items():
-                    if isinstance(batch[name], list):
-                        batch[name] = [convert(sample[None])[0] for sample in batch[name]]
-                    else:
-                        batch[name] = convert(batch[name], buffers.empty)
-                yield Delivery(batch, header, time.perf_counter() - began)
+                finish = functools.partial(tail, start=header.start, count=header.count)
+                batch, ticket = self._output.prepare(batch, finish)
+                yield Delivery(batch, header, time.perf_counter() - began, ticket)
                 del batch
 
     def _checked(self, header: pb.BatchHeader) -> pb.BatchHeader:

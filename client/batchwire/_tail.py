@@ -1,122 +1,72 @@
-"""The steps that widen or reorder pixels. They run in the client when they end a pipeline.
-
-The server calls this same code when they come earlier, so the bytes do not depend on the place.
-"""
+"""The steps at the end of a pipeline that run in the client, on NumPy arrays or torch tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, cast
+from itertools import groupby
 
 import numpy as np
-from numpy.typing import NDArray
 
-from batchwire._fields import CHANNEL_KINDS, VALUE_KINDS, Field, Schema
-from batchwire.transforms import ChannelsFirst, Normalize, ToFloat, Transform
-
-TAIL_TRANSFORMS = (ToFloat, Normalize, ChannelsFirst)
-_BLOCK_VALUES = 1 << 17  # a block stays in the CPU's cache through all the operations
-
-Allocate = Callable[[tuple[int, ...], str], NDArray[Any]]
+from batchwire._codec import Batch
+from batchwire._conversion import CONVERSIONS, Allocate, conversions, widened
+from batchwire._draws import Draws
+from batchwire._fields import Schema
+from batchwire._mixing import Erasing, Mixing, is_mixing
+from batchwire.transforms import RandomErasing, Transform
 
 
-class Conversion:
-    """Several tail steps for one field, done in a single sweep over its memory.
+def is_tail(step: Transform) -> bool:
+    return isinstance(step, (*CONVERSIONS, RandomErasing)) or is_mixing(step)
 
-    Raises ValueError if a step does not fit the field.
-    """
 
-    def __init__(self, name: str, field: Field, steps: Sequence[Transform]) -> None:
-        self._name = name
-        self.field = field
-        """The field after the steps."""
-        self._transposes = False
-        self._operations: list[tuple[np.ufunc, NDArray[np.float32]]] = []
-        for step in steps:
-            if isinstance(step, ToFloat):
-                self._to_float(step)
-            elif isinstance(step, Normalize):
-                self._normalize(step)
-            else:
-                self._channels_first()
+class Tail:
+    """Raises ValueError if a step does not fit the fields."""
 
-    def _append(self, operation: np.ufunc, values: Sequence[float]) -> None:
-        self._operations.append((operation, np.array(values, np.float32)))
-        bounds = self.field.range
-        if bounds is not None:
-            ends = operation.outer(bounds, values)
-            bounds = (float(ends.min()), float(ends.max()))
-        self.field = replace(self.field, dtype="float32", range=bounds)
+    def __init__(
+        self,
+        schema: Schema,
+        steps: Sequence[Transform],
+        first_slot: int,
+        seed: int,
+        allocate: Allocate = np.empty,
+    ) -> None:
+        self._seed, self._allocate = seed, allocate
+        self._widened = [name for name, field in schema.items() if field.widens]
+        self._parts: list[tuple[int, Callable[[Batch, Draws], None]]] = []
+        self.schema = dict(schema)
+        numbered = enumerate(steps, first_slot)
+        for converts, run in groupby(numbered, lambda pair: isinstance(pair[1], CONVERSIONS)):
+            if converts:
+                self._add_conversions([step for _, step in run])
+                continue
+            for slot, step in run:
+                part = (
+                    Erasing(step, self.schema)
+                    if isinstance(step, RandomErasing)
+                    else Mixing(step, self.schema)
+                )
+                self._parts.append((slot, part))
+                self.schema = part.schema
 
-    def _to_float(self, step: ToFloat) -> None:
-        bounds = self.field.range
-        is_scaled = self.field.dtype.startswith("float") and bounds and bounds[1] < 16
-        if is_scaled and step == ToFloat():
-            raise ValueError(
-                f"{self._name!r} is already {self.field}, and would be divided by 255 again. "
-                "Remove this step."
+    def _add_conversions(self, steps: Sequence[Transform]) -> None:
+        fused = conversions(self.schema, steps)
+
+        def convert(batch: Batch, draws: Draws) -> None:
+            for name, each in fused.items():
+                if isinstance(batch[name], list):
+                    batch[name] = [each(sample[None])[0] for sample in batch[name]]
+                else:
+                    batch[name] = each(batch[name], self._allocate)
+
+        self._parts.append((0, convert))
+        self.schema.update({name: each.field for name, each in fused.items()})
+
+    def __call__(self, batch: Batch, start: int, count: int) -> Batch:
+        for name in self._widened:
+            value = batch[name]
+            batch[name] = list(map(widened, value)) if isinstance(value, list) else widened(value)
+        for slot, part in self._parts:
+            part(
+                batch, Draws(self._seed, slot, np.arange(count, dtype=np.uint64) + np.uint64(start))
             )
-        self._append(np.multiply, [step.scale])
-
-    def _normalize(self, step: Normalize) -> None:
-        mean, std = (cast(Sequence[float], values) for values in (step.mean, step.std))
-        channels = self.field.channels
-        for argument, values in (("mean", mean), ("std", std)):
-            if len(values) not in (1, channels):
-                raise ValueError(
-                    f"{argument} has {len(values)} values, but {self._name!r} has "
-                    f"{channels or 'a varying number of'} channel(s)"
-                )
-        if self.field.dtype == "uint8":
-            if max(*mean, *std) > 1:
-                raise ValueError(
-                    "uint8 pixels are scaled to 0..1 first, so mean and std cannot be above 1. "
-                    "Divide them by 255, or put ToFloat(scale=1) before this step."
-                )
-            self._to_float(ToFloat())
-        self._append(np.subtract, mean)
-        self._append(np.divide, std)
-
-    def _channels_first(self) -> None:
-        if self.field.channels_first:
-            raise ValueError(f"{self._name!r} already has its channels first")
-        *frames, height, width, channels = self.field.shape
-        shape = (*frames, channels, height, width)
-        self.field = replace(self.field, shape=shape, channels_first=True)
-        self._transposes = True
-
-    def __call__(self, pixels: NDArray[Any], allocate: Allocate = np.empty) -> NDArray[Any]:
-        """Convert samples stacked along the first axis."""
-        if self._transposes:
-            pixels = np.moveaxis(pixels, -1, -3)
-        result = allocate(pixels.shape, self.field.dtype)
-        operations = [(op, self._spread(values, result)) for op, values in self._operations]
-        block = max(1, _BLOCK_VALUES // max(1, result[0].size))
-        for start in range(0, len(result), block):
-            part = result[start : start + block]
-            part[...] = pixels[start : start + block]
-            for operation, values in operations:
-                operation(part, values, out=part)
-        return result
-
-    def _spread(self, values: NDArray[np.float32], result: NDArray[Any]) -> NDArray[np.float32]:
-        if len(values) == 1:
-            return values
-        if self.field.channels_first:
-            return values[:, None, None]
-        # A whole row of values lets NumPy loop over rows, not over three channels at a time.
-        return np.tile(values, (result.shape[-2], 1))
-
-
-def kinds_changed_by(step: Transform) -> tuple[str, ...]:
-    return CHANNEL_KINDS if isinstance(step, ChannelsFirst) else VALUE_KINDS
-
-
-def conversions(schema: Schema, steps: Sequence[Transform]) -> dict[str, Conversion]:
-    """What the steps do to each field that they touch."""
-    return {
-        name: Conversion(name, field, fitting)
-        for name, field in schema.items()
-        if (fitting := [step for step in steps if field.kind in kinds_changed_by(step)])
-    }
+        return batch

@@ -12,6 +12,7 @@ from batchwire_server.errors import BadSample, NotFound, SetupError, Unavailable
 from batchwire_server.sources import Source
 from batchwire_server.state import State
 from batchwire_server.statistics import Statistics
+from batchwire_server.weights import WeightTables
 
 INDEXING = "indexing"
 
@@ -27,6 +28,7 @@ class ServedSplit:
     """What a worker needs to find the same source."""
     statistics: Statistics | None
     """Of the dataset's training split, if it has one."""
+    weights: WeightTables
 
     @property
     def label(self) -> str:
@@ -39,18 +41,20 @@ ServedSplits = dict[str, ServedSplit]
 def open_sources(config: DatasetConfig, state: State) -> dict[str, Source]:
     """Index a dataset's splits."""
     everywhere = [*config.paths, *(path for paths in config.splits.values() for path in paths)]
+    first = everywhere[0] if everywhere else config.name
     try:
         for path in everywhere:
             path.stat()
-        if config.paths:
+        if not config.splits:
             sources = config.format.open_paths(config.paths, config.settings, state)
         else:
             sources = config.format.open(config.splits, config.settings, state)
     except BadSample as error:
-        raise SetupError(f"{everywhere[0]}: {error}") from None
+        raise SetupError(f"{first}: {error}") from None
     except OSError as error:
-        raise cannot_read(everywhere[0], error) from None
+        raise cannot_read(first, error) from None
     for name, source in sources.items():
+        source.code = config.code
         if not len(source) and not source.takes_options:
             paths = config.splits.get(name, everywhere)
             raise SetupError(f"split {name!r} has no samples in {', '.join(map(str, paths))}")
@@ -64,6 +68,7 @@ def _versions(sources: dict[str, Source]) -> dict[str, tuple[str, str]]:
 class Catalog:
     def __init__(self, shelf: Shelf, state: State) -> None:
         self._shelf, self._state = shelf, state
+        self._weights = WeightTables(shelf, state)
         self.datasets: dict[str, ServedSplits] = {}
         self.problems: dict[str, str] = {}
         """Why each of the other datasets is not served."""
@@ -86,7 +91,9 @@ class Catalog:
         splits = {}
         for name, source in sources.items():
             weakref.finalize(source, self._shelf.remove, tickets[name]).atexit = False
-            splits[name] = ServedSplit(config, name, source, tickets[name], statistics)
+            splits[name] = ServedSplit(
+                config, name, source, tickets[name], statistics, self._weights
+            )
             classes = f", {len(source.classes):,} classes" if source.classes else ""
             log.info("%s: %s samples%s", splits[name].label, f"{len(source):,}", classes)
         return splits

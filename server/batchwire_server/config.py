@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from batchwire_server import tables
 from batchwire_server.errors import SetupError, cannot_read
 from batchwire_server.limits import MAX_CONFIG_BYTES
 from batchwire_server.sources import Format, Splits, find_format, recognise
+from batchwire_server.user_code import Code
 
 FORMAT_VERSION = 1
 _COMMON_KEYS = ("format", "path", "splits")
@@ -26,11 +27,13 @@ class DatasetConfig:
     paths: list[Path]
     """Where the format finds its own splits, unless `splits` names them."""
     splits: Splits
+    code: Code = field(default_factory=Code)
 
 
 @dataclass(frozen=True)
 class _File:
     version: int = FORMAT_VERSION
+    modules: tuple[str, ...] = ()
     datasets: dict[str, Any] = field(default_factory=dict)
 
 
@@ -82,7 +85,10 @@ def _from_file(path: Path) -> list[DatasetConfig]:
     datasets = []
     for name, entry in file.datasets.items():
         try:
-            datasets.append(_dataset(name, entry, Path(os.path.abspath(path)).parent))
+            base = Path(os.path.abspath(path)).parent
+            datasets.append(
+                replace(_dataset(name, entry, base), code=Code(str(base), file.modules))
+            )
         except ValueError as error:
             raise SetupError(f"{path}: [datasets.{name}]: {error}") from None
     return datasets
@@ -93,6 +99,9 @@ def _dataset(name: str, entry: Any, base: Path) -> DatasetConfig:
         raise ValueError("expected a table with `format`, and `path` or `splits`")
     if not name or not name.isprintable():
         raise ValueError("a dataset's name must be printable text")
+    if "format" in entry and not (chosen := find_format(str(entry["format"]))).has_paths:
+        keys = {"folder": ".", **{key: value for key, value in entry.items() if key != "format"}}
+        return DatasetConfig(name, chosen, tables.convert(keys, chosen.settings, base=base), [], {})
     named_splits = entry.get("splits", {})
     if not isinstance(named_splits, dict):
         raise ValueError('splits must be a table, such as { train = "train", val = "val" }')

@@ -15,6 +15,10 @@ class BadSample(Exception):
 class Refused(Exception):
     """A trainer's request cannot work."""
 
+    def __init__(self, message: str, traceback: str = "") -> None:
+        super().__init__(message)
+        self.traceback = traceback
+
 
 class NotFound(Refused):
     pass

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from batchwire import transforms as T
+from batchwire._sampling import MAX_REPEATS
 from batchwire._text import shorten
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog import ServedSplit
@@ -11,14 +12,19 @@ from batchwire_server.errors import OtherData, OverLimit, Refused
 from batchwire_server.limits import MAX_BUCKET_WINDOW
 from batchwire_server.order import Buckets
 from batchwire_server.planner import Plan, Recipe, build_transforms, make_plan
+from batchwire_server.probing import with_outlines
+from batchwire_server.sampling import Sampling, Subset
 from batchwire_server.sources.base import fingerprint
 from batchwire_server.statistics import Statistics
+from batchwire_server.weights import Table
 
 
 class Prepared(NamedTuple):
     job: Job
     plan: Plan
     statistics_digest: str
+    weights: Table | None
+    """To be held while the job runs."""
 
 
 def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
@@ -30,13 +36,14 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
         transforms=tuple((each.name, each.arguments_json) for each in wanted.transforms),
         fields=tuple(wanted.fields),
         ragged=tuple(wanted.ragged),
-        limit=wanted.limit,
         mark_real=wanted.mark_real,
         client_runs_tail=wanted.client_runs_tail,
     )
     specs = build_transforms(recipe)
     if T.Normalize() in specs:
         recipe = _statistics(split).fill_in_normalize(split.source, recipe)
+    if any(isinstance(spec, T.Custom) for spec in specs):
+        recipe = with_outlines(split.source, recipe)
     ticket = mean = None
     needs_mean = any(isinstance(spec, T.CaffeTransform) and spec.mean == "file" for spec in specs)
     if needs_mean and split.source.mean is None:
@@ -47,20 +54,28 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
             f"this server holds other data for {split.label}: its fingerprint is "
             f"{plan.source.fingerprint}, and the job began on {shorten(wanted.fingerprint, 64)}"
         )
+    sampling, table = _sampling(wanted, plan), None
+    if wanted.HasField("weights"):
+        table = split.weights.get(plan.source, sampling.subset, wanted.weights)
+    weights = table.ticket if table else None
+    job = Job(split.label, split.ticket, recipe, sampling, weights, ticket, wanted.replace_bad)
+    computed = T.Normalize() in specs or ticket
+    return Prepared(job, plan, fingerprint(recipe.transforms, mean) if computed else "", table)
+
+
+def _sampling(wanted: pb.Job, plan: Plan) -> Sampling:
+    samples = min(len(plan.source), wanted.limit or len(plan.source))
+    subset = Subset(samples, samples)
+    if wanted.HasField("subset"):
+        subset = Subset(wanted.subset.count, samples, wanted.subset.start, wanted.subset.seed)
+        if not subset.size or subset.start + subset.size > samples:
+            raise Refused(f"the subset must be a range of 1 to {samples:,} samples")
+    if wanted.repeats > MAX_REPEATS:
+        raise OverLimit(f"{wanted.repeats:,} repeats; the limit is {MAX_REPEATS:,}")
+    if not wanted.shuffle and (wanted.HasField("weights") or wanted.repeats > 1):
+        raise Refused("weights and repeats leave samples out, so they need shuffle=True")
     buckets = _buckets(wanted.buckets, plan) if wanted.HasField("buckets") else None
-    job = Job(
-        split.label,
-        split.ticket,
-        recipe,
-        wanted.seed,
-        wanted.shuffle,
-        buckets,
-        ticket,
-        wanted.replace_bad,
-    )
-    return Prepared(
-        job, plan, fingerprint(recipe.transforms, mean) if T.Normalize() in specs or ticket else ""
-    )
+    return Sampling(subset, wanted.seed, wanted.shuffle, wanted.repeats or 1, buckets)
 
 
 def _statistics(split: ServedSplit) -> Statistics:

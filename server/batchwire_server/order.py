@@ -1,6 +1,7 @@
 """Which sample stands at a position. Checkpoints rely on this, so fixed vectors pin it."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,9 +22,10 @@ def sample_indices(positions: Words, samples: int, seed: int, shuffle: bool) -> 
     return permute(places, samples, hash_of(seed, _ORDER, passes))
 
 
-def stand_ins(position: int, samples: int, seed: int) -> list[int]:
-    """The samples to try, in order, in the place of a bad one."""
-    return list((hash_of(seed, _STAND_INS, position, np.arange(64)) % np.uint64(samples)).tolist())
+def stand_ins(position: int, samples: int, seed: int) -> NDArray[np.int64]:
+    return (hash_of(seed, _STAND_INS, position, np.arange(64)) % np.uint64(samples)).astype(
+        np.int64
+    )
 
 
 class Buckets(NamedTuple):
@@ -32,11 +34,17 @@ class Buckets(NamedTuple):
     across_passes: bool
 
 
-def bucketed_indices(
-    start: int, count: int, lengths: NDArray[np.int64], seed: int, shuffle: bool, buckets: Buckets
+def bucketed(
+    at: Callable[[int, int], NDArray[np.int64]],
+    start: int,
+    count: int,
+    samples: int,
+    lengths: NDArray[np.int64],
+    seed: int | None,
+    buckets: Buckets,
 ) -> NDArray[np.int64]:
-    """Like `sample_indices`, but with similar lengths in each block of positions."""
-    samples, (window, block, across_passes) = len(lengths), buckets
+    """Reorder what `at(start, count)` gives, so that each block has similar lengths."""
+    window, block, across_passes = buckets
     parts, end = [], start + count
     while start < end:
         pass_start = start - start % samples
@@ -46,12 +54,11 @@ def bucketed_indices(
             max(window_start, pass_start),
             min(window_start + window, pass_start + samples),
         )
-        positions = np.arange(last - first, dtype=np.uint64) + np.uint64(first)
-        indices = sample_indices(positions, samples, seed, shuffle)
+        indices = at(first, last - first)
         indices = indices[np.argsort(lengths[indices], kind="stable")]
         lead = min((origin - first) % block, len(indices))  # completes the last pass's block
         blocks = (len(indices) - lead) // block
-        if shuffle and blocks:
+        if seed is not None and blocks:
             whole = indices[lead : lead + blocks * block].reshape(blocks, block)
             whole[:] = whole[np.argsort(hash_of(seed, _BLOCKS, first, np.arange(blocks)))]
         parts.append(indices[start - first : end - first])

@@ -58,10 +58,16 @@ def parallel_map(
                 yield result
                 bar.update()
         except BrokenProcessPool:
-            raise SetupError(f"a process crashed while {what}; a file may be damaged") from None
+            raise SetupError(f"a process crashed while {what}") from None
         finally:
             pool.shutdown(cancel_futures=True)
 
 
 def in_ranges(count: int, size: int) -> list[range]:
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def run_isolated(function: Callable[[Item], Result], item: Item, what: str) -> Result:
+    """In a process of its own."""
+    (result,) = parallel_map(function, [item], what, "steps", isolated=True)
+    return result

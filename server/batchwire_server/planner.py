@@ -3,24 +3,28 @@
 The server plans to refuse a bad job early. Each worker plans again, and gets the same plan.
 """
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire._fields import Field, Schema
-from batchwire._tail import TAIL_TRANSFORMS
+from batchwire._fields import PICTURE_KINDS, Field, Schema
+from batchwire._mixing import is_mixing
+from batchwire._tail import Tail, is_tail
 from batchwire._text import byte_size, unknown_name
 from batchwire.transforms import Transform
 from batchwire.transforms._base import build
+from batchwire.transforms._containers import walk
 from batchwire_server.engine.collation import COLLATED_KINDS
 from batchwire_server.errors import OverLimit, Refused
 from batchwire_server.limits import MAX_SAMPLE_BYTES, MAX_TRANSFORMS
 from batchwire_server.sources import Source
 from batchwire_server.transforms import Stage, Step, plan_step
+from batchwire_server.transforms.custom import Outline
 
 ON_REQUEST = {"index": Field("int64"), "key": Field("str")}
 IS_REAL = "is_real"
@@ -36,9 +40,10 @@ class Recipe:
     """Names, and arguments as JSON."""
     fields: tuple[str, ...] = ()
     ragged: tuple[str, ...] = ()
-    limit: int = 0
     mark_real: bool = False
     client_runs_tail: bool = False
+    outlines: tuple[tuple[int, Outline], ...] = ()
+    """What the Custom step in each slot gives."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,6 @@ class PlannedStep:
 @dataclass(frozen=True)
 class Plan:
     source: Source
-    samples: int
     read: frozenset[str]
     steps: Sequence[PlannedStep]
     schema: Schema
@@ -92,40 +96,75 @@ def apply_options(source: Source, options_json: str) -> Source:
     return source
 
 
+def plan_stages(
+    source: Source,
+    specs: Sequence[Transform],
+    outlines: Mapping[int, Outline],
+    mean: NDArray[np.float32] | None,
+) -> tuple[list[Stage], list[PlannedStep]]:
+    """The steps, and the stages before, between and after them."""
+    mean = source.mean if mean is None else mean
+    stages = [Stage(source, source.schema, mean, one_at_a_time=source.one_at_a_time)]
+    steps: list[PlannedStep] = []
+    for slot, spec in enumerate(specs):
+        with _blamed_on(spec, slot):
+            if steps and steps[-1].step.collate:
+                raise ValueError("a collate function must be the last step")
+            step = plan_step(spec, replace(stages[-1], outline=outlines.get(slot)))
+        _check_sizes(spec.name, step.after.schema)
+        steps.append(PlannedStep(slot, getattr(spec, "function", spec.name), step))
+        stages.append(replace(step.after, moved=True))
+    return stages, steps
+
+
+@contextlib.contextmanager
+def _blamed_on(spec: Transform, slot: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise Refused(f"{spec.name} (transform {slot + 1}) cannot work: {error}") from None
+
+
+def _check_tail(specs: Sequence[Transform], cut: int, before: Stage, recipe: Recipe) -> None:
+    sent = _choose_fields(before, recipe)
+    for slot, spec in enumerate(specs[cut:], cut):
+        with _blamed_on(spec, slot):
+            if is_mixing(spec):
+                before.of_kind()
+                if any(sent[name].kind in PICTURE_KINDS for name in recipe.ragged):
+                    raise ValueError("it needs images of one size, not ragged ones")
+            else:
+                before = plan_step(spec, before).after
+            Tail(sent, specs[cut : slot + 1], cut, 0)
+
+
 def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None = None) -> Plan:
     """`mean` is a computed mean image, for a source that has none configured."""
     source = apply_options(source, recipe.options_json)
     specs = build_transforms(recipe)
-    stages = [Stage(source, source.schema, source.mean if mean is None else mean)]
-    steps = []
-    for slot, spec in enumerate(specs):
-        try:
-            steps.append(PlannedStep(slot, spec.name, plan_step(spec, stages[-1])))
-        except ValueError as error:
-            raise Refused(f"{spec.name} (transform {slot + 1}) cannot work: {error}") from None
-        _check_sizes(spec.name, steps[-1].step.after.schema)
-        stages.append(replace(steps[-1].step.after, moved=True))
-
     cut = len(specs)
-    while recipe.client_runs_tail and cut and isinstance(specs[cut - 1], TAIL_TRANSFORMS):
+    while recipe.client_runs_tail and cut and is_tail(specs[cut - 1]):
         cut -= 1
+    stages, steps = plan_stages(source, specs[:cut], dict(recipe.outlines), mean)
+    _check_tail(specs, cut, stages[cut], recipe)
     last = stages[cut]
     schema = _choose_fields(last, recipe)
     ragged = frozenset(name for name in recipe.ragged if schema[name].dtype != "str")
     kept, read, used = _trace_back(steps[:cut], schema.keys() & last.schema.keys())
     return Plan(
         source=source,
-        samples=min(len(source), recipe.limit or len(source)),
         read=frozenset(read),
         steps=kept,
         schema=schema,
         extras=frozenset(schema.keys() - last.schema.keys()),
         ragged=ragged,
         tail=recipe_steps(specs[cut:]),
-        whole_batch=bool(last.longest_first)
+        whole_batch=bool(last.longest_first or (steps and steps[-1].step.collate))
         or any(f.kind in COLLATED_KINDS for f in schema.values()),
         longest_first=last.longest_first,
-        group_size=1 if last.on_request else _group_size(stages[: cut + 1], used),
+        group_size=1
+        if last.on_request or last.one_at_a_time
+        else _group_size(stages[: cut + 1], used),
     )
 
 
@@ -157,12 +196,14 @@ def recipe_steps(specs: Sequence[Transform]) -> tuple[tuple[str, str], ...]:
 
 
 def build_transforms(recipe: Recipe) -> list[Transform]:
-    if len(recipe.transforms) > MAX_TRANSFORMS:
-        raise OverLimit(f"{len(recipe.transforms)} transforms; the limit is {MAX_TRANSFORMS}")
+    given = recipe.transforms[: MAX_TRANSFORMS + 1]
     try:
-        return [build(name, _json_object(text, "arguments")) for name, text in recipe.transforms]
+        specs = [build(name, _json_object(text, "arguments")) for name, text in given]
     except ValueError as error:
         raise Refused(str(error)) from None
+    if sum(1 for _ in walk(specs)) > MAX_TRANSFORMS:
+        raise OverLimit(f"too many transforms, nested ones included; the limit is {MAX_TRANSFORMS}")
+    return specs
 
 
 def _choose_fields(stage: Stage, recipe: Recipe) -> Schema:
@@ -175,6 +216,11 @@ def _choose_fields(stage: Stage, recipe: Recipe) -> Schema:
             raise Refused(unknown_name("field", name, {**produced, **available}))
         if name in chosen:
             raise Refused(f"fields names {name!r} twice")
+        if name in stage.misplaced:
+            raise Refused(
+                f"the pipeline moves the image, but cannot move {name!r} with it. Do the geometry "
+                "in a Custom step, or leave that field out."
+            )
         chosen[name] = available[name]
     for name in recipe.ragged:
         if name not in chosen:

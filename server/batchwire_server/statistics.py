@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from batchwire import transforms as T
 from batchwire._draws import Draws
 from batchwire._fields import VALUE_KINDS
+from batchwire.transforms._containers import walk
 from batchwire_server.engine.shelf import Shelf, Ticket
 from batchwire_server.errors import BadSample, Refused
 from batchwire_server.parallel import in_ranges, parallel_map
@@ -21,6 +22,7 @@ from batchwire_server.planner import Recipe, build_transforms, make_plan, recipe
 from batchwire_server.sources import Source
 from batchwire_server.sources.base import Indices
 from batchwire_server.state import Arrays, State
+from batchwire_server.user_code import seed_everything
 
 Array = NDArray[Any]
 
@@ -28,7 +30,7 @@ _MOST_SAMPLES = 100_000
 _SAMPLES_PER_TASK = 256  # fixed, so that the sums do not depend on the number of processes
 # Geometry and random steps are left out, so that training and validation get the same figures.
 _COUNTED = (T.Grayscale, T.ToFloat)
-_UNACCOUNTABLE = (T.Normalize, T.CaffeTransform, T.InjectAction)
+_UNACCOUNTABLE = (T.Normalize, T.CaffeTransform, T.InjectAction, T.Custom)
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,8 @@ def _pixels(source: Source, recipe: Recipe, indices: Indices) -> Iterator[tuple[
     plan = make_plan(source, recipe)
     no_draws = Draws(0, 0, np.zeros(0, np.uint64))
     for row in range(len(indices)):
+        if source.is_random:
+            seed_everything(int(indices[row]))
         try:
             samples = plan.source.read(indices[row : row + 1], plan.read)
         except BadSample:
@@ -46,6 +50,7 @@ def _pixels(source: Source, recipe: Recipe, indices: Indices) -> Iterator[tuple[
             samples.update(planned.step.apply(samples, no_draws))
         for name, field in plan.schema.items():
             values = samples[name][0]
+            values = np.moveaxis(values, -3, -1) if field.channels_first else values
             yield (
                 plan.source.key(indices[row]),
                 values[..., None] if field.kind == "tensor" else values,
@@ -118,8 +123,8 @@ class Statistics:
     def _normalize(
         self, served: Source, before: Recipe, earlier: Sequence[T.Transform]
     ) -> T.Normalize:
-        for spec in earlier:
-            if isinstance(spec, _UNACCOUNTABLE):
+        for depth, spec in walk(earlier):
+            if (depth and isinstance(spec, _COUNTED)) or isinstance(spec, _UNACCOUNTABLE):
                 raise Refused(f"Normalize() cannot follow {spec.name} without a mean and std")
         counted = recipe_steps([spec for spec in earlier if isinstance(spec, _COUNTED)])
         recipe = Recipe(before.options_json, counted)
@@ -135,7 +140,9 @@ class Statistics:
         if next(iter(fields.values())).dtype == "uint8":
             mean, std = mean / 255, std / 255
         # Stacking a pair and making patches both repeat the channels.
-        arriving = make_plan(served, Recipe(before.options_json, before.transforms)).schema
+        arriving = make_plan(
+            served, Recipe(before.options_json, before.transforms, client_runs_tail=True)
+        ).schema
         field = next(field for field in arriving.values() if field.kind in VALUE_KINDS)
         repeats = 1 if len(mean) == 1 else (field.channels or 0) // len(mean)
         return T.Normalize(mean.tolist() * repeats, np.where(std > 0, std, 1).tolist() * repeats)
@@ -148,7 +155,15 @@ class Statistics:
             chosen = np.arange(count) * len(source) // count
             tasks = [chosen[part.start : part.stop] for part in in_ranges(count, _SAMPLES_PER_TASK)]
             measure = functools.partial(_moments, self._source, recipe)
-            total = sum(parallel_map(measure, tasks, f"measuring {self._label}", "parts"))
+            total = sum(
+                parallel_map(
+                    measure,
+                    tasks,
+                    f"measuring {self._label}",
+                    "parts",
+                    isolated=source.runs_user_code,
+                )
+            )
             if not isinstance(total, np.ndarray) or not np.isfinite(total).all():
                 raise Refused(
                     f"{self._label} has no readable samples, or values that are not finite"

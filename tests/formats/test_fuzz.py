@@ -43,6 +43,14 @@ def image_list(folder):
     return {"format": "image-list", "path": folder / "train.txt"}
 
 
+def image_table(folder):
+    save(noise(2, 2), folder.with_name("a.png"))
+    return {
+        "format": "image-table",
+        "path": write(folder / "t.csv", 'file;label\n../a.png;"cat"\n'),
+    }
+
+
 def speech_json(folder):
     writers.write_speech(folder.with_name("sound"), [50])
     entries = [{"wav_path": "wav/0.wav", "transcript_path": "txt/0.txt"}]
@@ -55,6 +63,7 @@ def simple(name, make, **keys):
 
 
 PICKLE = pickle.dumps({"data": np.ones((2, 4), np.uint8), "labels": [1, 2]}, 2)
+PNG = writers.picture(noise(2, 2))
 MAKERS = {
     "leveldb": leveldb_tables,
     "lmdb": simple("caffe", lambda f: writers.write_lmdb(f, writers.datums(9, (3, 3)))),
@@ -79,6 +88,16 @@ MAKERS = {
     "bair": simple(
         "bair", lambda f: writers.write_bair(f / "traj_0.tfrecords", [writers.trajectory(12)])
     ),
+    "tar": simple(
+        "webdataset", lambda f: writers.write_tar(f / "a.tar", {"0.png": PNG, "0.cls": b"1"})
+    ),
+    "tfrecord": simple(
+        "tfrecord",
+        lambda f: write(
+            f / "a.tfrecord", writers.tfrecord(writers.example({"a": PNG, "b": LABELS}))
+        ),
+    ),
+    "table": image_table,
     "chairs": simple("flying-chairs", lambda f: writers.write_chairs(f, 1, (2, 2))),
 }
 

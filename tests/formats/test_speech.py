@@ -11,7 +11,8 @@ from scipy import signal
 import batchwire
 from batchwire import transforms as T
 from batchwire_server.errors import BadSample
-from batchwire_server.order import Buckets, bucketed_indices
+from batchwire_server.order import Buckets
+from batchwire_server.sampling import Sampling, Subset
 from harness import digests, joined
 from opening import opened, sample
 from writers import recording, write, write_speech
@@ -89,11 +90,12 @@ def test_stereo_flac_is_averaged_and_bad_recordings_are_refused(tmp_path):
 @given(st.integers(1, 300), st.integers(1, 9), st.integers(1, 5), st.booleans(), st.data())
 def test_buckets_keep_each_pass_whole_however_it_is_cut(samples, block, steps, across, data):
     lengths, buckets = np.arange(samples) * 7 % 11, Buckets(steps * block, block, across)
-    run = bucketed_indices(0, 3 * samples, lengths, 1, True, buckets)
+    sampling = Sampling(Subset(samples, samples), 1, True, buckets=buckets)
+    run = sampling.run(0, 3 * samples, lengths, None)
     assert np.array_equal(np.sort(run.reshape(3, -1)), [np.arange(samples)] * 3)
     start = data.draw(st.integers(0, 3 * samples - 1))
     count = data.draw(st.integers(1, 3 * samples - start))
-    part = bucketed_indices(start, count, lengths, 1, True, buckets)
+    part = sampling.run(start, count, lengths, None)
     assert np.array_equal(part, run[start : start + count])
 
 

@@ -148,3 +148,35 @@ def test_pixels_cross_the_wire_as_bytes(serve, data):
     pipeline = [T.Resize((100, 100)), T.Normalize(MEAN, STD), T.ChannelsFirst()]
     images = server.loader("pets", transforms=pipeline).batch(0)["image"]
     assert images.size < server.stats().bytes_sent < 1.01 * images.size
+
+
+def test_held_transforms_apply_by_chance_with_draws_of_their_own():
+    image = noise(4, 4)
+    flips = [T.RandomHorizontalFlip(), T.RandomVerticalFlip()]
+    for step, shares in [
+        (T.RandomApply(flips, 0.8), [0.4, 0.2, 0.2, 0.2]),
+        (T.RandomChoice(flips, [3, 1]), [0.5, 0.375, 0.125, 0]),
+    ]:
+        counts = Counter(result.tobytes() for result in apply(copies(image, 4000), step))
+        forms = [image, image[:, ::-1], image[::-1], image[::-1, ::-1]]
+        assert [counts[form.tobytes()] / 4000 for form in forms] == pytest.approx(shares, abs=0.03)
+
+
+def test_augmenting_a_group_gives_the_bytes_of_its_samples_one_by_one():
+    samples = np.random.default_rng(0).integers(0, 256, (30, 2, 12, 14, 3), np.uint8)
+    inner = T.RandomChoice([T.RandomGrayscale(0.5), T.GaussianBlur(3), T.RandomErasing()])
+    pipeline = [
+        *(T.RandomApply([T.ColorJitter(0.4, 0.4, 0.4, 0.1), inner], 0.7), T.Pad(1)),
+        *(T.RandAugment(), T.TrivialAugmentWide(), T.RandomAffine(9, (0.1, 0.1))),
+    ]
+    alone = [apply(samples[n : n + 1], *pipeline, kind="clip", first_position=n) for n in range(30)]
+    assert np.array_equal(apply(samples, *pipeline, kind="clip"), np.concatenate(alone))
+
+
+def test_erasing_is_the_same_in_the_server_and_in_the_client(server):
+    steps = [T.ToFloat(), T.RandomErasing(0.9, value="random")]
+    in_client, in_server, neither = (
+        digests(server.loader("pets", transforms=each))
+        for each in (steps, [*steps, T.RandomHorizontalFlip(0)], steps[:1])
+    )
+    assert in_client == in_server != neither

@@ -9,9 +9,19 @@ from typing import TYPE_CHECKING
 from batchwire._text import unknown_name
 from batchwire.transforms._base import Transform
 from batchwire.transforms._caffe import CaffeTransform
+from batchwire.transforms._colour import (
+    ColorJitter,
+    GaussianBlur,
+    RandAugment,
+    RandomGrayscale,
+    TrivialAugmentWide,
+)
+from batchwire.transforms._containers import Custom, RandomApply, RandomChoice, Views
 from batchwire.transforms._flow import ScaleFlow, StackPair
 from batchwire.transforms._geometry import (
     CenterCrop,
+    Pad,
+    RandomAffine,
     RandomCrop,
     RandomHorizontalFlip,
     RandomResizedCrop,
@@ -20,6 +30,7 @@ from batchwire.transforms._geometry import (
     RandomVerticalFlip,
     Resize,
 )
+from batchwire.transforms._mixing import CutMix, MixUp, RandomErasing
 from batchwire.transforms._speech import Spectrogram
 from batchwire.transforms._values import ChannelsFirst, Grayscale, Normalize, ToFloat
 from batchwire.transforms._video import InjectAction, ReshapePatch, ReverseTime
@@ -28,10 +39,22 @@ __all__ = [
     "CaffeTransform",
     "CenterCrop",
     "ChannelsFirst",
+    "ColorJitter",
+    "Custom",
+    "CutMix",
+    "GaussianBlur",
     "Grayscale",
     "InjectAction",
+    "MixUp",
     "Normalize",
+    "Pad",
+    "RandAugment",
+    "RandomAffine",
+    "RandomApply",
+    "RandomChoice",
     "RandomCrop",
+    "RandomErasing",
+    "RandomGrayscale",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
     "RandomRotation",
@@ -45,6 +68,8 @@ __all__ = [
     "StackPair",
     "ToFloat",
     "Transform",
+    "TrivialAugmentWide",
+    "Views",
 ]
 
 if not TYPE_CHECKING:  # type checkers should still flag a misspelt name

@@ -34,7 +34,18 @@ class Transform:
         return type(self).__name__
 
     def arguments(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        """As plain JSON values."""
+        return {field.name: _plain(getattr(self, field.name)) for field in dataclasses.fields(self)}
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Transform:
+        return cls(**arguments)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Transform):
+        return {"name": value.name, "arguments": value.arguments()}
+    return list(map(_plain, value)) if isinstance(value, tuple) else value
 
 
 def build(name: str, arguments: Mapping[str, Any]) -> Transform:
@@ -49,7 +60,10 @@ def build(name: str, arguments: Mapping[str, Any]) -> Transform:
     for argument, field in fields.items():
         if argument not in arguments and field.default is dataclasses.MISSING:
             raise ValueError(f"{name}: {argument} is required")
-    return kind(**arguments)
+    try:
+        return kind.from_arguments(arguments)
+    except (TypeError, KeyError, RecursionError) as error:
+        raise ValueError(f"{name}: its arguments are malformed: {error}") from None
 
 
 def check_pipeline(transforms: Any) -> tuple[Transform, ...]:

@@ -1,7 +1,7 @@
 """Transforms that move pixels. One draw serves all of a sample's fields and frames."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from batchwire import _checks as check
@@ -15,6 +15,18 @@ Size = int | Sequence[int]
 def height_and_width(name: str, size: Any) -> tuple[int, int]:
     sides = [check.integer(name, side, 1, MAX_SIDE) for side in check.items(name, size, [1, 2])]
     return sides[0], sides[-1]
+
+
+def _padding(padding: Any, fill: Any, mode: Any) -> dict[str, Any]:
+    given = check.items("padding", padding, [1, 2, 4])
+    widths = tuple(check.integer("padding", width, 0, MAX_SIDE) for width in given)
+    return {
+        "padding": widths * (4 // len(widths)),
+        "fill": check.numbers("fill", fill),
+        "padding_mode": check.choice(
+            "padding_mode", mode, ("constant", "edge", "reflect", "symmetric")
+        ),
+    }
 
 
 def _resampling(interpolation: Any, antialias: Any) -> dict[str, Any]:
@@ -76,15 +88,10 @@ class RandomCrop(Transform):
     padding_mode: str = "constant"
 
     def _checked(self) -> dict[str, Any]:
-        widths = check.items("padding", 0 if self.padding is None else self.padding, [1, 2, 4])
-        padding = tuple(check.integer("padding", width, 0, MAX_SIDE) for width in widths)
-        modes = ("constant", "edge", "reflect", "symmetric")
         return {
             "size": height_and_width("size", self.size),
-            "padding": padding * (4 // len(padding)),
             "pad_if_needed": check.flag("pad_if_needed", self.pad_if_needed),
-            "fill": check.numbers("fill", self.fill),
-            "padding_mode": check.choice("padding_mode", self.padding_mode, modes),
+            **_padding(0 if self.padding is None else self.padding, self.fill, self.padding_mode),
         }
 
 
@@ -142,6 +149,7 @@ class RandomRotation(Transform):
 
     degrees: float | Sequence[float]
     interpolation: str = "nearest"
+    _: KW_ONLY  # torchvision has other arguments here
     fill: float | Sequence[float] = 0
     relative: float = 0.0
 
@@ -171,3 +179,43 @@ class RandomTranslation(Transform):
             "fill": check.numbers("fill", self.fill),
             "relative": check.integer("relative", self.relative, 0, MAX_SIDE),
         }
+
+
+@dataclass(frozen=True)
+class RandomAffine(Transform):
+    """Rotate clockwise, shift by up to a share of the width and height, scale and shear."""
+
+    degrees: float | Sequence[float]
+    translate: Sequence[float] | None = None
+    scale: Sequence[float] | None = None
+    shear: float | Sequence[float] | None = None
+    interpolation: str = "nearest"
+    fill: float | Sequence[float] = 0
+
+    def _checked(self) -> dict[str, Any]:
+        shares = check.items("translate", self.translate or (0, 0), [2])
+        shear = check.items("shear", self.shear or 0, [1, 2, 4])
+        shears = (*degree_range("shear", shear[:2]), *degree_range("shear", shear[2:] or 0))
+        return {
+            "degrees": degree_range("degrees", self.degrees),
+            "translate": tuple(check.number("translate", share, 0, 1) for share in shares),
+            "scale": tuple(
+                check.number("scale", each, 1e-3, 1e3)
+                for each in check.interval("scale", self.scale or (1, 1))
+            ),
+            "shear": tuple(check.number("shear", angle, -89, 89) for angle in shears),
+            "interpolation": check.choice("interpolation", self.interpolation, WARP_METHODS),
+            "fill": check.numbers("fill", self.fill),
+        }
+
+
+@dataclass(frozen=True)
+class Pad(Transform):
+    """Pad by one width, (left and right, top and bottom) or (left, top, right, bottom)."""
+
+    padding: Size
+    fill: float | Sequence[float] = 0
+    padding_mode: str = "constant"
+
+    def _checked(self) -> dict[str, Any]:
+        return _padding(self.padding, self.fill, self.padding_mode)

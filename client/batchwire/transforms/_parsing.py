@@ -6,6 +6,7 @@ from typing import Any
 
 from batchwire._text import shorten
 from batchwire.transforms._base import Transform, build
+from batchwire.transforms._containers import Custom
 
 _MOST_CHARACTERS = 100_000
 
@@ -31,6 +32,10 @@ def _value(node: ast.expr) -> Any:
     if isinstance(node, ast.Call):
         name = ast.unparse(node.func).removeprefix("T.")
         kind = Transform.by_name.get(name)
+        if kind is Custom and len(node.args) == 1:
+            return Custom(
+                _value(node.args[0]), **{str(k.arg): _value(k.value) for k in node.keywords}
+            )
         names = [field.name for field in dataclasses.fields(kind)] if kind else []
         if kind and len(node.args) > len(names):
             raise ValueError(f"{name} takes at most {len(names)} arguments")

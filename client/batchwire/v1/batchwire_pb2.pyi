@@ -109,31 +109,35 @@ class Split(_message.Message):
     def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., samples: _Optional[int] = ..., fingerprint: _Optional[str] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ...) -> None: ...
 
 class Field(_message.Message):
-    __slots__ = ("name", "kind", "dtype", "shape", "range", "channels_first")
+    __slots__ = ("name", "kind", "dtype", "shape", "range", "channels_first", "widens")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     RANGE_FIELD_NUMBER: _ClassVar[int]
     CHANNELS_FIRST_FIELD_NUMBER: _ClassVar[int]
+    WIDENS_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: str
     dtype: DType
     shape: _containers.RepeatedScalarFieldContainer[int]
     range: _containers.RepeatedScalarFieldContainer[float]
     channels_first: bool
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., range: _Optional[_Iterable[float]] = ..., channels_first: bool = ...) -> None: ...
+    widens: bool
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., range: _Optional[_Iterable[float]] = ..., channels_first: bool = ..., widens: bool = ...) -> None: ...
 
 class StreamBatchesRequest(_message.Message):
-    __slots__ = ("job", "batch")
+    __slots__ = ("job", "batch", "more_weights")
     JOB_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
+    MORE_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     job: Job
     batch: BatchRequest
-    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., batch: _Optional[_Union[BatchRequest, _Mapping]] = ...) -> None: ...
+    more_weights: bytes
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., batch: _Optional[_Union[BatchRequest, _Mapping]] = ..., more_weights: _Optional[bytes] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer")
+    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer", "subset", "weights", "repeats")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     TRANSFORMS_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
@@ -147,6 +151,9 @@ class Job(_message.Message):
     BUCKETS_FIELD_NUMBER: _ClassVar[int]
     REPLACE_BAD_FIELD_NUMBER: _ClassVar[int]
     TRAINER_FIELD_NUMBER: _ClassVar[int]
+    SUBSET_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    REPEATS_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     transforms: _containers.RepeatedCompositeFieldContainer[Transform]
     fields: _containers.RepeatedScalarFieldContainer[str]
@@ -160,7 +167,39 @@ class Job(_message.Message):
     buckets: Buckets
     replace_bad: bool
     trainer: str
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ...) -> None: ...
+    subset: Subset
+    weights: Weights
+    repeats: int
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ..., subset: _Optional[_Union[Subset, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., repeats: _Optional[int] = ...) -> None: ...
+
+class Subset(_message.Message):
+    __slots__ = ("start", "count", "seed")
+    START_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    count: int
+    seed: int
+    def __init__(self, start: _Optional[int] = ..., count: _Optional[int] = ..., seed: _Optional[int] = ...) -> None: ...
+
+class Weights(_message.Message):
+    __slots__ = ("balanced", "by_label", "by_sample", "sample_count")
+    class ByLabelEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    BALANCED_FIELD_NUMBER: _ClassVar[int]
+    BY_LABEL_FIELD_NUMBER: _ClassVar[int]
+    BY_SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_COUNT_FIELD_NUMBER: _ClassVar[int]
+    balanced: bool
+    by_label: _containers.ScalarMap[int, float]
+    by_sample: bytes
+    sample_count: int
+    def __init__(self, balanced: bool = ..., by_label: _Optional[_Mapping[int, float]] = ..., by_sample: _Optional[bytes] = ..., sample_count: _Optional[int] = ...) -> None: ...
 
 class Buckets(_message.Message):
     __slots__ = ("window", "block", "across_passes")

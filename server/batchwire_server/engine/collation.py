@@ -6,8 +6,8 @@ import numpy as np
 
 from batchwire._fields import Schema
 
-COLLATED_KINDS = ("padded", "flat", "share")
-"""Zero-padded along the last axis; joined end to end; a length given as a share of the longest."""
+COLLATED_KINDS = ("padded", "flat", "share", "collated")
+"""Zero-padded along the last axis; joined end to end; a length as a share of the longest; given."""
 
 
 def collate(
@@ -17,7 +17,7 @@ def collate(
     batch: dict[str, Any] = dict(columns)
     for name, samples in columns.items():
         kind = "plain" if name in ragged else schema[name].kind
-        if kind == "flat":
+        if kind in ("flat", "collated"):
             batch[name] = np.concatenate(samples)
         elif kind == "share":
             batch[name] = np.array(samples) / max(samples)

@@ -5,43 +5,48 @@ import functools
 import time
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from batchwire._draws import Draws
+from batchwire._draws import Draws, hash_of
 from batchwire._text import printable, shorten
 from batchwire_server import timers
 from batchwire_server.engine.layout import RunWriter, UnequalShapes
 from batchwire_server.engine.messages import Done, Extent, Failed, Progress, Report, Task
 from batchwire_server.engine.shelf import Shelf, Ticket
 from batchwire_server.errors import BadSample
-from batchwire_server.order import bucketed_indices, sample_indices, stand_ins
 from batchwire_server.planner import IS_REAL, Plan, Recipe, make_plan
+from batchwire_server.sampling import Subset
 from batchwire_server.sources.base import Samples, Source
 from batchwire_server.sources.files import FileChanged
+from batchwire_server.transforms.custom import own_sample
+from batchwire_server.user_code import UserError, registered, seed_everything
 
 _MESSAGE_BYTES = 2000
 _TRACEBACK_BYTES = 16_000
 _HEARTBEAT_SECONDS = 0.5
 _SAMPLES_PROBED = 64
+_SOURCE = 6  # keeps these hashes apart from other uses of the seed
 # For how long a read is tried again. A file that is missing is less likely to come back.
 _FAULT_SECONDS, _MISSING_SECONDS = 60, 4
 
 
 class _Run:
     def __init__(
-        self, task: Task, plan: Plan, memory: memoryview, tell: Callable[[Progress], None]
+        self,
+        task: Task,
+        plan: Plan,
+        memory: memoryview,
+        tell: Callable[[Progress], None],
+        weights: Any,
     ) -> None:
         self._task, self._plan, self._memory, self._tell = task, plan, memory, tell
-        job, lengths = task.job, plan.source.lengths
         self._positions = np.arange(task.length, dtype=np.uint64) + np.uint64(task.start)
         self._real = np.arange(task.length) < task.real
-        if job.buckets and lengths is not None:
-            self._indices = bucketed_indices(
-                task.start, task.length, lengths[: plan.samples], job.seed, job.shuffle, job.buckets
-            )
-        else:
-            self._indices = sample_indices(self._positions, plan.samples, job.seed, job.shuffle)
+        self._indices = task.job.sampling.run(task.start, task.length, plan.source.lengths, weights)
+        self._collator = plan.steps[-1].step.collate if plan.steps else None
+        self._to_collate: list[dict[str, Any]] = []
         self._replaced: list[str] = []
         self._doing = ""
         self._last_told = time.monotonic()
@@ -58,12 +63,18 @@ class _Run:
             rows = np.lexsort((self._positions, -(lengths[self._indices] // plan.longest_first)))
             self._positions, self._indices = self._positions[rows], self._indices[rows]
             self._real = self._real[rows]
-        self._draws = [Draws(task.job.seed, step.slot, self._positions) for step in plan.steps]
+        self._draws = [
+            Draws(task.job.sampling.seed, step.slot, self._positions) for step in plan.steps
+        ]
         self._writer = RunWriter(plan, task.length, self._memory, Extent(task.offset, task.room))
         group_size = 1 if task.careful else plan.group_size
         for start in range(0, task.length, group_size):
             if failure := self._attempt(start, min(start + group_size, task.length)):
                 return failure
+        if self._collator:
+            timers.switch(plan.steps[-1].name)
+            for group in self._collator(self._to_collate, self._draws[-1]):
+                self._writer.write(slice(None), group)
         extras: Samples = {}
         if "index" in plan.extras:
             extras["index"] = self._indices
@@ -89,10 +100,8 @@ class _Run:
     def _replace(self, row: int, cause: str) -> Failed | None:
         plan = self._plan
         try:
-            if not _is_mostly_bad(plan.source, plan.samples, plan.read):
-                for index in stand_ins(
-                    int(self._positions[row]), plan.samples, self._task.job.seed
-                ):
+            if not _is_mostly_bad(plan.source, self._task.job.sampling.subset, plan.read):
+                for index in self._task.job.sampling.stand_ins(int(self._positions[row])):
                     self._indices[row] = index
                     try:
                         self._write(slice(row, row + 1))
@@ -113,6 +122,10 @@ class _Run:
         self._doing = ""
         timers.switch("decode")
         indices = self._indices[rows]
+        if plan.source.is_random:
+            seed_everything(
+                int(hash_of(self._task.job.sampling.seed, _SOURCE, self._positions[rows])[0])
+            )
         if len(indices) == 1 and plan.steps and (window := plan.steps[0].step.window):
             looked_at = functools.partial(window, self._draws[0][rows])
             samples = plan.source.read_window(indices, plan.read, looked_at)
@@ -125,7 +138,10 @@ class _Run:
             samples.update(planned.step.apply(samples, draws[rows]))
         self._doing = ""
         timers.switch("batch")
-        self._writer.write(rows, samples)
+        if self._collator:
+            self._to_collate.append(own_sample(samples))
+        else:
+            self._writer.write(rows, samples)
 
     def _key(self, row: int) -> str:
         return shorten(self._plan.source.key(int(self._indices[row])), 500)
@@ -134,6 +150,8 @@ class _Run:
         label, key = self._task.job.label, self._key(row)
         if isinstance(error, UnequalShapes):
             return failed(f"{label}: {error.explain(self._key(0), key)}")
+        if isinstance(error, UserError):
+            return failed(f"{label}: {key}: {self._doing}{error}", error.__cause__)
         if isinstance(error, OSError):
             return failed(f"{label}: {key}: {error}")._replace(patience=_patience(error))
         if isinstance(error, BadSample) or (type(error) is ValueError and self._doing):
@@ -148,19 +166,21 @@ def _patience(error: OSError) -> float:
 
 
 @functools.lru_cache(64)
-def _is_mostly_bad(source: Source, samples: int, fields: frozenset[str]) -> bool:
+def _is_mostly_bad(source: Source, subset: Subset, fields: frozenset[str]) -> bool:
     """Judged from fixed samples, so that the answer is the same in every worker."""
-    count = min(samples, _SAMPLES_PROBED)
+    count = min(subset.size, _SAMPLES_PROBED)
     bad = 0
     for number in range(count):
         try:
-            source.read(np.array([number * samples // count]), fields)
+            source.read(subset.indices(np.array([number * subset.size // count])), fields)
         except BadSample:
             bad += 1
+        except UserError:
+            continue  # it is named when a trainer reaches it
     return 2 * bad > count
 
 
-def failed(message: str, cause: Exception | None = None) -> Failed:
+def failed(message: str, cause: BaseException | None = None) -> Failed:
     lines = "".join(traceback.format_exception(cause)) if cause else ""
     return Failed(
         printable(shorten(message, _MESSAGE_BYTES)),
@@ -175,14 +195,21 @@ class Executor:
         self._plan = functools.lru_cache(256)(self._make_plan)
 
     def _make_plan(self, ticket: Ticket, recipe: Recipe, mean: Ticket | None) -> Plan:
-        return make_plan(self._shelved(ticket), recipe, mean and self._shelved(mean))
+        self._tell(Progress(-1, "setting up the job", setting_up=True))
+        plan = make_plan(self._shelved(ticket), recipe, mean and self._shelved(mean))
+        plan.source.set_up()
+        if recipe.outlines:
+            registered(plan.source.code)
+        self._tell(Progress(-1, "the start of a run"))
+        return plan
 
     def run(self, task: Task) -> Report:
         began = timers.own_time()
         with timers.measured(task.job.timed) as times:
             try:
                 plan = self._plan(task.job.ticket, task.job.recipe, task.job.mean)
-                outcome = _Run(task, plan, self._memory, self._tell).execute()
+                weights = task.job.weights and self._shelved(task.job.weights)
+                outcome = _Run(task, plan, self._memory, self._tell, weights).execute()
             except Exception as error:
                 outcome = failed(f"{task.job.label}: {type(error).__name__}: {error}", error)
         return Report(outcome, timers.own_time() - began, times)

@@ -29,10 +29,13 @@ class UnequalShapes(Exception):
 
 def fixed_sizes(plan: Plan) -> dict[str, int]:
     """Bytes per sample of the fields whose place is known before any is read."""
+    collates = bool(plan.steps and plan.steps[-1].step.collate)
     sizes = {
         name: f.sample_bytes
         for name, f in plan.schema.items()
-        if name not in plan.ragged and f.kind not in COLLATED_KINDS
+        if name not in plan.ragged
+        and f.kind not in COLLATED_KINDS
+        and (name in plan.extras or not collates)
     }
     return {name: size for name, size in sizes.items() if size is not None}
 

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from batchwire_server.engine.shelf import Ticket
-from batchwire_server.order import Buckets
 from batchwire_server.planner import Recipe
+from batchwire_server.sampling import Sampling
 from batchwire_server.timers import StageTimes
 
 
@@ -13,9 +13,9 @@ class Job(NamedTuple):
     """dataset/split, for messages."""
     ticket: Ticket
     recipe: Recipe
-    seed: int
-    shuffle: bool
-    buckets: Buckets | None = None
+    sampling: Sampling
+    weights: Ticket | None = None
+    """The running sum of the samples' weights."""
     mean: Ticket | None = None
     """A computed mean image."""
     replace_bad: bool = False
@@ -78,6 +78,7 @@ class Progress(NamedTuple):
 
     position: int
     key: str
+    setting_up: bool = False
 
 
 class Lost(NamedTuple):

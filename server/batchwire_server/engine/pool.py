@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.25
 _TASKS_PER_WORKER = 2  # one waits in the pipe, so a worker never idles while the server is busy
 _STUCK_SECONDS = 1.5
+_SET_UP_FACTOR = 30  # a user's dataset may index for minutes as it is made
 _SPARE_IDLE_SECONDS = 20
 
 
@@ -172,7 +173,9 @@ class ProcessPool:
                 if worker not in usable and worker.silence > _SPARE_IDLE_SECONDS:
                     worker.retired = True
                     worker.kill()
-            elif worker.silence > self._sample_timeout:
+            elif worker.silence > self._sample_timeout * (
+                _SET_UP_FACTOR if worker.at and worker.at.setting_up else 1
+            ):
                 worker.hung = True
                 worker.kill()
             elif worker.silence > _STUCK_SECONDS and not worker.stuck:

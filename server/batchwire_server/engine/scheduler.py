@@ -1,6 +1,7 @@
 """Deciding which stream's work gets memory and a worker next."""
 
 import asyncio
+import math
 import operator
 from collections import deque
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from batchwire_server.timers import StageTimes, add_times
 
 _UNMEASURED_RUN_SECONDS = 0.025
 _BLOCKED_SECONDS, _BLOCKED_SECONDS_IF_SHORT = 5, 0.5
+_MOST_SURPRISE = 2
 _TRIM_SECONDS = 5
 
 
@@ -168,7 +170,10 @@ class Scheduler:
 
     def finish(self, assignment: _Assignment, report: Report | Lost) -> None:
         stream, batch, task = assignment.stream, assignment.batch, assignment.task
-        stream.clock += report.seconds - assignment.charge
+        # One hiccup of the machine must not cost a stream many turns. If its samples really have
+        # become heavier, the estimate follows within a few runs.
+        most = _MOST_SURPRISE * assignment.charge if isinstance(report, Report) else math.inf
+        stream.clock += min(report.seconds, most) - assignment.charge
         if batch.block is not assignment.block:
             return
         if isinstance(report, Lost):

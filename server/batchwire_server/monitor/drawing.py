@@ -118,7 +118,7 @@ def contact_sheet(
     by_row = {
         name: each
         for name, each in batch.items()
-        if schema[name].kind != "flat" and len(each) == count
+        if schema[name].kind not in ("flat", "collated") and len(each) == count
     }
     x = y = right = bottom = _GAP
     for row in range(count):

@@ -10,7 +10,7 @@ from batchwire_server.engine.batches import Stream
 from batchwire_server.engine.messages import Failed
 from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.errors import BadSample
-from batchwire_server.jobs import prepare
+from batchwire_server.jobs import Prepared, prepare
 from batchwire_server.monitor.drawing import contact_sheet
 from batchwire_server.service.streaming import batch_header
 from batchwire_server.threads import in_thread
@@ -18,22 +18,23 @@ from batchwire_server.threads import in_thread
 _MOST_SAMPLES, _MOST_BYTES = 32, 64 << 20
 
 
-def _drawable_stream(split: ServedSplit, job: pb.Job) -> Stream:
+def _drawable(split: ServedSplit, job: pb.Job) -> Prepared:
     wanted = pb.Job()
     wanted.CopyFrom(job)
     wanted.client_runs_tail = True  # and nobody does, so the pixels stay as they look
     plan = prepare(split, wanted).plan
+    del wanted.transforms[len(wanted.transforms) - len(plan.tail) :]
     wanted.fields[:] = dict.fromkeys([*plan.schema, "key"])
     varying = (name for name, field in plan.schema.items() if None in field.shape)
     wanted.ragged[:] = [] if plan.whole_batch else varying
-    prepared = prepare(split, wanted)
-    return Stream(prepared.job, prepared.plan)
+    return prepare(split, wanted)
 
 
 async def draw_batch(
     scheduler: Scheduler, split: ServedSplit, job: pb.Job, span: Span, encoding: str = "PNG"
 ) -> bytes:
-    stream = await in_thread(_drawable_stream, split, job)
+    prepared = await in_thread(_drawable, split, job)
+    stream = Stream(prepared.job, prepared.plan)
     count = min(span.size, _MOST_SAMPLES, max(1, _MOST_BYTES // max(1, stream.fixed_bytes)))
     scheduler.open(stream)
     try:

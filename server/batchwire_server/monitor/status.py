@@ -72,6 +72,6 @@ class Status:
             "name": session.name,
             "dataset": session.split.label,
             "pipeline": [step.name for step in session.job.transforms],
-            "passes": span and (span.start + span.size) / session.stream.plan.samples,
+            "passes": span and (span.start + span.size) / session.stream.job.sampling.subset.size,
             "rate": (session.samples_sent - before) / max(time.monotonic() - then, 1e-3),
         }

@@ -29,7 +29,7 @@ from batchwire_server.errors import (
     Unavailable,
 )
 from batchwire_server.jobs import prepare
-from batchwire_server.limits import MAX_SECONDS_TO_JOB
+from batchwire_server.limits import MAX_SECONDS_TO_JOB, MAX_WEIGHTS
 from batchwire_server.monitor.preview import draw_batch
 from batchwire_server.planner import apply_options
 from batchwire_server.service.access import Access, Grant, bearer_token
@@ -85,6 +85,19 @@ async def _read_job(context: Context) -> pb.Job:
     if not isinstance(first, pb.StreamBatchesRequest) or not first.HasField("job"):
         raise Refused("the first message must describe the job")
     return first.job
+
+
+async def _read_weights(context: Context, job: pb.Job) -> None:
+    if job.weights.sample_count > MAX_WEIGHTS:
+        raise OverLimit(f"{job.weights.sample_count:,} weights; the limit is {MAX_WEIGHTS:,}")
+    received = bytearray(job.weights.by_sample)
+    while len(received) < 4 * job.weights.sample_count:
+        request = await context.read()
+        if not isinstance(request, pb.StreamBatchesRequest) or not request.more_weights:
+            raise Refused("the job must be followed by the rest of its weights")
+        received += request.more_weights
+    if received:
+        job.weights.by_sample = bytes(received)
 
 
 def _serialise(message: Any) -> bytes:
@@ -182,7 +195,14 @@ class Handlers:
                 self._find(job.selection, context),
                 bearer_token(context.invocation_metadata()),
             )
-            prepared = await in_thread(prepare, split, job)
+            await _read_weights(context, job)
+            try:
+                prepared = await in_thread(prepare, split, job)
+            except Refused as error:
+                if error.traceback:  # too long for a status
+                    failure = pb.Failure(traceback=error.traceback)
+                    await context.write(_serialise(pb.StreamBatchesResponse(failure=failure)))
+                raise
             self._check_may_stream(split, token)
             stream = Stream(prepared.job._replace(timed=self._timed), prepared.plan)
             self._scheduler.open(stream)

@@ -1,28 +1,38 @@
 """The formats, by name. A new one is a file here and a line in FORMATS."""
 
+import functools
+import importlib.metadata
 import os
 from pathlib import Path
 from typing import Any
 
 from batchwire._text import unknown_name
 from batchwire_server.errors import SetupError, cannot_read
+from batchwire_server.sources.arrays import ArraysFormat
 from batchwire_server.sources.bair import BairFormat
-from batchwire_server.sources.base import Format, Source, Splits
+from batchwire_server.sources.base import Format, NoKeys, Source, Splits
 from batchwire_server.sources.caffe import CaffeFormat
 from batchwire_server.sources.cifar import CifarFormat
 from batchwire_server.sources.deepspeech import DeepSpeechFormat
 from batchwire_server.sources.demo import DemoFormat
+from batchwire_server.sources.examples import TFRecordFormat
 from batchwire_server.sources.flying_chairs import FlyingChairsFormat
 from batchwire_server.sources.idx import IdxFormat
 from batchwire_server.sources.image_folder import ImageFolderFormat
 from batchwire_server.sources.image_list import ImageListFormat
+from batchwire_server.sources.image_table import ImageTableFormat
 from batchwire_server.sources.kth import KthFormat
 from batchwire_server.sources.moving_mnist import MovingMnistFormat
+from batchwire_server.sources.parquet import ParquetFormat
+from batchwire_server.sources.python import PythonFormat
 from batchwire_server.sources.raw import RawFormat
+from batchwire_server.sources.segmentation import SegmentationFormat
 from batchwire_server.sources.speech import SpeechFormat
 from batchwire_server.sources.text import TextFormat
+from batchwire_server.sources.tokens import TokensFormat
+from batchwire_server.sources.webdataset import WebDatasetFormat
 
-__all__ = ["FORMATS", "Format", "Source", "Splits", "find_format", "recognise"]
+__all__ = ["FORMATS", "Format", "NoKeys", "Source", "Splits", "find_format", "recognise"]
 
 # In the order in which they are tried on a path: many layouts also hold some image or text.
 FORMATS: list[Format[Any]] = [
@@ -37,17 +47,37 @@ FORMATS: list[Format[Any]] = [
     FlyingChairsFormat(),
     SpeechFormat(),
     ImageListFormat(),
+    ImageTableFormat(),
+    SegmentationFormat(),
     ImageFolderFormat(),
+    ParquetFormat(),
+    WebDatasetFormat(),
+    TFRecordFormat(),
+    ArraysFormat(),
+    TokensFormat(),
     TextFormat(),
+    PythonFormat(),
     DemoFormat(),
 ]
 
 
+@functools.cache
+def _all_formats() -> list[Format[Any]]:
+    """Other packages' come first, as they know their own layouts best."""
+    added = []
+    for entry in importlib.metadata.entry_points(group="batchwire.formats"):
+        try:
+            added.append(entry.load()())
+        except Exception as error:
+            raise SetupError(f"the format {entry.value} cannot be loaded: {error!r}") from None
+    return added + FORMATS
+
+
 def find_format(name: str) -> Format[Any]:
-    for known in FORMATS:
+    for known in _all_formats():
         if name in (known.name, *known.aliases):
             return known
-    raise ValueError(unknown_name("format", name, sorted(known.name for known in FORMATS)))
+    raise ValueError(unknown_name("format", name, sorted(known.name for known in _all_formats())))
 
 
 def recognise(path: Path) -> Format[Any]:
@@ -55,7 +85,7 @@ def recognise(path: Path) -> Format[Any]:
         path.stat()
         if path.is_dir() and not any(path.iterdir()):
             raise SetupError(f"{path} is empty, as user id {os.getuid()} sees it. Is it mounted?")
-        for known in FORMATS:
+        for known in _all_formats():
             if known.recognises(path):
                 return known
     except OSError as error:
@@ -63,5 +93,5 @@ def recognise(path: Path) -> Format[Any]:
     raise SetupError(
         f"{path} holds no data in a layout that can be recognised, as user id {os.getuid()} sees "
         f'it. Write a .toml file with [datasets.NAME], path = "{path}" and a format: '
-        f"{', '.join(sorted(known.name for known in FORMATS))}."
+        f"{', '.join(sorted(known.name for known in _all_formats()))}."
     )

@@ -16,6 +16,7 @@ from batchwire._fields import Field, Schema
 from batchwire_server import tables
 from batchwire_server.sources.jpeg_window import Window
 from batchwire_server.state import State
+from batchwire_server.user_code import Code
 
 Samples = dict[str, Any]
 """Each field's values stacked along a first axis: an array, or a list for strings."""
@@ -45,6 +46,15 @@ class Source(ABC):
     classes: Sequence[str] = ()
     takes_options = False
     """Then it may have no samples under the default ones."""
+    one_at_a_time = False
+    """`read` takes one index, whatever the fields."""
+    runs_user_code = False
+    """Then the serving process itself never reads it."""
+    is_random = False
+    """Reading may draw from the global generators, so they are seeded for each sample."""
+    code = Code()
+    """Where Custom steps are looked for."""
+    mask_fill = 0
     bgr = False
     """The channels of its colour images are blue, green, red."""
     mean: NDArray[np.float32] | None = None
@@ -69,6 +79,9 @@ class Source(ABC):
         """`read` for one sample, whose pixels outside the window will not be looked at."""
         return self.read(indices, fields)
 
+    def set_up(self) -> None:  # noqa: B027
+        """Slow work that a worker does before its first sample."""
+
     def key(self, index: int) -> str:
         """The sample's name."""
         return str(index)
@@ -82,6 +95,7 @@ class Source(ABC):
 class Format(ABC, Generic[Settings]):
     name: ClassVar[str]
     aliases: ClassVar[tuple[str, ...]] = ()
+    has_paths: ClassVar[bool] = True
     settings: type[Settings]
     """A dataclass of the keys that a configuration may give."""
 

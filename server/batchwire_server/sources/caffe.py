@@ -1,6 +1,7 @@
 """Caffe's LMDB and LevelDB stores of Datum records."""
 
 import contextlib
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -122,7 +123,7 @@ class CaffeStores(Source):
 
 
 def _is_store(path: Path) -> bool:
-    return (path / "data.mdb").is_file() or (path / "CURRENT").is_file()
+    return any(os.path.isfile(path / name) for name in ("data.mdb", "CURRENT"))
 
 
 class CaffeFormat(Format[CaffeSettings]):

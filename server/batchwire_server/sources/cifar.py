@@ -51,7 +51,7 @@ class Cifar(Source):
     def key(self, index: int) -> str:
         part, place = self._records.parts.find(index)
         array = self._records.arrays[part]
-        return f"{(array.origin or array.file).path.name}:{place}"
+        return f"{array.file.shown.name}:{place}"
 
     def read(self, indices: Indices, fields: Collection[str]) -> Samples:
         records = self._records.take(indices)
@@ -100,12 +100,12 @@ def _write_records(path: Path, pixel_bytes: int, target: IO[bytes]) -> None:
 
 
 def _open(path: Path, pixel_bytes: int, state: State) -> StoredArray:
-    file, origin, offset = PackedFile.at(path), None, 0
+    file, offset = PackedFile.at(path), 0
     if path.suffix.lower() != ".bin":
         copy = state.unpacked(
             path, str(pixel_bytes), lambda to: _write_records(path, pixel_bytes, to)
         )
-        file, origin, offset = PackedFile.at(copy), file, 1
+        file, offset = PackedFile.at(copy, file), 1
         label_bytes = file.read(0, 1)[0]
     else:
         fine = (path.parent / "fine_label_names.txt").exists()
@@ -118,7 +118,7 @@ def _open(path: Path, pixel_bytes: int, state: State) -> StoredArray:
             f"{path} is cut short: expected records of {size:,} bytes, but record {count:,} has "
             f"{odd_bytes:,}"
         )
-    return StoredArray(file, np.dtype(np.uint8), (count, size), offset, origin=origin)
+    return StoredArray(file, np.dtype(np.uint8), (count, size), offset)
 
 
 def _classes(folder: Path) -> list[str]:

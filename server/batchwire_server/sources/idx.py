@@ -1,12 +1,10 @@
 """MNIST's IDX files, plain or gzipped."""
 
-import gzip
 import math
 import re
 import struct
-import zlib
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +12,7 @@ from batchwire._fields import Field
 from batchwire_server.errors import SetupError
 from batchwire_server.sources import files
 from batchwire_server.sources.base import Format, NoKeys, Source, Splits
-from batchwire_server.sources.packed import PackedFile, StoredArray, copy_at_most
+from batchwire_server.sources.packed import StoredArray, gunzipped
 from batchwire_server.sources.records import Records
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import State
@@ -36,22 +34,10 @@ def _header(path: Path, file: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
 
 
 def _open(path: Path, state: State) -> StoredArray:
-    def unpack(target: IO[bytes]) -> None:
-        try:
-            with gzip.open(path) as packed:
-                dtype, shape = _header(path, packed)
-                size = packed.tell() + math.prod(shape) * dtype.itemsize
-                packed.seek(0)
-                copy_at_most(packed, target, size + 1)
-        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-            raise SetupError(f"{path} is cut short or damaged: {error}") from None
-
-    file, origin = PackedFile.at(path), None
-    if file.read(0, min(file.size, 2)) == b"\x1f\x8b":
-        file, origin = PackedFile.at(state.unpacked(path, "", unpack)), file
+    file = gunzipped(path, state)
     with open(file.path, "rb") as opened:
         dtype, shape = _header(path, opened)
-        array = StoredArray(file, dtype, shape, opened.tell(), origin=origin)
+        array = StoredArray(file, dtype, shape, opened.tell())
     if file.size > array.offset + math.prod(shape) * dtype.itemsize:
         raise SetupError(f"{path} holds more data than its header's shape {shape}")
     return array

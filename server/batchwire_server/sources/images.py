@@ -78,6 +78,32 @@ def decode_like_opencv(data: bytes, channels: int | None, upright: bool = False)
     return np.asarray(pixels, np.uint8).reshape(*pixels.shape[:2], -1)
 
 
+def is_image(data: bytes) -> bool:
+    try:
+        stored_orientation(data)
+    except BadSample:
+        return False
+    return True
+
+
+def stored_orientation(data: bytes) -> tuple[int, tuple[int, int]]:
+    """The orientation, and the (height, width) before it is applied, from the header alone."""
+    try:
+        with Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS) as image:
+            if not isinstance(image, TiffImagePlugin.TiffImageFile):
+                exif = (
+                    _jpeg_exif(data) if image.format in ("JPEG", "MPO") else image.info.get("exif")
+                )
+                return _orientation(exif), (image.height, image.width)
+            size = (
+                image.tag_v2[TiffImagePlugin.IMAGELENGTH],
+                image.tag_v2[TiffImagePlugin.IMAGEWIDTH],
+            )
+            return _valid_orientation(image.getexif().get(_ORIENTATION)), size
+    except Exception as error:  # Pillow's parsers raise many kinds
+        raise BadSample(f"not an image: {error}") from None
+
+
 def to_grey(pixels: NDArray[Any]) -> NDArray[Any]:
     """(..., 3) RGB as (..., 1), with Pillow's rounding for uint8."""
     if pixels.shape[-1] == 1:

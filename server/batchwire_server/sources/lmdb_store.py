@@ -7,7 +7,7 @@ import lmdb
 
 from batchwire_server import timers
 from batchwire_server.errors import BadSample, SetupError
-from batchwire_server.parallel import parallel_map
+from batchwire_server.parallel import run_isolated
 from batchwire_server.sources.files import Names
 from batchwire_server.sources.packed import PackedFile
 from batchwire_server.state import Arrays, State
@@ -55,8 +55,7 @@ class LMDB:
         file = PackedFile.at((folder / "data.mdb").resolve())
 
         def compute() -> Arrays:
-            (index,) = parallel_map(_index, [file], f"indexing {folder}", "stores", isolated=True)
-            return index
+            return run_isolated(_index, file, f"indexing {folder}")
 
         self.files = [file]
         self.keys = Names.from_arrays(

@@ -2,7 +2,9 @@
 
 import errno
 import functools
+import gzip
 import hashlib
+import io
 import math
 import mmap
 import os
@@ -20,10 +22,12 @@ from batchwire._text import byte_size
 from batchwire_server import timers
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.limits import MAX_FILE_BYTES
+from batchwire_server.progress import progress
 from batchwire_server.sources.base import Indices
 from batchwire_server.sources.files import FileChanged
 from batchwire_server.state import State
 
+_MOST_NPY_HEADER_BYTES = 1 << 14
 _PROBES, _PROBE_BYTES = 32, 2048
 
 
@@ -34,17 +38,30 @@ class PackedFile:
     path: Path
     size: int
     time: int
+    origin: "PackedFile | None" = None
+    """What it was unpacked from."""
 
     @classmethod
-    def at(cls, path: Path) -> "PackedFile":
+    def at(cls, path: Path, origin: "PackedFile | None" = None) -> "PackedFile":
         if not path.is_file():
             path.stat()
             raise OSError(errno.EINVAL, "not a regular file", str(path))
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
-        return cls(path, status.st_size, status.st_mtime_ns)
+        return cls(path, status.st_size, status.st_mtime_ns, origin)
+
+    @property
+    def shown(self) -> Path:
+        """The path that the user knows it by."""
+        return (self.origin or self).path
+
+    @property
+    def name(self) -> str:
+        return self.shown.name
 
     def check(self) -> None:
+        if self.origin:
+            self.origin.check()
         status = os.stat(self.path)
         if (status.st_size, status.st_mtime_ns) != (self.size, self.time):
             raise FileChanged(self.path)
@@ -53,7 +70,7 @@ class PackedFile:
         """Raises BadSample, without allocating, if the file cannot hold what is asked for."""
         if min(offset, size) < 0 or offset + size > self.size:
             raise BadSample(
-                f"{self.path.name} is cut short: expected {size:,} bytes at offset {offset:,}, "
+                f"{self.name} is cut short: expected {size:,} bytes at offset {offset:,}, "
                 f"but it has {self.size:,} in all"
             )
         if size > MAX_FILE_BYTES:
@@ -95,14 +112,12 @@ class StoredArray:
     shape: tuple[int, ...]
     offset: int = 0
     fortran_order: bool = False
-    origin: PackedFile | None = None
-    """What `file` was unpacked from."""
 
     def __post_init__(self) -> None:
         expected = self.offset + math.prod(self.shape) * self.dtype.itemsize
         if min(self.shape, default=0) < 0 or expected > self.file.size:
             raise SetupError(
-                f"{(self.origin or self.file).path} is cut short: {self.dtype.name} values of "
+                f"{self.file.shown} is cut short: {self.dtype.name} values of "
                 f"shape {self.shape} need {expected:,} bytes, but it has {self.file.size:,}"
             )
 
@@ -110,8 +125,6 @@ class StoredArray:
         return self.shape[0]
 
     def view(self) -> NDArray[Any]:
-        if self.origin:
-            self.origin.check()
         order: Any = "F" if self.fortran_order else "C"
         return np.ndarray(self.shape, self.dtype, self.file.mapped(), self.offset, order=order)
 
@@ -148,7 +161,7 @@ class JoinedArrays:
         for array in arrays:
             if (array.dtype.newbyteorder("="), array.shape[1:]) != (self.dtype, self.sample_shape):
                 raise SetupError(
-                    f"{(array.origin or array.file).path} holds {array.dtype.name} "
+                    f"{array.file.shown} holds {array.dtype.name} "
                     f"{array.shape[1:]}, but is joined with {self.dtype} {self.sample_shape}"
                 )
         self.parts = Parts([len(array) for array in arrays])
@@ -178,21 +191,44 @@ def copy_at_most(source: Any, target: IO[bytes], size: int) -> None:
         size -= target.write(block)
 
 
-def open_npy(file: PackedFile, start: int = 0, origin: PackedFile | None = None) -> StoredArray:
-    name = (origin or file).path
-    with open(file.path, "rb") as opened:
-        opened.seek(start)
+def gunzipped(path: Path, state: State) -> PackedFile:
+    """The file itself, or a plain copy if it is gzipped."""
+    file = PackedFile.at(path)
+
+    def unpack(target: IO[bytes]) -> None:
         try:
-            old = np.lib.format.read_magic(opened) == (1, 0)
-            read = (
-                np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-            )
-            shape, fortran_order, dtype = read(opened)
-        except Exception as error:  # NumPy parses the header as Python, and raises as that does
-            raise SetupError(f"{name} is not in NumPy's .npy format: {error}") from None
-        if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
-            raise SetupError(f"{name} holds {dtype}; expected plain numbers")
-        return StoredArray(file, dtype, shape, opened.tell(), fortran_order, origin)
+            with gzip.open(path) as packed, progress(f"unpacking {path}", "bytes") as bar:
+                while block := packed.read(1 << 20):
+                    bar.update(target.write(block))
+        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise SetupError(f"{path} is cut short or damaged: {error}") from None
+
+    if file.read(0, min(file.size, 3)) != b"\x1f\x8b\x08":
+        return file
+    return PackedFile.at(state.unpacked(path, "", unpack), file)
+
+
+def npy_header(data: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    """The shape, whether it is in Fortran order, the dtype, and where the values start."""
+    stream, formats = io.BytesIO(data), np.lib.format
+    try:
+        is_old = formats.read_magic(stream) == (1, 0)
+        read = formats.read_array_header_1_0 if is_old else formats.read_array_header_2_0
+        shape, fortran_order, dtype = read(stream)
+    except Exception as error:  # NumPy parses the header as Python, and raises as that does
+        raise BadSample(f"not in NumPy's .npy format: {error}") from None
+    if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+        raise BadSample(f"it holds {dtype}; expected plain numbers")
+    return shape, fortran_order, dtype, stream.tell()
+
+
+def open_npy(file: PackedFile, start: int = 0) -> StoredArray:
+    try:
+        data = file.read(start, min(file.size - start, _MOST_NPY_HEADER_BYTES))
+        shape, fortran_order, dtype, offset = npy_header(data)
+    except BadSample as error:
+        raise SetupError(f"{file.shown}: {error}") from None
+    return StoredArray(file, dtype, shape, start + offset, fortran_order)
 
 
 def npz_names(path: Path) -> list[str]:
@@ -213,7 +249,7 @@ def open_npz_member(path: Path, name: str, state: State) -> StoredArray:
                 copy = state.unpacked(
                     path, name, lambda to: copy_at_most(member, to, entry.file_size)
                 )
-                return open_npy(PackedFile.at(copy), origin=file)
+                return open_npy(PackedFile.at(copy, file))
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
         raise SetupError(f"{path}: {name} cannot be unpacked: {error}") from None
     name_and_extra = np.frombuffer(file.read(entry.header_offset + 26, 4), "<u2")

@@ -16,7 +16,7 @@ class Records(Source):
         self._columns = {name: JoinedArrays(arrays) for name, arrays in columns.items()}
         for arrays in zip(*columns.values(), strict=True):
             if len({len(array) for array in arrays}) > 1:
-                counts = (f"{len(a):,} in {(a.origin or a.file).path}" for a in arrays)
+                counts = (f"{len(a):,} in {a.file.shown}" for a in arrays)
                 raise SetupError(f"the numbers of records disagree: {', '.join(counts)}")
         stored = [array for arrays in columns.values() for array in arrays]
         self.fingerprint = fingerprint(

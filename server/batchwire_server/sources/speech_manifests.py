@@ -1,6 +1,7 @@
 """The ways of pairing recordings with transcripts."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ class Manifest:
 
 def is_manifest(path: Path) -> bool:
     if path.is_dir():
-        return (path / "wav").is_dir() and (path / "txt").is_dir()
+        return os.path.isdir(path / "wav") and os.path.isdir(path / "txt")
     if files.extension(path.name) not in (".csv", ".tsv", ".json") or not path.is_file():
         return False
     start = lists.first_text(path).lower()

@@ -40,7 +40,11 @@ def splits_by_name(found: Sequence[Path], given: Path, otherwise: str | None = N
             named = {"train"}
         name = named.pop()
         joined = [*splits.get(name or "", []), path]
-        if not name or named or len({re.sub(r"\d+", "", each.name) for each in joined}) > 1:
+        if (
+            not name
+            or named
+            or len({re.sub(r"[0-9a-f]{8,}|\d+", "", each.name) for each in joined}) > 1
+        ):
             listed = ", ".join(each.name for each in found[:8])
             raise SetupError(
                 f"{given} holds {listed}, whose names do not sort them into splits. Serve one of "

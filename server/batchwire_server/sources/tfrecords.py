@@ -24,7 +24,7 @@ def record_places(file: PackedFile) -> Iterator[tuple[int, int]]:
             if size + 16 > file.size - at:
                 raise BadSample(f"it is cut short: {file.size - at:,} of {size + 16:,} bytes")
         except BadSample as error:
-            raise SetupError(f"{file.path}, record {number}: {error}") from None
+            raise SetupError(f"{file.shown}, record {number}: {error}") from None
         yield at + 12, size
         at, number = at + size + 16, number + 1
 

@@ -23,6 +23,13 @@ class Stage:
     mean_image: NDArray[np.float32] | None = None
     moved: bool = False
     """An earlier step has changed the pixels."""
+    nested: bool = False
+    has_views: bool = False
+    one_at_a_time: bool = False
+    misplaced: tuple[str, ...] = ()
+    """Fields such as boxes that a step could not move along with the image."""
+    outline: Any = None
+    """For a Custom step that comes next: what its function gives."""
     flow_is_scaled: bool = False
     on_request: tuple[str, ...] = ()
     """Fields that were used up in making others, and are sent only when named."""
@@ -62,6 +69,8 @@ class Step:
     """What a changed field is made from, where that is not just its old self."""
     notes: Sequence[str] = ()
     """For the trainer to be told when its stream opens."""
+    collate: Callable[[list[dict[str, Any]], Draws], list[Samples]] | None = None
+    """Takes the whole batch's samples, after all other steps."""
     window: Callable[[Draws, int, int], Box] | None = None
     """The only part that it looks at of one sample, given its height and width."""
 
@@ -84,4 +93,6 @@ def implements(
 
 def plan_step(spec: Transform, before: Stage) -> Step:
     """Raises ValueError if the transform cannot work at this stage."""
+    if type(spec) not in _PLANNERS:
+        raise ValueError(f"{spec.name} runs in the client, so it must be among the last steps")
     return _PLANNERS[type(spec)](spec, before)

@@ -30,7 +30,10 @@ _OPENCV_MOST_CHANNELS = 128
 
 class Canvas:
     def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+        if stage.has_views:
+            raise ValueError("views differ in place and size, so put it inside Views")
+        placed = (name for name, field in stage.schema.items() if field.kind == "coordinates")
+        self._stage = replace(stage, misplaced=tuple(placed))
         self.fields = stage.channels_last(GRID_KINDS)
         self._masks = [name for name, field in self.fields.items() if field.kind == "mask"]
         self._flows = [name for name, field in self.fields.items() if field.kind == "flow"]
@@ -62,6 +65,8 @@ class Canvas:
             present = {name: samples[name] for name in self.fields if name in samples}
             masks = [name for name in self._masks if name in present]
             present.update({name: present[name][..., None] for name in masks})
+            if len(present) > 1 and len(sizes := {a.shape[-3:-1] for a in present.values()}) > 1:
+                raise ValueError(f"{', '.join(present)} must be of one size, but are {sizes}")
             changed = apply(present, draws)
             return {**changed, **{name: changed[name][..., 0] for name in masks}}
 
@@ -77,7 +82,9 @@ class Canvas:
                     raise ValueError(f"fill {list(fill)} does not fit {name!r}, which is {field}")
 
     def fill_of(self, name: str, fill: Sequence[float]) -> Sequence[float]:
-        return fill if self.fields[name].kind in PICTURE_KINDS else (0,)
+        if self.fields[name].kind in PICTURE_KINDS:
+            return fill
+        return (self._stage.source.mask_fill if self.fields[name].widens else 0,)
 
     def without_unknown_flow(self, samples: Samples) -> Samples:
         flows = (name for name in self._flows if name in samples)

@@ -141,3 +141,16 @@ def flip(spec: T.RandomHorizontalFlip | T.RandomVerticalFlip, before: Stage) -> 
         return canvas.mirror(samples, draws.uniform(1)[:, 0] < spec.p, horizontal)
 
     return canvas.step(apply)
+
+
+@implements(T.Pad)
+def pad(spec: T.Pad, before: Stage) -> Step:
+    canvas, fill = Canvas(before), cast(Sequence[float], spec.fill)
+    left, top, right, bottom = sides = cast(Sequence[int], spec.padding)
+    canvas.check_fill(fill)
+    check_made_size(top + bottom + 1, left + right + 1)
+    height, width = canvas.known_extent
+    extent = (height and height + top + bottom, width and width + left + right)
+    return canvas.step(
+        lambda samples, draws: canvas.pad(samples, sides, fill, spec.padding_mode), extent
+    )

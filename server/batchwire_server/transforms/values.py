@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from batchwire import transforms as T
+from batchwire._conversion import CONVERSIONS, conversions, kinds_changed_by
 from batchwire._draws import Draws
-from batchwire._tail import TAIL_TRANSFORMS, conversions, kinds_changed_by
+from batchwire._mixing import Erasing
 from batchwire_server.sources.base import Samples
 from batchwire_server.sources.images import to_grey
 from batchwire_server.transforms.base import Stage, Step, implements
@@ -27,7 +28,7 @@ def grayscale(spec: T.Grayscale, before: Stage) -> Step:
     return Step(apply, before.with_fields(grey), fields)
 
 
-@implements(*TAIL_TRANSFORMS)
+@implements(*CONVERSIONS)
 def convert(spec: T.Transform, before: Stage) -> Step:
     before.of_kind(kinds_changed_by(spec))
     converters = conversions(before.schema, [spec])
@@ -37,3 +38,15 @@ def convert(spec: T.Transform, before: Stage) -> Step:
 
     converted = {name: each.field for name, each in converters.items()}
     return Step(apply, before.with_fields(converted), converters)
+
+
+@implements(T.RandomErasing)
+def random_erasing(spec: T.RandomErasing, before: Stage) -> Step:
+    erasing = Erasing(spec, before.of_kind())
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        copies = {name: samples[name].copy() for name in erasing.fields if name in samples}
+        erasing(copies, draws)
+        return copies
+
+    return Step(apply, before, erasing.fields)

@@ -20,8 +20,8 @@ from batchwire_server.transforms.canvas import VALID, Array, Canvas, extent_of, 
 
 Matrix = NDArray[np.float64]
 """3 x 3, taking a pixel's (x, y, 1) to where it goes."""
-Motion = Callable[[Sequence[float]], tuple[Matrix, Matrix]]
-"""From a sample's draws to the maps of its two frames, about the image's centre."""
+Motion = Callable[[Sequence[float], int, int], tuple[Matrix, Matrix]]
+"""From a sample's draws, height and width to its two frames' maps, about the centre."""
 
 _SECOND_FRAME = "image2"
 _OPENCV_METHODS = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR}
@@ -36,6 +36,13 @@ def rotation(degrees: float) -> Matrix:
     """Anticlockwise on screen."""
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     return np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
+
+
+def affine(degrees: float, scale: float, shear_x: float, shear_y: float) -> Matrix:
+    """torchvision's: shear, turn clockwise, scale."""
+    x, y = (-math.tan(math.radians(angle)) for angle in (shear_x, shear_y))
+    shear = np.array([[1, x, 0], [y, 1 + x * y, 0], [0, 0, 1]])
+    return np.asarray(np.diag([scale, scale, 1]) @ rotation(-degrees) @ shear)
 
 
 def about_centre(matrix: Matrix, height: int, width: int) -> Matrix:
@@ -74,38 +81,60 @@ def _warp_flow(flow: Array, valid: Array, first: Matrix, second: Matrix) -> Arra
     return result
 
 
-def warp_step(
-    before: Stage, motion: Motion, draws_needed: int, interpolation: str, fill: Any
-) -> Step:
-    canvas = Canvas(before)
-    canvas.check_fill(fill)
-    if before.flow_is_scaled:
-        raise ValueError("it needs the flow in pixels. Put it before ScaleFlow.")
+class Warper:
+    def __init__(self, before: Stage, interpolation: str, fill: Any) -> None:
+        self._canvas, self._interpolation, self._fill = Canvas(before), interpolation, fill
+        self._canvas.check_fill(fill)
+        if before.flow_is_scaled:
+            raise ValueError("it needs the flow in pixels. Put it before ScaleFlow.")
 
-    def one(sample: Samples, first: Matrix, second: Matrix) -> Samples:
+    def move(self, sample: Samples, first: Matrix, second: Matrix) -> Samples:
         moved = {}
         for name, array in sample.items():
-            kind = canvas.fields[name].kind
+            kind = self._canvas.fields[name].kind
             if kind == "flow":
                 moved[name] = _warp_flow(array, sample[VALID], first, second)
                 continue
             matrix = second if name == _SECOND_FRAME else first
-            method = "nearest" if kind == "mask" else interpolation
-            frames = array.reshape(-1, *array.shape[-3:])
-            warped = [warp(frame, matrix, method, canvas.fill_of(name, fill)) for frame in frames]
-            moved[name] = stack(warped).reshape(array.shape)
-        return moved
+            method = "nearest" if kind == "mask" else self._interpolation
+            fill, frames = (
+                self._canvas.fill_of(name, self._fill),
+                array.reshape(-1, *array.shape[-3:]),
+            )
+            moved[name] = stack([warp(frame, matrix, method, fill) for frame in frames]).reshape(
+                array.shape
+            )
+        return self._canvas.without_unknown_flow(moved)
 
-    def apply(samples: Samples, draws: Draws) -> Samples:
-        moved = []
-        for row, numbers in enumerate(draws.uniform(draws_needed).tolist()):
-            first, second = (about_centre(each, *extent_of(samples)) for each in motion(numbers))
-            moved.append(one({name: array[row] for name, array in samples.items()}, first, second))
-        return canvas.without_unknown_flow(
-            {name: stack([each[name] for each in moved]) for name in samples}
-        )
+    def step(
+        self, change: Callable[[Samples, list[float], int, int], Samples], draws_needed: int
+    ) -> Step:
+        """`change` takes one sample, its draws, its height and its width."""
 
-    return canvas.step(apply)
+        def apply(samples: Samples, draws: Draws) -> Samples:
+            changed = [
+                change(
+                    {name: array[row] for name, array in samples.items()},
+                    numbers,
+                    *extent_of(samples),
+                )
+                for row, numbers in enumerate(draws.uniform(draws_needed).tolist())
+            ]
+            return {name: stack([each[name] for each in changed]) for name in samples}
+
+        return self._canvas.step(apply)
+
+
+def warp_step(
+    before: Stage, motion: Motion, draws_needed: int, interpolation: str, fill: Any
+) -> Step:
+    warper = Warper(before, interpolation, fill)
+
+    def change(sample: Samples, draws: list[float], height: int, width: int) -> Samples:
+        first, second = (about_centre(each, height, width) for each in motion(draws, height, width))
+        return warper.move(sample, first, second)
+
+    return warper.step(change, draws_needed)
 
 
 def _check_relative(relative: float, before: Stage) -> None:
@@ -118,7 +147,7 @@ def random_rotation(spec: T.RandomRotation, before: Stage) -> Step:
     _check_relative(spec.relative, before)
     least, most = cast(Sequence[float], spec.degrees)
 
-    def motion(draws: Sequence[float]) -> tuple[Matrix, Matrix]:
+    def motion(draws: Sequence[float], height: int, width: int) -> tuple[Matrix, Matrix]:
         shared = least + (most - least) * draws[0]
         return rotation(shared), rotation(shared + spec.relative * (2 * draws[1] - 1))
 
@@ -132,8 +161,25 @@ def random_translation(spec: T.RandomTranslation, before: Stage) -> Step:
     def shift(most: int, draws: Sequence[float]) -> Matrix:
         return translation(*(int(draw * (2 * most + 1)) - most for draw in draws))
 
-    def motion(draws: Sequence[float]) -> tuple[Matrix, Matrix]:
+    def motion(draws: Sequence[float], height: int, width: int) -> tuple[Matrix, Matrix]:
         shared = shift(spec.pixels, draws[:2])
         return shared, shift(spec.relative, draws[2:]) @ shared
 
     return warp_step(before, motion, 4, "nearest", spec.fill)
+
+
+@implements(T.RandomAffine)
+def random_affine(spec: T.RandomAffine, before: Stage) -> Step:
+    degrees, (across, down), scale, shear = cast(
+        Any, (spec.degrees, spec.translate, spec.scale, spec.shear)
+    )
+    ranges = (degrees, scale, shear[:2], shear[2:], (-across, across), (-down, down))
+
+    def motion(draws: Sequence[float], height: int, width: int) -> tuple[Matrix, Matrix]:
+        *linear, x, y = (
+            low + (high - low) * u for (low, high), u in zip(ranges, draws, strict=True)
+        )
+        matrix = translation(round(x * width), round(y * height)) @ affine(*linear)
+        return matrix, matrix
+
+    return warp_step(before, motion, len(ranges), spec.interpolation, spec.fill)

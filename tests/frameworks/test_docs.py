@@ -51,9 +51,12 @@ def examples(tmp_path_factory):
 )
 def test_the_examples_on_a_page_run(serve, examples, page):
     configs = [write(examples / f"{n}.toml", text) for n, text in enumerate(blocks(page, "toml"))]
+    scripts = blocks(page, "python")
+    if scripts and scripts[0].startswith("# mine.py"):
+        write(examples / "mine.py", scripts.pop(0))
     server = serve(examples / "photos", *configs, workers=2, cwd=examples)
-    code = "\n".join(blocks(page, "python")).replace("127.0.0.1:50051", server.url)
-    assert run_python(code + "\nprint('finished')").endswith("finished\n")
+    code = "\n".join(scripts).replace("127.0.0.1:50051", server.url)
+    assert run_python(code + "\nprint('finished')", cwd=examples).endswith("finished\n")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,0 +1,77 @@
+"""A user's torch Dataset, and shuffled WebDataset and Parquet photos, beside their baselines."""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import rig
+
+sys.path.append(str(rig.HERE.parent / "tests"))
+import writers
+
+NAMES = 4000
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=3)
+    arguments = parser.parse_args()
+    torch = rig.frameworks_python()
+    rig.pin(2)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        photos = rig.link_photos(arguments.photos, folder / "photos", NAMES)
+        jpegs = [path.read_bytes() for path in sorted(photos.glob("*/*"))]
+        members = {
+            f"{n}.{kind}": data
+            for n, jpeg in enumerate(jpegs)
+            for kind, data in (("jpg", jpeg), ("cls", b"1"))
+        }
+        writers.write_tar(folder / "shards.tar", members)
+        columns = {"image": [{"bytes": jpeg, "path": ""} for jpeg in jpegs], "label": [1] * NAMES}
+        writers.write_parquet(folder / "rows.parquet", columns)
+        config = f"""[datasets.own]
+format = "python"
+factory = "with_pytorch:photo_dataset"
+folder = "{rig.HERE / "trainers"}"
+fields = ["image", "label"]
+splits.train.path = "{photos}"
+"""
+        work: dict[str, Any] = {"batch_size": 64, "warm_up": 0.5, "seconds": arguments.seconds}
+        options = ("--state", folder / "state")
+        with (
+            rig.server(photos, folder / "shards.tar", folder / "rows.parquet", *options) as files,
+            rig.server(writers.write(folder / "own.toml", config), *options, python=torch) as own,
+        ):
+            ours = partial(rig.run_trainer, sys.executable, "with_batchwire.py", **work)
+            sides = {
+                name: partial(ours, url=files.url, dataset=name)
+                for name in ("photos", "shards", "rows")
+            }
+            sides["own"] = partial(ours, url=own.url, dataset="own", pipeline="")
+            sides["local"] = partial(
+                rig.run_trainer, torch, "with_pytorch.py", path=photos, workers=2, **work
+            )
+            results = rig.alternate(sides, arguments.runs)
+
+    rates = {name: [run["rate"] for run in runs] for name, runs in results.items()}
+    targets = rig.Targets()
+    for what, side, beside, least in (
+        ("their Dataset beside a local DataLoader", "own", "local", 0.9),
+        ("WebDataset beside the image folder", "shards", "photos", 0.8),
+        ("Parquet beside the image folder", "rows", "photos", 0.8),
+    ):
+        ratio = statistics.median(rates[side]) / statistics.median(rates[beside])
+        figures = f"{rig.spread(rates[side])} and {rig.spread(rates[beside])}"
+        targets.check(f"{what}: {figures}; {ratio:.2f}×, at least {least}×", ratio >= least)
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()

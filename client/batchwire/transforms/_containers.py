@@ -1,0 +1,101 @@
+"""Transforms that hold others, and the one that calls the server's own code."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from batchwire import _checks as check
+from batchwire.transforms._base import Transform, build, check_pipeline
+
+MAX_NESTING = 4
+
+
+def _members(value: Any) -> tuple[Transform, ...]:
+    """From transforms, or from their plain form."""
+    items = value if isinstance(value, list | tuple) else [value]
+    steps = check_pipeline(
+        [
+            build(item["name"], item["arguments"]) if isinstance(item, dict) else item
+            for item in items
+        ]
+    )
+    if any(depth >= MAX_NESTING for depth, _ in walk(steps)):
+        raise ValueError(f"transforms may be nested at most {MAX_NESTING} deep")
+    return steps
+
+
+def walk(steps: Sequence[Transform], depth: int = 0) -> Iterator[tuple[int, Transform]]:
+    for step in steps:
+        yield depth, step
+        if isinstance(step, RandomApply | RandomChoice):
+            yield from walk(step.transforms, depth + 1)
+        elif isinstance(step, Views):
+            for pipeline in step.pipelines:
+                yield from walk(pipeline, depth + 1)
+
+
+@dataclass(frozen=True)
+class RandomApply(Transform):
+    """With probability `p`, apply all of `transforms`."""
+
+    transforms: Sequence[Transform]
+    p: float = 0.5
+
+    def _checked(self) -> dict[str, Any]:
+        return {"transforms": _members(self.transforms), "p": check.number("p", self.p, 0, 1)}
+
+    def branches(self) -> list[tuple[float, Sequence[Transform]]]:
+        return [(self.p, self.transforms), (1 - self.p, ())]
+
+
+@dataclass(frozen=True)
+class RandomChoice(Transform):
+    """Apply one of `transforms`, by the weights `p`. MixUp and CutMix are chosen per batch."""
+
+    transforms: Sequence[Transform]
+    p: Sequence[float] | None = None
+
+    def _checked(self) -> dict[str, Any]:
+        steps = _members(self.transforms)
+        weights = check.numbers("p", [1] * len(steps) if self.p is None else self.p)
+        if len(weights) != len(steps) or min(weights) < 0 or not sum(weights):
+            raise check.wrong("p", "a weight of at least 0 for each transform", self.p)
+        return {"transforms": steps, "p": weights}
+
+    def branches(self) -> list[tuple[float, Sequence[Transform]]]:
+        weights = self.p or ()
+        return [
+            (p / sum(weights), [step]) for p, step in zip(weights, self.transforms, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Views(Transform):
+    """Replace `image` with `view1`, `view2` and so on, each through its own pipeline and draws."""
+
+    pipelines: Sequence[Sequence[Transform]]
+
+    def _checked(self) -> dict[str, Any]:
+        return {"pipelines": tuple(map(_members, check.items("pipelines", self.pipelines)))}
+
+
+@dataclass(frozen=True, init=False)
+class Custom(Transform):
+    """Call a transform or collate function that the server's configuration has registered."""
+
+    function: str
+    values: Mapping[str, Any] = field(hash=False)
+
+    def __init__(self, function: str, /, **values: Any) -> None:
+        (name,) = check.names("Custom: the name", [function])
+        try:
+            plain = json.loads(json.dumps(values, allow_nan=False, sort_keys=True))
+        except (TypeError, ValueError):
+            raise check.wrong("Custom: its values", "plain JSON values", values) from None
+        object.__setattr__(self, "function", name)
+        object.__setattr__(self, "values", plain)
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> "Custom":
+        return cls(arguments["function"], **arguments["values"])

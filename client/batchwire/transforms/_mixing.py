@@ -1,0 +1,51 @@
+"""Cheap augmentations that recipes put after `Normalize`. They run in the client."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from batchwire import _checks as check
+from batchwire.transforms._base import Transform
+
+
+@dataclass(frozen=True)
+class RandomErasing(Transform):
+    """With probability `p`, overwrite a random rectangle with `value`, or with normal noise."""
+
+    p: float = 0.5
+    scale: Sequence[float] = (0.02, 0.33)
+    ratio: Sequence[float] = (0.3, 3.3)
+    value: float | Sequence[float] | Literal["random"] = 0.0
+
+    def _checked(self) -> dict[str, Any]:
+        return {
+            "p": check.number("p", self.p, 0, 1),
+            "scale": check.interval("scale", self.scale),
+            "ratio": check.interval("ratio", self.ratio),
+            "value": self.value if self.value == "random" else check.numbers("value", self.value),
+        }
+
+
+@dataclass(frozen=True)
+class _Mix(Transform):
+    alpha: float = 1.0
+    num_classes: int | None = None
+
+    def _checked(self) -> dict[str, Any]:
+        classes = self.num_classes
+        return {
+            "alpha": check.number("alpha", self.alpha, 0.001, 1000),
+            "num_classes": None
+            if classes is None
+            else check.integer("num_classes", classes, 1, 10**6),
+        }
+
+
+@dataclass(frozen=True)
+class MixUp(_Mix):
+    """Blend each image with the one before it. `label` becomes float32 (B, num_classes)."""
+
+
+@dataclass(frozen=True)
+class CutMix(_Mix):
+    """Paste in a rectangle of the image before. `label` becomes float32 (B, num_classes)."""

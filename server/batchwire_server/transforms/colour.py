@@ -1,0 +1,168 @@
+"""Photometric augmentations, and the policies that mix them with geometric ones."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import cv2
+import numpy as np
+
+from batchwire import transforms as T
+from batchwire._draws import Draws
+from batchwire._fields import Schema
+from batchwire_server.sources.base import Samples, stack
+from batchwire_server.sources.images import to_grey
+from batchwire_server.transforms import photometry, warps
+from batchwire_server.transforms.base import Stage, Step, implements
+from batchwire_server.transforms.canvas import Array
+
+Range = tuple[float, float]
+_JITTERS = ("brightness", "contrast", "saturation", "hue")
+
+
+def _colour_fields(before: Stage, needs_bytes: bool = True) -> Schema:
+    fields = before.channels_last()
+    for name, field in fields.items():
+        if field.channels not in (1, 3) or (needs_bytes and field.dtype != "uint8"):
+            raise ValueError(
+                f"it needs 1 or 3 channels of uint8, but {name!r} is {field}. Put it before "
+                "ToFloat and Normalize."
+            )
+    return fields
+
+
+def _recolour(array: Array, change: Callable[[Array], Array], bgr: bool) -> Array:
+    """One sample: an image, or each frame of a clip."""
+    order = -1 if bgr else 1
+    frames = array.reshape(-1, *array.shape[-3:])[..., ::order]
+    changed = stack([change(np.ascontiguousarray(frame)) for frame in frames])
+    return changed.reshape(array.shape)[..., ::order]
+
+
+def _step(
+    before: Stage, fields: Schema, draws_needed: int, change: Callable[[Array, list[float]], Array]
+) -> Step:
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        rows = draws.uniform(draws_needed).tolist()
+        return {
+            name: stack(
+                [
+                    _recolour(array, lambda frame, row=row: change(frame, row), before.source.bgr)  # type: ignore[misc]
+                    for array, row in zip(samples[name], rows, strict=True)
+                ]
+            )
+            for name in fields
+            if name in samples
+        }
+
+    return Step(apply, before, fields)
+
+
+@implements(T.ColorJitter)
+def color_jitter(spec: T.ColorJitter, before: Stage) -> Step:
+    def change(pixels: Array, draws: list[float]) -> Array:
+        for _, draw, name in sorted(zip(draws[4:], draws[:4], _JITTERS, strict=True)):
+            least, most = getattr(spec, name)
+            if not least == most == (name != "hue"):
+                pixels = getattr(photometry, name)(pixels, least + (most - least) * draw)
+        return pixels
+
+    return _step(before, _colour_fields(before), 8, change)
+
+
+@implements(T.RandomGrayscale)
+def random_grayscale(spec: T.RandomGrayscale, before: Stage) -> Step:
+    def change(pixels: Array, draws: list[float]) -> Array:
+        return to_grey(pixels).repeat(pixels.shape[2], axis=2) if draws[0] < spec.p else pixels
+
+    return _step(before, _colour_fields(before, needs_bytes=False), 1, change)
+
+
+@implements(T.GaussianBlur)
+def gaussian_blur(spec: T.GaussianBlur, before: Stage) -> Step:
+    least, most = cast(Range, spec.sigma)
+
+    def change(pixels: Array, draws: list[float]) -> Array:
+        sigma = least + (most - least) * draws[0]
+        return cv2.GaussianBlur(pixels, cast(Any, spec.kernel_size), sigma, sigmaY=sigma)
+
+    fields = before.channels_last()
+    if any(field.dtype not in ("uint8", "float32", "float64") for field in fields.values()):
+        raise ValueError("it needs uint8 or floats")
+    return _step(before, fields, 1, change)
+
+
+OPERATIONS = (
+    *("Identity", "ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate", "Brightness", "Color"),
+    *("Contrast", "Sharpness", "Posterize", "Solarize", "AutoContrast", "Equalize"),
+)
+_FACTORS = {
+    "Brightness": "brightness",
+    "Color": "saturation",
+    "Contrast": "contrast",
+    "Sharpness": "sharpness",
+}
+
+
+def amount_of(
+    operation: str, strength: float, sign: int, wide: bool, height: int, width: int
+) -> float:
+    """`strength` runs from 0 to 1. `wide` is for TrivialAugmentWide, not RandAugment."""
+    if operation == "Posterize":
+        return 8 - round(strength * (6 if wide else 4))
+    if operation == "Solarize":
+        return 255 * (1 - strength)
+    if operation.startswith("Translate"):
+        most = 32 if wide else 150 / 331 * (width if operation == "TranslateX" else height)
+        return int(sign * strength * most)
+    narrow, broad = (
+        (30, 135) if operation == "Rotate" else (0.3 if "Shear" in operation else 0.9, 0.99)
+    )
+    return sign * strength * (broad if wide else narrow)
+
+
+def motion_of(operation: str, amount: float, height: int, width: int) -> warps.Matrix | None:
+    if operation == "Rotate":
+        return warps.about_centre(warps.rotation(amount), height, width)
+    if operation.startswith("Translate"):
+        return warps.translation(*((amount, 0) if operation == "TranslateX" else (0, amount)))
+    if operation.startswith("Shear"):  # about the top left corner
+        angle = math.degrees(math.atan(amount))
+        shear = warps.affine(0, 1, *((angle, 0) if operation == "ShearX" else (0, angle)))
+        return warps.about_centre(shear, 0, 0)
+    return None
+
+
+def recoloured(operation: str, amount: float, pixels: Array) -> Array:
+    if operation in _FACTORS:
+        return np.asarray(getattr(photometry, _FACTORS[operation])(pixels, 1 + amount))
+    return (
+        pixels
+        if operation == "Identity"
+        else getattr(photometry, operation.lower())(pixels, amount)
+    )
+
+
+@implements(T.RandAugment, T.TrivialAugmentWide)
+def policy(spec: T.RandAugment | T.TrivialAugmentWide, before: Stage) -> Step:
+    pictures, bins = _colour_fields(before), spec.num_magnitude_bins
+    warper = warps.Warper(before, spec.interpolation, spec.fill)
+    count, level = (spec.num_ops, spec.magnitude) if isinstance(spec, T.RandAugment) else (1, None)
+
+    def change(sample: Samples, draws: Sequence[float], height: int, width: int) -> Samples:
+        for choice, size, sign in zip(draws[::3], draws[1::3], draws[2::3], strict=True):
+            operation = OPERATIONS[int(choice * len(OPERATIONS))]
+            strength = (int(size * bins) if level is None else level) / (bins - 1)
+            amount = amount_of(
+                operation, strength, -1 if sign < 0.5 else 1, level is None, height, width
+            )
+            if (matrix := motion_of(operation, amount, height, width)) is not None:
+                sample = warper.move(sample, matrix, matrix)
+                continue
+            recolour = functools.partial(recoloured, operation, amount)
+            for name in pictures.keys() & sample.keys():
+                sample[name] = _recolour(sample[name], recolour, before.source.bgr)
+        return sample
+
+    return warper.step(change, 3 * count)

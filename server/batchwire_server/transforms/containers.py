@@ -1,0 +1,109 @@
+"""Transforms that hold others."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from batchwire import transforms as T
+from batchwire._draws import Draws
+from batchwire._fields import Field
+from batchwire_server.sources.base import Samples
+from batchwire_server.transforms.base import Stage, Step, implements, plan_step
+from batchwire_server.transforms.canvas import VALID
+
+
+def _chain(specs: Sequence[T.Transform], before: Stage) -> Step:
+    """The steps as one. None of them may add or remove a field."""
+    steps, stage = [], replace(before, nested=True)
+    for spec in specs:
+        steps.append(plan_step(spec, stage))
+        stage = replace(steps[-1].after, moved=True)
+        if (
+            stage.schema.keys() != before.schema.keys()
+            or stage.flow_is_scaled != before.flow_is_scaled
+        ):
+            raise ValueError(f"{spec.name} changes what the fields are, so it must always apply")
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        for number, step in enumerate(steps):
+            if not samples.keys().isdisjoint(step.changes):
+                samples = {**samples, **step.apply(samples, draws.within(number))}
+        return samples
+
+    changes = {name for step in steps for name in step.changes}
+    needs = {name: {n for step in steps for n in step.needs.get(name, [name])} for name in changes}
+    return Step(apply, replace(stage, nested=before.nested), changes, needs)
+
+
+def _either(name: str, fields: Sequence[Field]) -> Field:
+    first = fields[0]
+    if len({(f.dtype, f.kind, f.channels, f.channels_first, len(f.shape)) for f in fields}) > 1:
+        raise ValueError(f"{name!r} would be {' or '.join(dict.fromkeys(map(str, fields)))}")
+    axes = zip(*(field.shape for field in fields), strict=True)
+    shape = tuple(axis[0] if len(set(axis)) == 1 else None for axis in axes)
+    return replace(
+        first, shape=shape, range=first.range if len({f.range for f in fields}) == 1 else None
+    )
+
+
+@implements(T.RandomApply, T.RandomChoice)
+def branch(spec: T.RandomApply | T.RandomChoice, before: Stage) -> Step:
+    chains = [_chain(specs, before) for _, specs in spec.branches()]
+    ends = np.cumsum([chance for chance, _ in spec.branches()])[:-1]
+    changes = {name for chain in chains for name in chain.changes}
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        chosen = ends.searchsorted(draws.uniform(1)[:, 0], "right")
+        if len(chosen) == 1:
+            return chains[int(chosen[0])].apply(samples, draws.within(chosen[0]))
+        present = {name: samples[name] for name in samples.keys() & {*changes, VALID}}
+        merged: Samples = {}
+        for number in np.unique(chosen).tolist():
+            rows = np.flatnonzero(chosen == number)
+            part = {name: array[rows] for name, array in present.items()}
+            for name, array in chains[number].apply(part, draws[rows].within(number)).items():
+                if name not in merged:
+                    merged[name] = np.empty((len(chosen), *array.shape[1:]), array.dtype)
+                merged[name][rows] = array
+        return merged
+
+    afters = [chain.after for chain in chains]
+    after = replace(
+        before,
+        schema={n: _either(n, [stage.schema[n] for stage in afters]) for n in before.schema},
+        short_side=afters[0].short_side
+        if len({stage.short_side for stage in afters}) == 1
+        else None,
+        one_at_a_time=any(stage.one_at_a_time for stage in afters),
+        misplaced=tuple({name for stage in afters for name in stage.misplaced}),
+    )
+    needs = {
+        name: {n for chain in chains for n in chain.needs.get(name, [name])} for name in changes
+    }
+    return Step(apply, after, changes, needs)
+
+
+@implements(T.Views)
+def views(spec: T.Views, before: Stage) -> Step:
+    if "image" not in before.of_kind(["image"]):
+        raise ValueError(f"it needs a field 'image', and there are {', '.join(before.schema)}")
+    alone = replace(before, schema={"image": before.schema["image"]})
+    chains = {f"view{n}": _chain(specs, alone) for n, specs in enumerate(spec.pipelines, 1)}
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        image = {"image": samples["image"]}
+        return {
+            name: chain.apply(image, draws.within(number))["image"]
+            for number, (name, chain) in enumerate(chains.items())
+        }
+
+    others = {name: field for name, field in before.schema.items() if name != "image"}
+    after = replace(
+        before,
+        schema={**{name: chain.after.schema["image"] for name, chain in chains.items()}, **others},
+        has_views=True,
+        one_at_a_time=True,
+        misplaced=tuple(n for n, field in others.items() if field.kind in ("mask", "coordinates")),
+    )
+    return Step(apply, after, chains, dict.fromkeys(chains, ("image",)))
