@@ -44,7 +44,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/photos.py $(PHOTOS)
+	$(BIN)/python benchmarks/peers.py $(PHOTOS)
 
 # The oldest grpcio and numpy have no wheels for newer Pythons.
 .envs/proto/.installed: Makefile $(VENV)/.dev

@@ -122,7 +122,7 @@ def rates(photos: Path, folder: Path, seconds: float) -> None:
     for number, (name, (write, keys, batch_size, steps)) in enumerate(workloads(photos).items()):
         write(folder / str(number))
         writers.write(folder / "x.toml", f'[datasets.x]\npath = "{number}"\n{keys}')
-        with rig.server(folder / "x.toml", "--state", folder / "state") as server:
+        with rig.uncached_server(folder / "x.toml", "--state", folder / "state") as server:
             loader = batchwire.Loader(
                 server.url, "x", batch_size=batch_size, transforms=steps, drop_last=True
             )
@@ -166,7 +166,7 @@ def large_stores(folder: Path, targets: rig.Targets) -> None:
             times.append(
                 statistics.median(seconds_to_open(path, folder / "state") for _ in range(3))
             )
-            with rig.server(path, "--state", folder / "state") as server:
+            with rig.uncached_server(path, "--state", folder / "state") as server:
                 with batchwire.Loader(
                     server.url, path.name, batch_size=4096, steps_per_epoch=50
                 ) as loader:

@@ -40,7 +40,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
         photos = rig.link_photos(arguments.photos, Path(folder, "photos"), 2000)
         bare, timed, secure = (
-            servers.enter_context(rig.server(photos, "--state", folder, *options)).url
+            servers.enter_context(rig.uncached_server(photos, "--state", folder, *options)).url
             for options in (["--no-timers"], ["--monitor", METRICS], ["--secure"])
         )
         command = [sys.executable, "-m", "batchwire_server", "url", "--state", folder]

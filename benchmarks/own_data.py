@@ -1,6 +1,7 @@
 """A user's torch Dataset, and shuffled WebDataset and Parquet photos, beside their baselines."""
 
 import argparse
+import contextlib
 import statistics
 import sys
 import tempfile
@@ -43,22 +44,33 @@ folder = "{rig.HERE / "trainers"}"
 fields = ["image", "label"]
 splits.train.path = "{photos}"
 """
-        work: dict[str, Any] = {"batch_size": 64, "warm_up": 0.5, "seconds": arguments.seconds}
+        work: dict[str, Any] = {
+            "batch_size": 64,
+        }
         options = ("--state", folder / "state")
         with (
-            rig.server(photos, folder / "shards.tar", folder / "rows.parquet", *options) as files,
-            rig.server(writers.write(folder / "own.toml", config), *options, python=torch) as own,
+            rig.uncached_server(
+                photos, folder / "shards.tar", folder / "rows.parquet", *options
+            ) as files,
+            rig.uncached_server(
+                writers.write(folder / "own.toml", config), *options, python=torch
+            ) as own,
         ):
-            ours = partial(rig.run_trainer, sys.executable, "with_batchwire.py", **work)
-            sides = {
+            ours = partial(rig.Trainer, sys.executable, "with_batchwire.py", **work)
+            makers = {
                 name: partial(ours, url=files.url, dataset=name)
                 for name in ("photos", "shards", "rows")
             }
-            sides["own"] = partial(ours, url=own.url, dataset="own", pipeline="")
-            sides["local"] = partial(
-                rig.run_trainer, torch, "with_pytorch.py", path=photos, workers=2, **work
+            makers["own"] = partial(ours, url=own.url, dataset="own", pipeline="")
+            makers["local"] = partial(
+                rig.Trainer, torch, "with_pytorch.py", path=photos, workers=2, **work
             )
-            results = rig.alternate(sides, arguments.runs)
+            with contextlib.ExitStack() as trainers:
+                sides = {
+                    name: partial(trainers.enter_context(make()).run, arguments.seconds)
+                    for name, make in makers.items()
+                }
+                results = rig.alternate(sides, arguments.runs)
 
     rates = {name: [run["rate"] for run in runs] for name, runs in results.items()}
     targets = rig.Targets()

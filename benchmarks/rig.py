@@ -1,6 +1,7 @@
 """What the benchmarks share: environments, servers, alternated runs and the verdict."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -66,10 +67,19 @@ class Server:
 
 
 def start_server(
-    *arguments: object, listen: str = "127.0.0.1:0", python: Path | str = sys.executable
+    *arguments: object,
+    listen: str = "127.0.0.1:0",
+    python: Path | str = sys.executable,
+    variables: Mapping[str, str] | None = None,
+    prefix: Sequence[str] = (),
 ) -> Server:
-    command = [python, "-m", "batchwire_server", "serve", "--listen", listen]
-    process = psutil.Popen([*command, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
+    command = [*prefix, python, "-m", "batchwire_server", "serve", "--listen", listen]
+    process = psutil.Popen(
+        [*command, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        text=True,
+        env={**os.environ, **(variables or {})},
+    )
     found = (re.search(r"ready on (\S+)", line) for line in process.stdout)
     ready = next(filter(None, found), None)
     if ready is None:
@@ -86,14 +96,21 @@ def stop(process: psutil.Process) -> None:
 
 
 @contextlib.contextmanager
-def server(
-    *arguments: object, listen: str = "127.0.0.1:0", python: Path | str = sys.executable
-) -> Iterator[Server]:
-    started = start_server(*arguments, listen=listen, python=python)
+def server(*arguments: object, **options: Any) -> Iterator[Server]:
+    started = start_server(*arguments, **options)
     try:
         yield started
     finally:
         stop(started.process)
+
+
+uncached_server = functools.partial(server, "--cache", 0)
+
+
+def slow_storage(seconds: float) -> dict[str, str]:
+    """A server's variables, to delay each of its reads."""
+    folders = filter(None, [str(HERE / "slow_storage"), os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(folders), "READ_DELAY": str(seconds)}
 
 
 def digest(batch: Mapping[str, Any]) -> str:
@@ -144,17 +161,54 @@ def sampled(measure: Callable[[], Result], seconds: float = 1) -> Iterator[list[
         thread.join()
 
 
-def run_trainer(
-    python: Path | str, script: str, variables: Mapping[str, str] | None = None, **settings: Any
-) -> dict[str, Any]:
-    output = subprocess.run(
-        [python, HERE / "trainers" / script, json.dumps(settings, default=str)],
-        env={**os.environ, **(variables or {})},
-        stdout=subprocess.PIPE,
-        check=True,
-        timeout=600,
-    ).stdout
-    return dict(json.loads(output.splitlines()[-1]))
+class Trainer:
+    """A side of a comparison in a process of its own, which idles between its timed runs."""
+
+    def __init__(
+        self,
+        python: Path | str,
+        script: str,
+        variables: Mapping[str, str] | None = None,
+        **settings: Any,
+    ) -> None:
+        self.process = psutil.Popen(
+            [python, HERE / "trainers" / script, json.dumps(settings, default=str)],
+            env={**os.environ, **(variables or {})},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.facts = self._answer()
+        """The kind of its first batch, and how long that took."""
+
+    def __enter__(self) -> "Trainer":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for each in (*self.process.children(recursive=True), self.process):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+        self.process.communicate()
+
+    def begin(self, seconds: float) -> None:
+        print(seconds, file=self.process.stdin, flush=True)
+
+    def finish(self) -> dict[str, Any]:
+        return self._answer()
+
+    def run(self, seconds: float) -> dict[str, Any]:
+        self.begin(seconds)
+        return self.finish()
+
+    def _answer(self) -> dict[str, Any]:
+        for line in self.process.stdout:
+            if line.startswith("{"):
+                return dict(json.loads(line))
+        raise RuntimeError(f"{self.process.args[1]} ended early")
+
+
+def cpu_seconds(*processes: psutil.Process) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
 def alternate(sides: Mapping[str, Callable[[], Result]], runs: int) -> dict[str, list[Result]]:

@@ -50,7 +50,9 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(data):
     names = ("pets", "three", "copies", "sizes", "joined.toml")
-    with Server(*(data / name for name in names), "--memory", "1G", workers=2) as running:
+    with Server(
+        *(data / name for name in names), "--memory", "1G", "--cache", 0, workers=2
+    ) as running:
         yield running
     assert "Traceback" not in running.log
 
@@ -77,7 +79,7 @@ def sabotaged(serve, tmp_path):
         orders = tmp_path / "orders"
         orders.mkdir(exist_ok=True)
         variables = {"PYTHONPATH": str(REPOSITORY / "tests/sabotage"), "SABOTAGE": str(orders)}
-        server = serve(*arguments, env={**os.environ, **variables}, **options)
+        server = serve("--cache", 0, *arguments, env={**os.environ, **variables}, **options)
         server.orders = orders
         return server
 

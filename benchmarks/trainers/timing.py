@@ -6,28 +6,33 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+# Long enough to use up what a side prefetched while it idled.
+_WARM_UP_SECONDS = 0.5
+_SETTLE_SECONDS = 0.6
+
 
 def settings() -> dict[str, Any]:
     return dict(json.loads(sys.argv[1]))
 
 
-def report(open_batches: Callable[[], Iterable[Any]]) -> None:
-    """Time an endless run of image batches, and print the figures as one line of JSON."""
-    warm_up, seconds = settings()["warm_up"], settings()["seconds"]
+def _answer(**facts: Any) -> None:
+    time.sleep(_SETTLE_SECONDS)  # its prefetching must not run into the next side's turn
+    print("\n" + json.dumps(facts), flush=True)
+
+
+def serve(open_batches: Callable[[], Iterable[Any]]) -> None:
+    """Time an endless run of batches, for as many seconds as each line of input says."""
     opened = time.perf_counter()
     batches = iter(open_batches())
     first = next(batches)
-    first_batch = time.perf_counter() - opened
-    kind = {
-        "shape": sorted(first.shape[1:]),
-        "batch_size": len(first),
-        "dtype": str(first.dtype).rpartition(".")[2],
-    }
+    kind = [len(first), sorted(first.shape[1:]), str(first.dtype).rpartition(".")[2]]
     del first
-    while time.perf_counter() - opened < first_batch + warm_up:
-        next(batches)
-    began, samples = time.perf_counter(), 0
-    while time.perf_counter() - began < seconds:
-        samples += len(next(batches))
-    rate = samples / (time.perf_counter() - began)
-    print(json.dumps({"rate": rate, "first_batch": first_batch, "kind": kind}), flush=True)
+    _answer(first_batch=time.perf_counter() - opened, kind=kind)
+    for line in sys.stdin:
+        total = 0
+        for seconds in (_WARM_UP_SECONDS, float(line)):
+            began, samples = time.perf_counter(), 0
+            while (elapsed := time.perf_counter() - began) < seconds:
+                samples += len(next(batches))
+            total += samples
+        _answer(rate=samples / elapsed, samples=total)

@@ -8,17 +8,19 @@ from batchwire.transforms._parsing import parse_pipeline
 
 def batches() -> Iterator[Any]:
     settings = timing.settings()
+    pipeline = settings.get("pipeline", "RandomResizedCrop(224), RandomHorizontalFlip()")
     loader = batchwire.Loader(
         settings["url"],
         settings["dataset"],
         batch_size=settings["batch_size"],
-        transforms=parse_pipeline(
-            settings.get("pipeline", "RandomResizedCrop(224), RandomHorizontalFlip()")
-        ),
+        transforms=parse_pipeline(pipeline),
+        seed=settings.get("seed", 0),
+        drop_last=True,
+        as_tuple=True,
     )
-    for batch in loader.forever():
-        yield batch["image"]
+    for images, *_ in loader.forever():
+        yield images
 
 
 if __name__ == "__main__":
-    timing.report(batches)
+    timing.serve(batches)

@@ -27,6 +27,7 @@ class Identity:
     transforms: tuple[Transform, ...]
     buckets: dict[str, Any] | None = None
     sampling: dict[str, Any] | None = None
+    draft: bool = False
 
     def differences(self, now: Identity) -> list[str]:
         found = []

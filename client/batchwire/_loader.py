@@ -71,6 +71,7 @@ class Loader:
         weights: Draw with replacement: "balanced", a dict by class, or one number per sample.
         repeats: Each drawn sample comes this many times, with different augmentations.
         output, device: "torch" gives tensors; a device implies that.
+        draft: Let large JPEGs decode at a reduced scale. The pixels differ.
         on_error: "replace" puts a stand-in, false in `"is_real"`, in a bad sample's place.
         prefetch: Batches to ask of each replica ahead, up to 1 GiB of them.
         timeout: Seconds without a server before an `UnavailableError`.
@@ -102,6 +103,7 @@ class Loader:
         weights: Any = None,
         repeats: int = 1,
         bucket_by: str | None = None,
+        draft: bool = False,
         on_error: Literal["raise", "replace"] = "raise",
         output: Literal["numpy", "torch"] | None = None,
         device: Any = None,
@@ -128,6 +130,7 @@ class Loader:
             seed=check.integer("seed", seed, 0, 2**64 - 1),
             mark_real=check.flag("pad_last", pad_last) or replace_bad,
             replace_bad=replace_bad,
+            draft=check.flag("draft", draft),
             client_runs_tail=True,
         )
         self._shape = Schedule(
@@ -160,6 +163,9 @@ class Loader:
         self._dataset: Dataset | None = None
         self._feed: Feed | None = None
         self._passes = 0  # begun or cut off; tells an iterator whether it is still the live one
+
+    batch_sampler = None
+    """Lightning looks for one on anything that has a `sampler`."""
 
     @property
     def batch_size(self) -> int:
@@ -316,6 +322,7 @@ class Loader:
             seed=self._job.seed,
             transforms=self._transforms,
             buckets=self._bucket_sizes(),
+            draft=self._job.draft,
             sampling=self._sampling.identity(),
         )
 
@@ -331,6 +338,7 @@ class Loader:
         job.MergeFrom(self._job)
         job.MergeFrom(self._sampling.to_wire(self._whole_split()))
         rank, world_size = self._schedule().rank, self._schedule().world_size
+        job.rank = rank
         job.trainer = socket.gethostname() + f", rank {rank} of {world_size}" * (world_size > 1)
         job.selection.split = self.dataset.split
         if buckets := self._bucket_sizes():

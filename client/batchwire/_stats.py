@@ -36,6 +36,8 @@ class Stats:
     """As they crossed the wire."""
     replaced: int
     """Bad samples that got a stand-in."""
+    cached: int
+    """Samples that came from the server's cache, or from another job's batch."""
     wait_seconds: float
     """Spent waiting for batches, the first one aside."""
     stage_seconds: dict[str, float]
@@ -62,7 +64,11 @@ class Recorder:
     def record(self, delivery: Delivery, waited: float) -> None:
         header, now = delivery.header, time.perf_counter()
         self._totals.update(
-            batches=1, samples=header.count, replaced=header.replaced, bytes=delivery.wire_bytes
+            batches=1,
+            cached=header.cached,
+            samples=header.count,
+            replaced=header.replaced,
+            bytes=delivery.wire_bytes,
         )
         stages = {stage.name: stage.wall_seconds for stage in header.stages}
         for name, seconds in stages.items():
@@ -81,7 +87,10 @@ class Recorder:
     def stats(self) -> Stats:
         waiting, verdict, advice = self._judge()
         return Stats(
-            **{name: self._totals[name] for name in ("batches", "samples", "bytes", "replaced")},
+            **{
+                name: self._totals[name]
+                for name in ("batches", "samples", "bytes", "replaced", "cached")
+            },
             wait_seconds=self._waited,
             stage_seconds=dict(self._stages),
             waiting=waiting,

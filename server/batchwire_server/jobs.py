@@ -1,6 +1,9 @@
 """From a trainer's description of a job to something that workers can run."""
 
+from importlib.metadata import version
 from typing import NamedTuple
+
+import cv2
 
 from batchwire import transforms as T
 from batchwire._sampling import MAX_REPEATS
@@ -17,6 +20,10 @@ from batchwire_server.sampling import Sampling, Subset
 from batchwire_server.sources.base import fingerprint
 from batchwire_server.statistics import Statistics
 from batchwire_server.weights import Table
+
+_DECODERS = [
+    version(name) for name in ("batchwire", "pillow", "simplejpeg", "cykooz.resizer", "numpy")
+] + [cv2.__version__]
 
 
 class Prepared(NamedTuple):
@@ -36,6 +43,7 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
         transforms=tuple((each.name, each.arguments_json) for each in wanted.transforms),
         fields=tuple(wanted.fields),
         ragged=tuple(wanted.ragged),
+        draft=wanted.draft,
         mark_real=wanted.mark_real,
         client_runs_tail=wanted.client_runs_tail,
     )
@@ -61,6 +69,23 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
     job = Job(split.label, split.ticket, recipe, sampling, weights, ticket, wanted.replace_bad)
     computed = T.Normalize() in specs or ticket
     return Prepared(job, plan, fingerprint(recipe.transforms, mean) if computed else "", table)
+
+
+def cache_key(job: Job, plan: Plan) -> str:
+    """Equal for jobs whose samples are the same after their fixed steps."""
+    fixed = [job.recipe.transforms[planned.slot] for planned in plan.steps[: plan.fixed_steps]]
+    draft = job.recipe.draft and job.recipe.transforms[:1]
+    described = {name: str(field) for name, field in plan.cached.items()}
+    source = plan.source
+    return fingerprint(
+        source.fingerprint, source.stamp, source.code, fixed, draft, described, _DECODERS
+    )
+
+
+def may_outlast_the_server(job: Job, plan: Plan) -> bool:
+    """Not if the user's code had a hand in it: that may be edited."""
+    slots = {planned.slot for planned in plan.steps[: plan.fixed_steps]}
+    return not plan.source.runs_user_code and slots.isdisjoint(dict(job.recipe.outlines))
 
 
 def _sampling(wanted: pb.Job, plan: Plan) -> Sampling:

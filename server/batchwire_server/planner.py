@@ -5,6 +5,7 @@ The server plans to refuse a bad job early. Each worker plans again, and gets th
 
 import contextlib
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwire import transforms as T
 from batchwire._fields import PICTURE_KINDS, Field, Schema
 from batchwire._mixing import is_mixing
 from batchwire._tail import Tail, is_tail
@@ -27,6 +29,10 @@ from batchwire_server.transforms import Stage, Step, plan_step
 from batchwire_server.transforms.custom import Outline
 
 ON_REQUEST = {"index": Field("int64"), "key": Field("str")}
+_FIXED = (
+    *(T.Resize, T.CenterCrop, T.Pad, T.Grayscale, T.ToFloat, T.Normalize, T.ChannelsFirst),
+    *(T.Spectrogram, T.ReshapePatch, T.InjectAction, T.StackPair, T.ScaleFlow),
+)
 IS_REAL = "is_real"
 _GROUP_BYTES = 1 << 20  # samples are transformed together while they fit the CPU's cache
 
@@ -42,6 +48,7 @@ class Recipe:
     ragged: tuple[str, ...] = ()
     mark_real: bool = False
     client_runs_tail: bool = False
+    draft: bool = False
     outlines: tuple[tuple[int, Outline], ...] = ()
     """What the Custom step in each slot gives."""
 
@@ -70,6 +77,10 @@ class Plan:
     """Some field depends on the batch's other samples, so one worker must make all of them."""
     longest_first: int
     """See Stage."""
+    fixed_steps: int
+    """How many of the steps, at the start, draw nothing."""
+    cached: Schema
+    """What is needed of a sample after those. Empty if it is not worth caching, or cannot be."""
     group_size: int
     """How many samples go through the steps at once."""
 
@@ -142,6 +153,8 @@ def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None =
     """`mean` is a computed mean image, for a source that has none configured."""
     source = apply_options(source, recipe.options_json)
     specs = build_transforms(recipe)
+    if recipe.draft and specs and (side := _draft_side(specs[0], source.schema)):
+        source = source.drafted(side)
     cut = len(specs)
     while recipe.client_runs_tail and cut and is_tail(specs[cut - 1]):
         cut -= 1
@@ -151,7 +164,17 @@ def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None =
     schema = _choose_fields(last, recipe)
     ragged = frozenset(name for name in recipe.ragged if schema[name].dtype != "str")
     kept, read, used = _trace_back(steps[:cut], schema.keys() & last.schema.keys())
+    first_random = next(
+        (slot for slot in range(cut) if not _is_fixed(specs[slot], slot, recipe)), cut
+    )
+    _, needed, _ = _trace_back(steps[first_random:], schema.keys() & last.schema.keys())
+    cached = {name: field for name, field in stages[first_random].schema.items() if name in needed}
+    is_worth_it = any(field.shape for field in cached.values()) and all(
+        f.dtype != "str" for f in cached.values()
+    )
     return Plan(
+        fixed_steps=sum(planned.slot < first_random for planned in kept),
+        cached=cached if source.cacheable and is_worth_it else {},
         source=source,
         read=frozenset(read),
         steps=kept,
@@ -166,6 +189,23 @@ def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None =
         if last.on_request or last.one_at_a_time
         else _group_size(stages[: cut + 1], used),
     )
+
+
+def _is_fixed(spec: Transform, slot: int, recipe: Recipe) -> bool:
+    if isinstance(spec, T.Custom):
+        return dict(recipe.outlines)[slot].deterministic
+    return isinstance(spec, _FIXED)
+
+
+def _draft_side(first: Transform, schema: Schema) -> int:
+    """The shortest side from which the first step never has to enlarge; 0 if it is no resize."""
+    placed = [field for field in schema.values() if field.kind not in ("plain", "tensor")]
+    if len(placed) != 1 or not isinstance(first, T.Resize | T.RandomResizedCrop):
+        return 0
+    longest = int(np.max(first.size))
+    if isinstance(first, T.Resize):
+        return longest
+    return math.ceil(longest / math.sqrt(first.scale[0] * min(first.ratio[0], 1 / first.ratio[1])))
 
 
 def _check_sizes(step: str, schema: Schema) -> None:

@@ -65,7 +65,11 @@ def test_warps_give_torchvisions_pixels(name, arguments):
     for method in (NEAREST, BILINEAR):
         ours = apply(PHOTO[None], getattr(T, name)(**arguments, interpolation=method))[0]
         expected = theirs(getattr(v2, name)(**arguments, interpolation=method))
-        assert (difference(ours, expected) <= 2).mean() > 0.995
+        # torchvision darkens the pixels on the picture's edge twice.
+        white = apply(
+            np.full_like(PHOTO, 255)[None], getattr(T, name)(**arguments, interpolation=method)
+        )[0]
+        assert (difference(ours, expected)[(white == 0) | (white == 255)] <= 2).mean() > 0.995
 
 
 @pytest.mark.parametrize("operation", colour.OPERATIONS)
@@ -77,7 +81,7 @@ def test_each_operation_of_the_policies(policy, operation):
     space = policy._augmentation_space(31) if wide else policy._augmentation_space(31, (70, 90))
     assert tuple(space) == colour.OPERATIONS
     magnitudes, signed = space[operation]
-    for level, sign in ((9, 1), (28, -1)):
+    for level, sign in ((9, 1), (29, -1)):
         magnitude = float(magnitudes[level]) * (sign if signed else 1) if magnitudes.ndim else 0
         expected = theirs(
             lambda x, m=magnitude: v1.autoaugment._apply_op(x, operation, m, NEAREST, None)
@@ -87,7 +91,7 @@ def test_each_operation_of_the_policies(policy, operation):
         if matrix is None:
             assert difference(colour.recoloured(operation, amount, PHOTO), expected).max() <= 2
         else:
-            assert (difference(warps.warp(PHOTO, matrix, "nearest"), expected) == 0).mean() > 0.98
+            assert (difference(warps.warp(PHOTO, matrix, "nearest"), expected) == 0).mean() > 0.995
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_damage_is_found_wherever_the_window_lies(box):
 
 def test_crops_of_the_public_photos_equal_those_of_the_full_decode(serve):
     root, crop = sample_data("photos"), T.RandomResizedCrop(64)
-    loader = serve(root).loader(
+    loader = serve(root, "--cache", 0).loader(
         "photos", transforms=[crop], fields=["key", "image"], batch_size=400
     )
     batch = loader.batch(0)

@@ -137,7 +137,7 @@ class StreamBatchesRequest(_message.Message):
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., batch: _Optional[_Union[BatchRequest, _Mapping]] = ..., more_weights: _Optional[bytes] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer", "subset", "weights", "repeats")
+    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer", "subset", "weights", "repeats", "draft", "rank")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     TRANSFORMS_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
@@ -154,6 +154,8 @@ class Job(_message.Message):
     SUBSET_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     REPEATS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     transforms: _containers.RepeatedCompositeFieldContainer[Transform]
     fields: _containers.RepeatedScalarFieldContainer[str]
@@ -170,7 +172,9 @@ class Job(_message.Message):
     subset: Subset
     weights: Weights
     repeats: int
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ..., subset: _Optional[_Union[Subset, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., repeats: _Optional[int] = ...) -> None: ...
+    draft: bool
+    rank: int
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ..., subset: _Optional[_Union[Subset, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., repeats: _Optional[int] = ..., draft: bool = ..., rank: _Optional[int] = ...) -> None: ...
 
 class Subset(_message.Message):
     __slots__ = ("start", "count", "seed")
@@ -256,7 +260,7 @@ class Opened(_message.Message):
     def __init__(self, fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., tail: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., server_version: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., statistics_digest: _Optional[str] = ...) -> None: ...
 
 class BatchHeader(_message.Message):
-    __slots__ = ("start", "count", "tensors", "replaced", "replaced_causes", "stages", "starved_seconds")
+    __slots__ = ("start", "count", "tensors", "replaced", "replaced_causes", "stages", "starved_seconds", "cached")
     START_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -264,6 +268,7 @@ class BatchHeader(_message.Message):
     REPLACED_CAUSES_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
     STARVED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
     start: int
     count: int
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
@@ -271,7 +276,8 @@ class BatchHeader(_message.Message):
     replaced_causes: _containers.RepeatedScalarFieldContainer[str]
     stages: _containers.RepeatedCompositeFieldContainer[StageTime]
     starved_seconds: float
-    def __init__(self, start: _Optional[int] = ..., count: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., replaced: _Optional[int] = ..., replaced_causes: _Optional[_Iterable[str]] = ..., stages: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., starved_seconds: _Optional[float] = ...) -> None: ...
+    cached: int
+    def __init__(self, start: _Optional[int] = ..., count: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., replaced: _Optional[int] = ..., replaced_causes: _Optional[_Iterable[str]] = ..., stages: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., starved_seconds: _Optional[float] = ..., cached: _Optional[int] = ...) -> None: ...
 
 class StageTime(_message.Message):
     __slots__ = ("name", "wall_seconds", "cpu_seconds")
@@ -326,7 +332,7 @@ class GetStatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatsResponse(_message.Message):
-    __slots__ = ("server_version", "uptime_seconds", "workers", "streams_open", "streams_total", "samples_computed", "batches_sent", "batches_failed", "bytes_sent", "buffer_bytes", "buffer_budget_bytes", "samples_replaced", "worker_restarts", "samples_sent", "stages")
+    __slots__ = ("server_version", "uptime_seconds", "workers", "streams_open", "streams_total", "samples_computed", "batches_sent", "batches_failed", "bytes_sent", "buffer_bytes", "buffer_budget_bytes", "samples_replaced", "worker_restarts", "samples_sent", "stages", "samples_cached", "cache_bytes", "disk_cache_bytes")
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
@@ -342,6 +348,9 @@ class GetStatsResponse(_message.Message):
     WORKER_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_SENT_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_CACHED_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DISK_CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     server_version: str
     uptime_seconds: float
     workers: int
@@ -357,4 +366,7 @@ class GetStatsResponse(_message.Message):
     worker_restarts: int
     samples_sent: int
     stages: _containers.RepeatedCompositeFieldContainer[StageTime]
-    def __init__(self, server_version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., workers: _Optional[int] = ..., streams_open: _Optional[int] = ..., streams_total: _Optional[int] = ..., samples_computed: _Optional[int] = ..., batches_sent: _Optional[int] = ..., batches_failed: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., buffer_bytes: _Optional[int] = ..., buffer_budget_bytes: _Optional[int] = ..., samples_replaced: _Optional[int] = ..., worker_restarts: _Optional[int] = ..., samples_sent: _Optional[int] = ..., stages: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ...) -> None: ...
+    samples_cached: int
+    cache_bytes: int
+    disk_cache_bytes: int
+    def __init__(self, server_version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., workers: _Optional[int] = ..., streams_open: _Optional[int] = ..., streams_total: _Optional[int] = ..., samples_computed: _Optional[int] = ..., batches_sent: _Optional[int] = ..., batches_failed: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., buffer_bytes: _Optional[int] = ..., buffer_budget_bytes: _Optional[int] = ..., samples_replaced: _Optional[int] = ..., worker_restarts: _Optional[int] = ..., samples_sent: _Optional[int] = ..., stages: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., samples_cached: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., disk_cache_bytes: _Optional[int] = ...) -> None: ...

@@ -7,6 +7,7 @@ from pathlib import Path
 import uvloop
 
 from batchwire_server.commands import arguments as shared
+from batchwire_server.engine.cache import Tier, Tiers
 from batchwire_server.engine.resources import default_workers, usable_memory
 from batchwire_server.errors import SetupError
 from batchwire_server.loading import DataRoot, NamedPaths
@@ -68,6 +69,14 @@ def define(parser: argparse.ArgumentParser) -> None:
         help="budget for buffers, such as 2G (default: a quarter of the memory limit)",
     )
     add(
+        "--cache",
+        type=shared.size,
+        metavar="SIZE",
+        help="memory for decoded samples; 0 turns off all reuse (default: a quarter of the limit)",
+    )
+    add("--disk-cache", type=Path, metavar="DIR", help="also keep decoded samples here")
+    add("--disk-cache-size", type=shared.size, metavar="SIZE", help="the most that it may hold")
+    add(
         "--sample-timeout",
         type=shared.seconds,
         default=60,
@@ -122,6 +131,15 @@ def _data(arguments: argparse.Namespace) -> NamedPaths | DataRoot:
     return DataRoot(arguments.root, name or "data")
 
 
+def _caches(arguments: argparse.Namespace) -> Tiers:
+    budget = usable_memory() // 4 if arguments.cache is None else arguments.cache
+    if bool(arguments.disk_cache) != bool(arguments.disk_cache_size):
+        raise SetupError("give --disk-cache together with --disk-cache-size")
+    if arguments.disk_cache and not budget:
+        raise SetupError("--cache 0 turns off all reuse, so it cannot go with --disk-cache")
+    return Tiers(Tier(budget), Tier(arguments.disk_cache_size or 0, arguments.disk_cache))
+
+
 def _run(arguments: argparse.Namespace) -> None:
     memory = usable_memory() // 4 if arguments.memory is None else arguments.memory
     if memory < _LEAST_MEMORY:
@@ -143,6 +161,7 @@ def _run(arguments: argparse.Namespace) -> None:
         tls=tls,
         workers=default_workers() if arguments.workers is None else arguments.workers,
         memory=memory,
+        caches=_caches(arguments),
         sample_timeout=arguments.sample_timeout,
         peer_timeout=arguments.peer_timeout,
         timers=not arguments.no_timers,

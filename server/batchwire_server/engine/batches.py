@@ -17,6 +17,7 @@ from batchwire_server.planner import Plan
 from batchwire_server.timers import StageTimes
 
 _RUN_SECONDS = 0.025  # long enough to hide the pipes' cost, short enough to take turns fairly
+_MOST_LAG_SAMPLES = 1 << 20
 _FIRST_RUN_LENGTH = 16
 _MOST_FIRST_RUNS = 64
 _FIRST_GUESS_BYTES = 1 << 20
@@ -46,16 +47,22 @@ class Batch:
     result: list[Tensor] | Failed | None = None
     replaced: list[str] = field(default_factory=list)
 
+    cached: int = 0
+    follows: bool = False
+    """Another stream is computing it."""
+    followers: list[tuple["Stream", "Batch"]] = field(default_factory=list)
+
     @property
     def started(self) -> bool:
-        return self.block is not None or self.result is not None
+        return self.block is not None or self.result is not None or self.follows
 
 
 class Stream:
     """One trainer's queue of batches, and what has been learnt of their cost."""
 
-    def __init__(self, job: Job, plan: Plan) -> None:
-        self.job, self.plan = job, plan
+    def __init__(self, job: Job, plan: Plan, rank: int = 0) -> None:
+        self.job, self.plan, self.rank = job, plan, rank
+        self.furthest_asked = -1
         self.batches: deque[Batch] = deque()
         """Asked for and not yet sent, oldest first."""
         self.waiting_tasks: deque[tuple[Batch, Task]] = deque()
@@ -78,6 +85,11 @@ class Stream:
     @property
     def is_measured(self) -> bool:
         return self.seconds_per_sample is not None
+
+    def has_yet_to_start(self, span: Span) -> bool:
+        if span.start > self.furthest_asked:
+            return span.start - self.furthest_asked < _MOST_LAG_SAMPLES
+        return any(batch.span == span and not batch.started for batch in self.batches)
 
     def learn(self, task: Task, seconds: float, needed: int) -> None:
         latest = seconds / task.length

@@ -1,17 +1,20 @@
 """Computing a run of samples: order, read, transform, write. The same in a worker and inline."""
 
+import contextlib
 import errno
 import functools
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from batchwire._draws import Draws, hash_of
+from batchwire._fields import Field
 from batchwire._text import printable, shorten
-from batchwire_server import timers
+from batchwire_server import readahead, timers
+from batchwire_server.engine.cache_file import CacheFile, Place
 from batchwire_server.engine.layout import RunWriter, UnequalShapes
 from batchwire_server.engine.messages import Done, Extent, Failed, Progress, Report, Task
 from batchwire_server.engine.shelf import Shelf, Ticket
@@ -33,20 +36,18 @@ _FAULT_SECONDS, _MISSING_SECONDS = 60, 4
 
 
 class _Run:
-    def __init__(
-        self,
-        task: Task,
-        plan: Plan,
-        memory: memoryview,
-        tell: Callable[[Progress], None],
-        weights: Any,
-    ) -> None:
-        self._task, self._plan, self._memory, self._tell = task, plan, memory, tell
+    def __init__(self, task: Task, executor: "Executor") -> None:
+        self._task, self._executor, job = task, executor, task.job
+        self._plan = plan = executor.plan(job.ticket, job.recipe, job.mean)
+        self._memory, self._tell = executor.memory, executor.tell
+        self._caches = executor.caches(job.caches, tuple(plan.cached.items()))
+        weights = job.weights and executor.shelved(job.weights)
         self._positions = np.arange(task.length, dtype=np.uint64) + np.uint64(task.start)
         self._real = np.arange(task.length) < task.real
         self._indices = task.job.sampling.run(task.start, task.length, plan.source.lengths, weights)
         self._collator = plan.steps[-1].step.collate if plan.steps else None
         self._to_collate: list[dict[str, Any]] = []
+        self._cached = 0
         self._replaced: list[str] = []
         self._doing = ""
         self._last_told = time.monotonic()
@@ -67,7 +68,7 @@ class _Run:
             Draws(task.job.sampling.seed, step.slot, self._positions) for step in plan.steps
         ]
         self._writer = RunWriter(plan, task.length, self._memory, Extent(task.offset, task.room))
-        group_size = 1 if task.careful else plan.group_size
+        group_size = 1 if task.careful or self._caches else plan.group_size
         for start in range(0, task.length, group_size):
             if failure := self._attempt(start, min(start + group_size, task.length)):
                 return failure
@@ -83,7 +84,13 @@ class _Run:
         if IS_REAL in plan.extras:
             extras[IS_REAL] = self._real
         self._writer.write(slice(None), extras)
-        return Done(self._writer.finish(), self._key(0), self._writer.needed, self._replaced)
+        return Done(
+            self._writer.finish(),
+            self._key(0),
+            self._writer.needed,
+            self._replaced,
+            min(self._cached, task.length),
+        )
 
     def _attempt(self, start: int, stop: int) -> Failed | None:
         try:
@@ -119,29 +126,71 @@ class _Run:
         if self._task.careful or time.monotonic() - self._last_told > _HEARTBEAT_SECONDS:
             self._tell(Progress(int(self._positions[rows.start]), self._key(rows.start)))
             self._last_told = time.monotonic()
+        if readahead.active and readahead.active.is_needed:
+            self._read_ahead(readahead.active, rows.start)
         self._doing = ""
-        timers.switch("decode")
-        indices = self._indices[rows]
-        if plan.source.is_random:
-            seed_everything(
-                int(hash_of(self._task.job.sampling.seed, _SOURCE, self._positions[rows])[0])
-            )
-        if len(indices) == 1 and plan.steps and (window := plan.steps[0].step.window):
-            looked_at = functools.partial(window, self._draws[0][rows])
-            samples = plan.source.read_window(indices, plan.read, looked_at)
-        else:
-            samples = plan.source.read(indices, plan.read)
-        samples = {name: samples[name] for name in plan.read}
-        for planned, draws in zip(plan.steps, self._draws, strict=True):
-            self._doing = f"{planned.name}: "
-            timers.switch(planned.name)
-            samples.update(planned.step.apply(samples, draws[rows]))
-        self._doing = ""
+        samples = self._apply(
+            self._fixed_part(rows), rows, range(plan.fixed_steps, len(plan.steps))
+        )
         timers.switch("batch")
         if self._collator:
             self._to_collate.append(own_sample(samples))
         else:
             self._writer.write(rows, samples)
+
+    def _fixed_part(self, rows: slice) -> Samples:
+        plan, indices = self._plan, self._indices[rows]
+        to_fill = []
+        for cache in self._caches:
+            timers.switch("cache")
+            if (samples := cache.get(int(indices[0]))) is not None:
+                plan.source.verify(int(indices[0]))
+                self._cached += 1
+                break
+            to_fill += [cache] * cache.has_room
+        else:
+            samples = self._apply(
+                self._read(rows, whole=bool(to_fill)), rows, range(plan.fixed_steps)
+            )
+        for cache in to_fill:
+            timers.switch("cache")
+            cache.put(int(indices[0]), samples)
+        return samples
+
+    def _read(self, rows: slice, whole: bool) -> Samples:
+        plan, indices = self._plan, self._indices[rows]
+        timers.switch("decode")
+        if plan.source.is_random:
+            seed = hash_of(self._task.job.sampling.seed, _SOURCE, self._positions[rows])
+            seed_everything(int(seed[0]))
+        if len(indices) == 1 and not whole and plan.steps and (window := plan.steps[0].step.window):
+            looked_at = functools.partial(window, self._draws[0][rows])
+            samples = plan.source.read_window(indices, plan.read, looked_at)
+        else:
+            samples = plan.source.read(indices, plan.read)
+        return {name: samples[name] for name in plan.read}
+
+    def _apply(self, samples: Samples, rows: slice, numbers: range) -> Samples:
+        for number in numbers:
+            planned = self._plan.steps[number]
+            self._doing = f"{planned.name}: "
+            timers.switch(planned.name)
+            samples.update(planned.step.apply(samples, self._draws[number][rows]))
+        self._doing = ""
+        return samples
+
+    def _read_ahead(self, ahead: readahead.ReadAhead, row: int) -> None:
+        ahead.expect(self._task[1:], functools.partial(self._reads, row))
+        following = self._executor.peek()
+        if following and following.job == self._task.job:
+            ahead.expect(following[1:], lambda: _Run(following, self._executor)._reads(0))
+
+    def _reads(self, first_row: int) -> Iterator[readahead.Read]:
+        for index in self._indices[first_row:].tolist():
+            holder = next((cache for cache in self._caches if cache.locate(index)), None)
+            yield from (
+                holder.reads(index) if holder else self._plan.source.reads(index, self._plan.read)
+            )
 
     def _key(self, row: int) -> str:
         return shorten(self._plan.source.key(int(self._indices[row])), 500)
@@ -188,28 +237,46 @@ def failed(message: str, cause: BaseException | None = None) -> Failed:
     )
 
 
+def _open_caches(
+    places: tuple[Place, ...], fields: tuple[tuple[str, Field], ...]
+) -> list[CacheFile]:
+    opened = []
+    for place in places:
+        with contextlib.suppress(OSError):  # it has been given up since; the batch is the same
+            opened.append(CacheFile(place, dict(fields)))
+    return opened
+
+
 class Executor:
-    def __init__(self, shelf: Shelf, memory: memoryview, tell: Callable[[Progress], None]) -> None:
-        self._memory, self._tell = memory, tell
-        self._shelved = functools.lru_cache(64)(shelf.get)
-        self._plan = functools.lru_cache(256)(self._make_plan)
+    def __init__(
+        self,
+        shelf: Shelf,
+        memory: memoryview,
+        tell: Callable[[Progress], None],
+        peek: Callable[[], Task | None] = lambda: None,
+    ) -> None:
+        """`peek` gives the task that comes next, if it is known."""
+        self.memory, self.tell, self.peek = memory, tell, peek
+        self.shelved = functools.lru_cache(64)(shelf.get)
+        self.plan = functools.lru_cache(256)(self._make_plan)
+        self.caches = functools.lru_cache(64)(_open_caches)
 
     def _make_plan(self, ticket: Ticket, recipe: Recipe, mean: Ticket | None) -> Plan:
-        self._tell(Progress(-1, "setting up the job", setting_up=True))
-        plan = make_plan(self._shelved(ticket), recipe, mean and self._shelved(mean))
+        self.tell(Progress(-1, "setting up the job", setting_up=True))
+        plan = make_plan(self.shelved(ticket), recipe, mean and self.shelved(mean))
         plan.source.set_up()
         if recipe.outlines:
             registered(plan.source.code)
-        self._tell(Progress(-1, "the start of a run"))
+        self.tell(Progress(-1, "the start of a run"))
         return plan
 
     def run(self, task: Task) -> Report:
         began = timers.own_time()
         with timers.measured(task.job.timed) as times:
             try:
-                plan = self._plan(task.job.ticket, task.job.recipe, task.job.mean)
-                weights = task.job.weights and self._shelved(task.job.weights)
-                outcome = _Run(task, plan, self._memory, self._tell, weights).execute()
+                outcome = _Run(task, self).execute()
             except Exception as error:
                 outcome = failed(f"{task.job.label}: {type(error).__name__}: {error}", error)
+        if readahead.active:
+            readahead.active.forget(task[1:])
         return Report(outcome, timers.own_time() - began, times)

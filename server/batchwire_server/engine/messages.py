@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from batchwire_server.engine.cache_file import Place
 from batchwire_server.engine.shelf import Ticket
 from batchwire_server.planner import Recipe
 from batchwire_server.sampling import Sampling
@@ -20,6 +21,8 @@ class Job(NamedTuple):
     """A computed mean image."""
     replace_bad: bool = False
     timed: bool = True
+    caches: tuple[Place, ...] = ()
+    """Nearest first."""
 
 
 class Task(NamedTuple):
@@ -58,6 +61,7 @@ class Done(NamedTuple):
     """Bytes. If that is more than the task's room, nothing usable was written."""
     replaced: list[str]
     """What was wrong with each sample that got a stand-in."""
+    cached: int
 
 
 class Failed(NamedTuple):

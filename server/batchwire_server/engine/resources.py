@@ -50,5 +50,5 @@ def usable_memory(root: Path = Path("/")) -> int:
 
 
 def default_workers() -> int:
-    """One per CPU, as far as half of the memory has room for them."""
-    return max(1, min(usable_cpus(), usable_memory() // 2 // _WORKER_BYTES))
+    """One per CPU, as far as a third of the memory has room for them."""
+    return max(1, min(usable_cpus(), usable_memory() // 3 // _WORKER_BYTES))

@@ -14,6 +14,7 @@ from batchwire_server.engine.layout import room_for
 from batchwire_server.engine.messages import Done, Failed, Lost, Report, Task
 from batchwire_server.engine.pool import TICK_SECONDS, Pool
 from batchwire_server.engine.recovery import Attempts
+from batchwire_server.engine.sharing import Sharing
 from batchwire_server.engine.store import Store
 from batchwire_server.errors import OverLimit
 from batchwire_server.limits import MAX_PREFETCH, MAX_STREAMS
@@ -33,6 +34,7 @@ class Totals:
     batches_failed: int = 0
     bytes_sent: int = 0
     samples_sent: int = 0
+    samples_cached: int = 0
     samples_replaced: int = 0
     stages: StageTimes = field(default_factory=dict)
     bad_samples: deque[str] = field(default_factory=lambda: deque(maxlen=10))
@@ -65,8 +67,9 @@ class _Assignment:
 class Scheduler:
     """Memory is granted a batch at a time, and only when a worker is free to fill it."""
 
-    def __init__(self, pool: Pool, store: Store) -> None:
+    def __init__(self, pool: Pool, store: Store, shares: bool) -> None:
         self.pool, self.store = pool, store
+        self._sharing = Sharing(store, shares)
         self.streams: set[Stream] = set()
         self.totals = Totals()
         self._wanting: dict[Stream, None] = {}  # those that may have work to hand out
@@ -78,6 +81,7 @@ class Scheduler:
         if len(self.streams) >= MAX_STREAMS:
             raise OverLimit(f"the server already has its limit of {MAX_STREAMS:,} streams")
         self.streams.add(stream)
+        self._sharing.open(stream)
         self.totals.streams += 1
 
     def ask(self, stream: Stream, span: Span) -> None:
@@ -87,11 +91,12 @@ class Scheduler:
         if least > self.store.largest_block:
             raise OverLimit(self._too_large(stream, least))
         stream.batches.append(Batch(span))
+        stream.furthest_asked = span.start
         self._wake(stream)
 
     def sent(self, stream: Stream) -> None:
         """The stream's oldest batch is no longer needed."""
-        self._free(stream.batches.popleft())
+        self._free(stream, stream.batches.popleft())
         stream.evictions = max(0, stream.evictions - 1)
         self._wake(stream)
 
@@ -99,7 +104,8 @@ class Scheduler:
         self.streams.discard(stream)
         self._wanting.pop(stream, None)
         while stream.batches:
-            self._free(stream.batches.pop())
+            self._free(stream, stream.batches.pop())
+        self._sharing.close(stream)
         self.dispatch()
 
     def resume(self, stream: Stream) -> None:
@@ -127,18 +133,32 @@ class Scheduler:
                 stream.waiting_tasks.clear()
                 for batch in stream.batches:
                     if batch.block is not None:
-                        self._free(batch)
                         batch.result = None
+                        self._free(stream, batch)
+        self._sharing.tick()
         self._ticks += 1
         if self._ticks % round(_TRIM_SECONDS / TICK_SECONDS) == 0:
             self.store.trim()
         self.dispatch()
 
     def _wake(self, stream: Stream) -> None:
+        self._want(stream)
+        self.dispatch()
+
+    def _want(self, stream: Stream) -> None:
+        self._share(stream)
         if stream not in self._wanting:
             stream.clock = max(stream.clock, self._clock)  # idle time earns no credit
             self._wanting[stream] = None
-        self.dispatch()
+
+    def _share(self, stream: Stream) -> Batch | None:
+        """Gives the first batch that the stream must compute itself."""
+        for batch in () if stream.evicted else stream.batches:
+            if not batch.started:
+                if not self._sharing.join(stream, batch):
+                    return batch
+                stream.changed.set()
+        return None
 
     def _choose(self) -> Stream | None:
         self._is_short = False
@@ -147,9 +167,9 @@ class Scheduler:
                 continue  # or its samples would tie up the spare workers too
             if stream.waiting_tasks:
                 return stream
-            batch = next((batch for batch in stream.batches if not batch.started), None)
+            batch = self._share(stream)
             awaited = batch is not None and batch is stream.batches[0]
-            if batch is None or stream.evicted or not (awaited or self._may_work_ahead(stream)):
+            if batch is None or not (awaited or self._may_work_ahead(stream)):
                 del self._wanting[stream]
             elif not self._is_short and self._grant(stream, batch, awaited):
                 return stream
@@ -163,9 +183,12 @@ class Scheduler:
 
     def _grant(self, stream: Stream, batch: Batch, awaited: bool) -> bool:
         runs = stream.cut_into_runs(batch, self.pool.size, self.store.largest_block)
-        block = self.store.allocate(sum(room for _, room in runs), ahead=not awaited)
+        size = sum(room for _, room in runs)
+        while not (block := self.store.allocate(size, not awaited)) and self._sharing.drop_oldest():
+            pass
         if block is not None:
             stream.start(batch, block, runs)
+            self._sharing.lead(stream, batch)
         return block is not None
 
     def finish(self, assignment: _Assignment, report: Report | Lost) -> None:
@@ -205,7 +228,7 @@ class Scheduler:
         if len(runs) < len(outcomes):
             batch.result = next(each for each in outcomes if isinstance(each, Failed))
         elif all(run.needed <= task.room for run, task in zip(runs, batch.tasks, strict=True)):
-            batch.result = stream.join(runs)
+            batch.result, batch.cached = stream.join(runs), sum(run.cached for run in runs)
             batch.replaced = [cause for run in runs for cause in run.replaced]
         elif needed > self.store.largest_block:
             batch.result = failed(self._too_large(stream, needed))
@@ -213,11 +236,18 @@ class Scheduler:
             batch.exact_runs = [
                 (task.length, run.needed) for run, task in zip(runs, batch.tasks, strict=True)
             ]
+        self._settle(stream, batch)
         if not isinstance(batch.result, list):
-            self._free(batch)
+            self._free(stream, batch)
         stream.changed.set()
 
-    def _free(self, batch: Batch) -> None:
+    def _settle(self, stream: Stream, batch: Batch) -> None:
+        for follower in self._sharing.settle(stream, batch):
+            follower.changed.set()
+            self._want(follower)
+
+    def _free(self, stream: Stream, batch: Batch) -> None:
+        self._settle(stream, batch)
         if batch.block is not None:
             self.store.release(batch.block)
             batch.block = None

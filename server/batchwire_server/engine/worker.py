@@ -15,15 +15,25 @@ def main() -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     tune_process()
+    from batchwire_server import readahead
     from batchwire_server.engine.executor import Executor
+    from batchwire_server.engine.messages import Task
     from batchwire_server.engine.shelf import Shelf
 
     pipe, shelf, store = map(int, sys.argv[1:])
     with Connection(pipe) as server, contextlib.suppress(EOFError, ConnectionError):
-        executor = Executor(Shelf(shelf), memoryview(mmap.mmap(store, 0)), server.send)
+        peeked: list[Task] = []
+
+        def peek() -> Task | None:
+            if not peeked and server.poll():
+                peeked.append(server.recv())
+            return peeked[0] if peeked else None
+
+        readahead.active = readahead.ReadAhead()
+        executor = Executor(Shelf(shelf), memoryview(mmap.mmap(store, 0)), server.send, peek)
         server.send(None)  # ready
         while True:
-            server.send(executor.run(server.recv()))
+            server.send(executor.run(peeked.pop() if peeked else server.recv()))
 
 
 if __name__ == "__main__":

@@ -7,12 +7,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from batchwire_server.catalog import Catalog
+from batchwire_server.engine.cache import Tiers
 from batchwire_server.engine.scheduler import Scheduler
 
 _COUNTERS = {
     "streams": "Streams opened",
     "samples_computed": "Samples that workers read and transformed",
     "samples_sent": "Samples sent to trainers",
+    "samples_cached": "Samples sent that came from a cache or another job's batch",
     "samples_replaced": "Bad samples that got a stand-in",
     "batches_sent": "Batches sent to trainers",
     "batches_failed": "Batches that ended in an error",
@@ -21,8 +23,8 @@ _COUNTERS = {
 
 
 class _Collector(Collector):
-    def __init__(self, catalog: Catalog, scheduler: Scheduler) -> None:
-        self._catalog, self._scheduler = catalog, scheduler
+    def __init__(self, catalog: Catalog, scheduler: Scheduler, tiers: Tiers) -> None:
+        self._catalog, self._scheduler, self._tiers = catalog, scheduler, tiers
 
     def collect(self) -> Iterator[Metric]:
         scheduler, store, pool = self._scheduler, self._scheduler.store, self._scheduler.pool
@@ -32,6 +34,8 @@ class _Collector(Collector):
         for name, meaning, value in (
             ("workers", "Worker processes", pool.size),
             ("streams_open", "Trainers connected", len(scheduler.streams)),
+            ("cache_bytes", "Decoded samples in memory", self._tiers.memory.used),
+            ("disk_cache_bytes", "Decoded samples on disk", self._tiers.disk.used),
             ("buffer_bytes", "Shared memory held by batches", store.used),
             ("buffer_budget_bytes", "The most that batches may hold", store.budget),
             (
@@ -57,8 +61,8 @@ class _Collector(Collector):
         yield sizes
 
 
-def registry_for(catalog: Catalog, scheduler: Scheduler) -> CollectorRegistry:
+def registry_for(catalog: Catalog, scheduler: Scheduler, tiers: Tiers) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_Collector(catalog, scheduler))
+    registry.register(_Collector(catalog, scheduler, tiers))
     ProcessCollector(registry=registry)
     return registry

@@ -40,6 +40,12 @@ class Status:
             "workers": scheduler.pool.size,
             "restarts": scheduler.pool.restarts,
             "memory": {"buffers": scheduler.store.used, "budget": scheduler.store.budget},
+            "cache": {
+                "bytes": self._handlers.tiers.memory.used,
+                "budget": self._handlers.tiers.memory.budget,
+                "disk": self._handlers.tiers.disk.used,
+                "hits": scheduler.totals.samples_cached / max(1, scheduler.totals.samples_sent),
+            },
             "rates": [
                 [(new.samples - old.samples) / seconds, (new.bytes - old.bytes) / seconds]
                 for old, new in pairwise(history)

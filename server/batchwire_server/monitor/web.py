@@ -60,7 +60,7 @@ class Monitor:
     ) -> None:
         self._scheduler, self._handlers, self._access = scheduler, handlers, access
         self.status = Status(catalog, scheduler, handlers)
-        self._registry = registry_for(catalog, scheduler)
+        self._registry = registry_for(catalog, scheduler, handlers.tiers)
         self._runner: web.AppRunner | None = None
 
     async def start(self, address: Address, tls: ssl.SSLContext | None) -> Address:

@@ -16,6 +16,8 @@ from batchwire._text import printable, shorten
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog import Catalog, ServedSplit
 from batchwire_server.engine.batches import Stream
+from batchwire_server.engine.cache import Tiers
+from batchwire_server.engine.messages import Job
 from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.errors import (
     BadSample,
@@ -28,7 +30,7 @@ from batchwire_server.errors import (
     Unauthenticated,
     Unavailable,
 )
-from batchwire_server.jobs import prepare
+from batchwire_server.jobs import Prepared, cache_key, may_outlast_the_server, prepare
 from batchwire_server.limits import MAX_SECONDS_TO_JOB, MAX_WEIGHTS
 from batchwire_server.monitor.preview import draw_batch
 from batchwire_server.planner import apply_options
@@ -106,10 +108,16 @@ def _serialise(message: Any) -> bytes:
 
 class Handlers:
     def __init__(
-        self, catalog: Catalog, scheduler: Scheduler, access: Access, wire: WireBudget, timed: bool
+        self,
+        catalog: Catalog,
+        scheduler: Scheduler,
+        access: Access,
+        wire: WireBudget,
+        timed: bool,
+        tiers: Tiers,
     ) -> None:
         self._catalog, self._scheduler, self._access = catalog, scheduler, access
-        self._wire, self._timed = wire, timed
+        self._wire, self._timed, self.tiers = wire, timed, tiers
         self.sessions: dict[Session, None] = {}
         self._draining = False
         self._started = time.monotonic()
@@ -204,38 +212,55 @@ class Handlers:
                     await context.write(_serialise(pb.StreamBatchesResponse(failure=failure)))
                 raise
             self._check_may_stream(split, token)
-            stream = Stream(prepared.job._replace(timed=self._timed), prepared.plan)
-            self._scheduler.open(stream)
             trainer = Trainer(printable(job.trainer[:100]) or context.peer(), token, split, job)
-            session = Session(context, self._scheduler, self._wire, stream, trainer)
-            self.sessions[session] = None
-            facts = {
-                "stream": session.number,
-                "trainer": session.name,
-                "peer": context.peer(),
-                "token_name": self._grant(context).name,
-                "dataset": split.label,
-                "seed": job.seed,
-            }
-            log.info(_OPENED, facts, extra={"facts": {"event": "stream_opened", **facts}})
-            try:
-                opened = pb.Opened(
-                    fields=schema_to_wire(stream.plan.schema),
-                    tail=[pb.Transform(name=n, arguments_json=a) for n, a in stream.plan.tail],
-                    notes=[note for each in stream.plan.steps for note in each.step.notes],
-                    statistics_digest=prepared.statistics_digest,
-                    server_version=VERSION,
+            key, lasting = (
+                cache_key(prepared.job, prepared.plan),
+                may_outlast_the_server(prepared.job, prepared.plan),
+            )
+            samples = len(prepared.plan.source) if prepared.plan.cached else 0
+            with self.tiers.lease(key, samples, lasting) as places:
+                await self._serve(
+                    context,
+                    prepared,
+                    prepared.job._replace(timed=self._timed, caches=places),
+                    trainer,
                 )
-                await context.write(_serialise(pb.StreamBatchesResponse(opened=opened)))
-                await session.run()
-            finally:
-                del self.sessions[session]
-                self._scheduler.close(stream)
-                facts |= {
-                    "samples": session.samples_sent,
-                    "seconds": time.monotonic() - session.opened_at,
-                }
-                log.info(_CLOSED, facts, extra={"facts": {"event": "stream_closed", **facts}})
+
+    async def _serve(
+        self, context: Context, prepared: Prepared, job: Job, trainer: Trainer
+    ) -> None:
+        plan = prepared.plan
+        stream = Stream(job, plan, trainer.job.rank)
+        facts = {
+            "stream": self._scheduler.totals.streams + 1,
+            "trainer": trainer.name,
+            "peer": context.peer(),
+            "token_name": self._grant(context).name,
+            "dataset": job.label,
+            "seed": job.sampling.seed,
+        }
+        self._scheduler.open(stream)
+        session = Session(context, self._scheduler, self._wire, stream, trainer)
+        self.sessions[session] = None
+        log.info(_OPENED, facts, extra={"facts": {"event": "stream_opened", **facts}})
+        try:
+            opened = pb.Opened(
+                fields=schema_to_wire(plan.schema),
+                tail=[pb.Transform(name=name, arguments_json=text) for name, text in plan.tail],
+                notes=[note for each in plan.steps for note in each.step.notes],
+                statistics_digest=prepared.statistics_digest,
+                server_version=VERSION,
+            )
+            await context.write(_serialise(pb.StreamBatchesResponse(opened=opened)))
+            await session.run()
+        finally:
+            del self.sessions[session]
+            self._scheduler.close(stream)
+            facts |= {
+                "samples": session.samples_sent,
+                "seconds": time.monotonic() - session.opened_at,
+            }
+            log.info(_CLOSED, facts, extra={"facts": {"event": "stream_closed", **facts}})
 
     async def _preview(self, data: bytes, context: Context) -> pb.PreviewResponse:
         response = pb.PreviewResponse()
@@ -262,6 +287,9 @@ class Handlers:
             bytes_sent=totals.bytes_sent,
             samples_replaced=totals.samples_replaced,
             worker_restarts=scheduler.pool.restarts,
+            samples_cached=totals.samples_cached,
+            cache_bytes=self.tiers.memory.used,
+            disk_cache_bytes=self.tiers.disk.used,
             samples_sent=totals.samples_sent,
             stages=stage_times(totals.stages),
             buffer_bytes=scheduler.store.used,

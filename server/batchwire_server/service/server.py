@@ -13,6 +13,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from batchwire_server.catalog import Catalog
+from batchwire_server.engine.cache import Tiers
 from batchwire_server.engine.pool import TICK_SECONDS, InlinePool, Pool, ProcessPool
 from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.engine.shelf import Shelf
@@ -47,6 +48,7 @@ class Options:
     tls: Tls | None
     workers: int
     memory: int
+    caches: Tiers
     sample_timeout: float
     peer_timeout: float
     timers: bool
@@ -81,11 +83,16 @@ class Server:
             if options.workers
             else InlinePool(shelf, store)
         )
-        self._scheduler = Scheduler(self._pool, store)
+        self._scheduler = Scheduler(self._pool, store, shares=bool(options.caches.memory.budget))
         self._catalog = Catalog(shelf, options.state)
         self._access = Access(options.keys)
         self._handlers = Handlers(
-            self._catalog, self._scheduler, self._access, WireBudget(wire_bytes), options.timers
+            self._catalog,
+            self._scheduler,
+            self._access,
+            WireBudget(wire_bytes),
+            options.timers,
+            options.caches,
         )
         self._monitor = Monitor(self._catalog, self._scheduler, self._handlers, self._access)
         self._health = health.aio.HealthServicer()
@@ -175,6 +182,8 @@ class Server:
             await asyncio.sleep(TICK_SECONDS)
             self._pool.tick()
             self._scheduler.tick()
+            for tier in self._options.caches:
+                tier.tick()
             self._monitor.status.tick()
 
 

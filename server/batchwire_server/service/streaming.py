@@ -60,6 +60,7 @@ def batch_header(stream: Stream, batch: Batch, tensors: list[Tensor]) -> pb.Batc
         count=batch.span.size,
         replaced=len(batch.replaced),
         replaced_causes=batch.replaced[:_MOST_CAUSES],
+        cached=batch.cached,
         stages=stage_times(batch.times),
     )
     for tensor in tensors:
@@ -168,6 +169,7 @@ class Session:
         add_times(totals.stages, {**batch.times, "send": (self._idle_since - began, cpu)})
         self.samples_sent += batch.span.size
         totals.samples_sent += batch.span.size
+        totals.samples_cached += batch.cached
         totals.batches_sent += 1
         totals.samples_replaced += len(batch.replaced)
         for cause in header.replaced_causes:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from batchwire._fields import Field, Schema
 from batchwire_server import tables
+from batchwire_server.readahead import Read
 from batchwire_server.sources.jpeg_window import Window
 from batchwire_server.state import State
 from batchwire_server.user_code import Code
@@ -48,6 +49,8 @@ class Source(ABC):
     """Then it may have no samples under the default ones."""
     one_at_a_time = False
     """`read` takes one index, whatever the fields."""
+    cacheable = False
+    """Its samples are costly to decode, and `verify` works."""
     runs_user_code = False
     """Then the serving process itself never reads it."""
     is_random = False
@@ -78,6 +81,17 @@ class Source(ABC):
     def read_window(self, indices: Indices, fields: Collection[str], window: Window) -> Samples:
         """`read` for one sample, whose pixels outside the window will not be looked at."""
         return self.read(indices, fields)
+
+    def verify(self, index: int) -> None:  # noqa: B027
+        """Raise OSError if the files behind a sample have changed since they were indexed."""
+
+    def reads(self, index: int, fields: Collection[str]) -> list[Read]:
+        """What `read` will fetch for this sample, so that it can be read ahead."""
+        return []
+
+    def drafted(self, side: int) -> "Source":
+        """This source, free to shrink JPEGs as long as both sides stay at least `side`."""
+        return self
 
     def set_up(self) -> None:  # noqa: B027
         """Slow work that a worker does before its first sample."""

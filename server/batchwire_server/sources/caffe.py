@@ -87,6 +87,7 @@ class CaffeStores(Source):
             "image": Field(image.dtype.name, shape, "image", bounds),
             "label": Field("int64"),
         }
+        self.cacheable = first.encoded
         self.bgr = first.encoded or settings.channel_order == "bgr"
         self.mean = read_mean(settings.mean_file) if settings.mean_file else None
         reading = [settings.force_color, settings.force_gray, self.bgr]
@@ -96,6 +97,10 @@ class CaffeStores(Source):
 
     def __len__(self) -> int:
         return len(self._parts)
+
+    def verify(self, index: int) -> None:
+        part, place = self._parts.find(index)
+        self._stores[part].file_of(place).check()
 
     def key(self, index: int) -> str:
         part, place = self._parts.find(index)

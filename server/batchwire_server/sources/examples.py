@@ -10,6 +10,7 @@ import numpy as np
 from batchwire_server.errors import BadSample
 from batchwire_server.inference import is_coordinates_name, probe_indices
 from batchwire_server.parallel import parallel_map
+from batchwire_server.readahead import Read
 from batchwire_server.sources.base import Source, fingerprint
 from batchwire_server.sources.features import FeatureSettings, FeatureSource
 from batchwire_server.sources.packed import PackedFile, Parts, gunzipped
@@ -54,6 +55,13 @@ class Examples(FeatureSource):
 
     def __len__(self) -> int:
         return len(self._parts)
+
+    def verify(self, index: int) -> None:
+        self._files[self._parts.find(index)[0]].check()
+
+    def reads(self, index: int, fields: Collection[str]) -> list[Read]:
+        offset, size = self._places[index].tolist()
+        return self._files[self._parts.find(index)[0]].reads((offset, size), (offset + size, 4))
 
     def key(self, index: int) -> str:
         part, number = self._parts.find(index)

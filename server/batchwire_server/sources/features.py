@@ -1,6 +1,7 @@
 """What the formats of named values share: deciding what bytes are, and decoding them."""
 
 import contextlib
+import copy
 from abc import abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -64,7 +65,8 @@ def _load_npy(data: bytes) -> Any:
 class FeatureSource(Source):
     """Call `describe` once `values` works."""
 
-    one_at_a_time = True
+    one_at_a_time = cacheable = True
+    _draft_side = 0
 
     @abstractmethod
     def values(self, index: int, names: Collection[str] | None) -> dict[str, Any]:
@@ -103,6 +105,11 @@ class FeatureSource(Source):
         if self.classes and "label" in self.schema:
             self.schema["label"] = replace(self.schema["label"], range=(0, len(self.classes) - 1))
 
+    def drafted(self, side: int) -> Source:
+        changed = copy.copy(self)
+        changed._draft_side = side
+        return changed
+
     def _decode(
         self, values: dict[str, Any], names: Collection[str], window: Window | None, sound: bool
     ) -> Sample:
@@ -112,7 +119,9 @@ class FeatureSource(Source):
             if value is None or (role is not None) != isinstance(value, bytes):
                 raise BadSample(f"its {name!r} is missing, or unlike the first samples'")
             if role == "image":
-                value = decode_rgb(value, self._settings.exif == "apply", window, sound)
+                value = decode_rgb(
+                    value, self._settings.exif == "apply", window, sound, self._draft_side
+                )
             elif role == "mask":
                 images = (
                     values[n] for n, each in self._roles.items() if each == "image" and n in values

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from batchwire._text import byte_size
-from batchwire_server import timers
+from batchwire_server import readahead
 from batchwire_server.errors import BadSample, SetupError, cannot_read
 from batchwire_server.limits import MAX_FILE_BYTES
 from batchwire_server.parallel import in_ranges, parallel_map
@@ -182,13 +182,25 @@ class FileTable:
     def path(self, index: int) -> str:
         return os.path.join(self._roots[self._root_of[index]], self.names[index])
 
+    def verify(self, *indices: int) -> None:
+        for index in indices:
+            status = os.stat(path := self.path(index))
+            if (status.st_size, status.st_mtime_ns) != (self.sizes[index], self.times[index]):
+                raise FileChanged(path)
+
+    def reads(self, *indices: int) -> list[readahead.Read]:
+        return [(self._read, index) for index in indices]
+
     def read(self, index: int) -> bytes:
+        return readahead.fetch(self._read, index)
+
+    def _read(self, index: int) -> bytes:
         path, size = self.path(index), int(self.sizes[index])
         if size > MAX_FILE_BYTES:
             raise BadSample(
                 f"the file is {byte_size(size)}, and the limit is {byte_size(MAX_FILE_BYTES)}"
             )
-        with timers.reading(), open(path, "rb", buffering=0) as file:
+        with open(path, "rb", buffering=0) as file:
             data = file.readall()
             status = os.fstat(file.fileno())
         if (len(data), status.st_mtime_ns) != (size, self.times[index]):

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from batchwire._fields import Field
 from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.readahead import Read
 from batchwire_server.sources import files, lists
 from batchwire_server.sources.base import Format, Indices, Samples, Source, fingerprint
 from batchwire_server.sources.images import decode_rgb
@@ -55,6 +56,8 @@ def decode_flo(data: bytes) -> NDArray[np.float32]:
 
 
 class FlowPairs(Source):
+    cacheable = True
+
     def __init__(self, triples: Sequence[Triple], origin: Path) -> None:
         listings = []
         for root in dict.fromkeys(root for root, _ in triples):
@@ -73,6 +76,15 @@ class FlowPairs(Source):
 
     def __len__(self) -> int:
         return len(self._table) // 3
+
+    def verify(self, index: int) -> None:
+        self._table.verify(*range(3 * index, 3 * index + 3))
+
+    def reads(self, index: int, fields: Collection[str]) -> list[Read]:
+        wanted = ({"image1"}, {"image2"}, {"flow", "valid"})
+        return self._table.reads(
+            *(3 * index + n for n in range(3) if wanted[n].intersection(fields))
+        )
 
     def key(self, index: int) -> str:
         return self._table.names[3 * index]

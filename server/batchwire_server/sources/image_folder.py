@@ -1,5 +1,6 @@
 """Image files in a folder per class, or in one flat folder without labels."""
 
+import copy
 import logging
 import os
 from collections import Counter
@@ -15,6 +16,7 @@ from batchwire._fields import Field
 from batchwire._text import unknown_name
 from batchwire_server.errors import SetupError
 from batchwire_server.parallel import in_ranges, parallel_map
+from batchwire_server.readahead import Read
 from batchwire_server.sources import files
 from batchwire_server.sources.base import (
     Format,
@@ -40,6 +42,9 @@ class ImageSettings:
 
 
 class ImageFiles(Source):
+    cacheable = True
+    _draft_side = 0
+
     def __init__(
         self,
         table: files.FileTable,
@@ -64,6 +69,17 @@ class ImageFiles(Source):
     def __len__(self) -> int:
         return len(self._table)
 
+    def verify(self, index: int) -> None:
+        self._table.verify(index)
+
+    def reads(self, index: int, fields: Collection[str]) -> list[Read]:
+        return self._table.reads(index) if "image" in fields else []
+
+    def drafted(self, side: int) -> Source:
+        changed = copy.copy(self)
+        changed._draft_side = side
+        return changed
+
     def key(self, index: int) -> str:
         return self._table.names[index]
 
@@ -81,7 +97,9 @@ class ImageFiles(Source):
         return samples
 
     def _decode(self, index: int, window: Window | None) -> Pixels:
-        pixels = decode_rgb(self._table.read(index), self._upright, window, self._sound[index])
+        pixels = decode_rgb(
+            self._table.read(index), self._upright, window, self._sound[index], self._draft_side
+        )
         self._sound[index] = True
         return pixels
 

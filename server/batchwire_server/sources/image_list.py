@@ -53,6 +53,9 @@ class ListedImages(ImageFiles):
             self.mean = mean if self.bgr else mean[..., ::-1].copy()
         self.fingerprint = fingerprint(self.fingerprint, shape, self.bgr, self.mean)
 
+    def drafted(self, side: int) -> Source:
+        return self if self._settings.new_height else super().drafted(side)
+
     def _decode(self, index: int, window: Window | None) -> Pixels:
         settings = self._settings
         if settings.is_color:

@@ -48,17 +48,24 @@ def check_size(width: int, height: int) -> None:
 
 
 def decode_rgb(
-    data: bytes, upright: bool = True, window: Window | None = None, known_sound: bool = False
+    data: bytes,
+    upright: bool = True,
+    window: Window | None = None,
+    known_sound: bool = False,
+    draft_side: int = 0,
 ) -> Pixels:
     """An image file as (H, W, 3). Alpha is dropped, and deeper samples keep their top 8 bits.
 
     Pixels outside `window` may be left undefined. `known_sound` says that these bytes have been
-    decoded before, so that there is no need to look for damage below the window.
+    decoded before, so that there is no need to look for damage below the window. With
+    `draft_side`, a JPEG is halved up to three times, while both sides stay at least that long.
     """
     pixels, orientation = None, 1
     if data.startswith(b"\xff\xd8"):
         orientation = _orientation(_jpeg_exif(data)) if upright else 1
-        pixels = _decode_plain_jpeg(data, window if orientation == 1 else None, known_sound)
+        pixels = _decode_plain_jpeg(
+            data, window if orientation == 1 else None, known_sound, draft_side
+        )
     if pixels is None:
         pixels, orientation = _decode_with_pillow(data)
     return turn_upright(pixels, orientation) if upright else pixels
@@ -125,13 +132,19 @@ def turn_upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
     return pixels
 
 
-def _decode_plain_jpeg(data: bytes, window: Window | None, known_sound: bool) -> Pixels | None:
+def _decode_plain_jpeg(
+    data: bytes, window: Window | None, known_sound: bool, draft_side: int
+) -> Pixels | None:
     """The fast path. None for a file that is unusual, but may be sound."""
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data, strict=False)
         check_size(width, height)
         pixels = None
-        if window and window_decoder:
+        factor = next((n for n in (8, 4, 2) if 0 < n * draft_side <= min(height, width)), 1)
+        if factor > 1:
+            size = {"min_height": -(-height // factor), "min_width": -(-width // factor)}
+            pixels = simplejpeg.decode_jpeg(data, **size)
+        elif window and window_decoder:
             pixels = window_decoder.decode(data, height, width, window(height, width), known_sound)
         if pixels is None:
             pixels = simplejpeg.decode_jpeg(data)

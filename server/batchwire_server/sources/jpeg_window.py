@@ -31,7 +31,7 @@ class _Region(ctypes.Structure):
 
 class WindowDecoder:
     def __init__(self, library_path: str) -> None:
-        self._library = library = ctypes.PyDLL(library_path)
+        self._library = library = ctypes.CDLL(library_path)
         pointer, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
         library.tj3Init.restype = pointer
         library.tj3Destroy.argtypes = [pointer]

@@ -56,6 +56,9 @@ class _FrameFolder:
         self.identity = fingerprint(self.numbers, self._table.sizes)
         self.stamp = fingerprint(self._table.times)
 
+    def verify(self, start: int, count: int) -> None:
+        self._table.verify(*range(start, start + count))
+
     def frames(self, start: int, count: int) -> list[Pixels]:
         return [decode_rgb(self._table.read(index), False) for index in range(start, start + count)]
 
@@ -65,6 +68,9 @@ class _VideoFile:
         self.path, self._file, self._checksums = file.path, file, checksums.astype(np.uint32)
         self.numbers = np.arange(len(checksums))
         self.identity, self.stamp = file.probe(), str(file.time)
+
+    def verify(self, start: int, count: int) -> None:
+        self._file.check()
 
     def frames(self, start: int, count: int) -> list[Pixels]:
         return read_frames(self._file, start, self._checksums[start : start + count])
@@ -82,6 +88,8 @@ def window_starts(numbers: Sequence[int], length: int, stride: int) -> Iterator[
 
 
 class Kth(Clips[KthOptions]):
+    cacheable = True
+
     def __init__(self, videos: Sequence[_FrameFolder | _VideoFile]) -> None:
         self._videos = videos[::-1]
         self.stamp = fingerprint([video.stamp for video in videos])
@@ -101,6 +109,10 @@ class Kth(Clips[KthOptions]):
 
     def __len__(self) -> int:
         return len(self._starts)
+
+    def verify(self, index: int) -> None:
+        video = self._videos[self._parts.find(index)[0]]
+        video.verify(int(self._starts[index]), self.options.sequence_length)
 
     def key(self, index: int) -> str:
         path = self._videos[self._parts.find(index)[0]].path

@@ -244,6 +244,9 @@ class LevelDB:
         )
         self.keys, self._places = Names.from_arrays(index), index["places"]
 
+    def file_of(self, index: int) -> PackedFile:
+        return self.files[int(self._places[index, 0])]
+
     def value(self, index: int) -> bytes:
         number, block_offset, block_size, start, size = self._places[index].tolist()
         file = self.files[number]

@@ -62,6 +62,9 @@ class LMDB:
             state.remember("lmdb", [file.path], [file.size, file.time], compute)
         )
 
+    def file_of(self, index: int) -> PackedFile:
+        return self.files[0]
+
     def value(self, index: int) -> bytes:
         file = self.files[0]
         file.check()

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire._text import byte_size
-from batchwire_server import timers
+from batchwire_server import readahead, timers
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.limits import MAX_FILE_BYTES
 from batchwire_server.progress import progress
@@ -77,7 +77,13 @@ class PackedFile:
             raise BadSample(
                 f"a record of {byte_size(size)}; the limit is {byte_size(MAX_FILE_BYTES)}"
             )
-        with timers.reading(), open(self.path, "rb", buffering=0) as file:
+        return readahead.fetch(self._read, offset, size)
+
+    def reads(self, *extents: tuple[int, int]) -> list[readahead.Read]:
+        return [(self._read, *extent) for extent in extents if extent[1] <= MAX_FILE_BYTES]
+
+    def _read(self, offset: int, size: int) -> bytes:
+        with open(self.path, "rb", buffering=0) as file:
             data = os.pread(file.fileno(), size, offset)
         self.check()
         return data

@@ -116,6 +116,9 @@ class Rows(FeatureSource):
     def __len__(self) -> int:
         return len(self._rows_of_parts)
 
+    def verify(self, index: int) -> None:
+        self._files[self._parts_of_files.find(self._rows_of_parts.find(index)[0])[0]].check()
+
     def key(self, index: int) -> str:
         file = self._parts_of_files.find(self._rows_of_parts.find(index)[0])[0]
         first_row = self._rows_of_parts.starts[self._parts_of_files.starts[file]]

@@ -61,7 +61,7 @@ class PythonDataset(Source):
     def __init__(self, settings: PythonSettings, split: str) -> None:
         """Runs the user's code, so it is called in a process of its own."""
         self._settings, self._arguments = settings, json.dumps(settings.splits[split], default=str)
-        self.is_random = not settings.deterministic
+        self.is_random, self.cacheable = not settings.deterministic, settings.deterministic
         dataset = self._open()
         self._length = len(dataset)
         probes = []

@@ -9,6 +9,7 @@ import numpy as np
 
 from batchwire._fields import Field
 from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.readahead import Read
 from batchwire_server.sources import files
 from batchwire_server.sources.base import Format, Indices, Samples, Source, Splits, fingerprint
 from batchwire_server.sources.images import IMAGE_EXTENSIONS, decode_rgb, stored_orientation
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 
 class MaskedImages(Source):
+    cacheable = True
+
     def __init__(
         self, images: files.FileTable, masks: files.FileTable, settings: MaskSettings
     ) -> None:
@@ -42,6 +45,13 @@ class MaskedImages(Source):
 
     def __len__(self) -> int:
         return len(self._images)
+
+    def verify(self, index: int) -> None:
+        self._images.verify(index)
+        self._masks.verify(index)
+
+    def reads(self, index: int, fields: Collection[str]) -> list[Read]:
+        return self._images.reads(index) + self._masks.reads(index) * ("mask" in fields)
 
     def key(self, index: int) -> str:
         return self._images.names[index]

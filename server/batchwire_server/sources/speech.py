@@ -16,6 +16,7 @@ from batchwire._fields import Field
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.limits import MAX_AUDIO_SAMPLES
 from batchwire_server.parallel import parallel_map
+from batchwire_server.readahead import Read
 from batchwire_server.sources import files, lists
 from batchwire_server.sources.base import Format, Indices, Samples, Source, Splits, fingerprint
 from batchwire_server.sources.speech_manifests import is_manifest, read_manifest
@@ -40,6 +41,8 @@ def _check_wav_is_whole(data: bytes) -> None:
 
 
 class Recordings(Source):
+    cacheable = True
+
     def __init__(
         self, table: files.FileTable, texts: list[str], lengths: Indices, sample_rate: int
     ) -> None:
@@ -53,6 +56,12 @@ class Recordings(Source):
 
     def __len__(self) -> int:
         return len(self._table)
+
+    def verify(self, index: int) -> None:
+        self._table.verify(index)
+
+    def reads(self, index: int, fields: Collection[str]) -> list[Read]:
+        return self._table.reads(index) if "audio" in fields else []
 
     def key(self, index: int) -> str:
         return self._table.names[index]

@@ -12,6 +12,7 @@ import numpy as np
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.limits import MAX_FILE_BYTES
 from batchwire_server.parallel import parallel_map
+from batchwire_server.readahead import Read
 from batchwire_server.sources import files
 from batchwire_server.sources.base import Source, fingerprint
 from batchwire_server.sources.features import FeatureSettings, FeatureSource
@@ -98,6 +99,17 @@ class Shards(FeatureSource):
 
     def __len__(self) -> int:
         return len(self._parts)
+
+    def verify(self, index: int) -> None:
+        self._files[self._parts.find(index)[0]].check()
+
+    def reads(self, index: int, fields: Collection[str]) -> list[Read]:
+        part, place = self._parts.find(index)
+        start, end = self._indexes[part]["firsts"][place : place + 2].tolist()
+        members = self._indexes[part]["members"][start:end].tolist()
+        return self._files[part].reads(
+            *((at, size) for n, at, size in members if self._endings[part][n][0] in fields)
+        )
 
     def key(self, index: int) -> str:
         part, place = self._parts.find(index)

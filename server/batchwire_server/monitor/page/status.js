@@ -85,6 +85,8 @@ function show(status) {
     bytes: `${bytes(mean(1))} a second`,
     count: count(status.trainers.length),
     workers: `${plural(status.workers, "worker")}, ${plural(status.restarts, "restart")}`,
+    cache: status.cache.budget ? bytes(status.cache.bytes) : "off",
+    hits: `of ${bytes(status.cache.budget)} · ${Math.round(100 * status.cache.hits)}% hits` + (status.cache.disk ? ` · ${bytes(status.cache.disk)} on disk` : ""),
     buffers: bytes(status.memory.buffers),
     budget: `of ${bytes(status.memory.budget)}`,
   };

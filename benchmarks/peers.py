@@ -1,0 +1,39 @@
+"""batchwire beside PyTorch, tf.data service, FFCV, DALI, TCP and Arrow Flight, on the same cores.
+
+It installs each peer in an environment of its own, and with --write rewrites the tables and the
+chart of docs/performance.md. FFCV needs Debian's libopencv-dev, libturbojpeg0-dev and pkg-config.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import peers_report
+import rig
+from peers_sides import Contest
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2.5)
+    parser.add_argument("--only", nargs="+", choices=Contest.GROUPS, default=Contest.GROUPS)
+    parser.add_argument("--write", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.write and set(arguments.only) != set(Contest.GROUPS):
+        parser.error("--write needs every group")
+    rig.pin(2)
+    with tempfile.TemporaryDirectory() as folder:
+        contest = Contest(arguments.photos, Path(folder), arguments.runs, arguments.seconds)
+        for group in arguments.only:
+            contest.run(group)
+    targets = rig.Targets()
+    peers_report.judge(contest, targets)
+    if arguments.write:
+        peers_report.write(contest, rig.HERE.parent / "docs")
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()

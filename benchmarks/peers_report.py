@@ -1,0 +1,148 @@
+"""The targets of benchmarks/peers.py, and the tables and chart made from its figures."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+import rig
+from peers_sides import Contest
+
+# The work, our side, the other side and what to call it, and the least ratio.
+ROWS = [
+    ("Photos, uncached", "uncached", "PyTorch", "PyTorch DataLoader", 1.4),
+    ("The same, first epoch", "first epoch", "PyTorch", "PyTorch DataLoader", 1.2),
+    ("Photos, uncached", "uncached", "tf.data service", "tf.data service", 2),
+    ("Photos, uncached", "uncached", "FFCV, JPEG", "FFCV from its JPEG file", 1),
+    ("Photos, uncached", "uncached", "DALI", "DALI on the CPU", 1),
+    ("Photos, **all cached**", "cached", "PyTorch, beside cached", "PyTorch DataLoader", 5),
+    ("Photos, **all cached**", "cached", "FFCV, raw", "FFCV from raw pixels", 2),
+    ("Photos, **30% cached**", "30% cached", "uncached, beside 30%", "Itself, uncached", 1.2),
+    ("Normalised floats, uncached", "floats", "PyTorch, floats", "PyTorch DataLoader", 1.5),
+    ("32 × 32 images", "small", "PyTorch, small", "PyTorch DataLoader", 20),
+    ("32 × 32 images", "small", "FFCV, small", "FFCV", 2),
+    ("Four identical jobs", "identical jobs", "different jobs", "Four with different seeds", 2.5),
+    ("Ready-made 10 MB batches", "ready-made", "TCP", "A bare TCP socket", 0.5),
+    ("Ready-made 10 MB batches", "ready-made", "Arrow Flight", "Arrow Flight", 1),
+    ("5 ms added to every read", "slow storage", "uncached", "Itself without the delay", 0.8),
+]
+CHARTED = {
+    "uncached": "batchwire",
+    "first epoch": "batchwire, first epoch",
+    "PyTorch": "PyTorch DataLoader",
+    "FFCV, JPEG": "FFCV, converted JPEG file",
+    "DALI": "DALI on the CPU",
+    "tf.data service": "tf.data service",
+}
+GPU_RATE, IMAGE_BITS = 2500, 8 * 224 * 224 * 3
+
+
+def _ratio(contest: Contest, ours: str, theirs: str) -> float:
+    return median(contest.rates[ours]) / median(contest.rates[theirs])
+
+
+def _cpu(contest: Contest, side: str, part: str) -> float:
+    return float(median(contest.facts[side][f"{part} µs"]))
+
+
+def judge(contest: Contest, targets: rig.Targets) -> None:
+    for _, ours, theirs, _, least in ROWS:
+        if ours in contest.rates:
+            same = contest.facts[ours].get("kind") == contest.facts[theirs].get("kind")
+            ratio = _ratio(contest, ours, theirs)
+            note = "" if same else ", but their batches differ in kind"
+            targets.check(
+                f"{ours} beside {theirs}: {ratio:.2f}×, at least {least}×{note}",
+                same and ratio >= least,
+            )
+    if "uncached" in contest.rates:
+        share = _cpu(contest, "uncached", "trainer") / _cpu(contest, "PyTorch", "trainer")
+        targets.check(
+            f"the trainer's CPU time is {share:.3f} of PyTorch's, at most 0.1", share <= 0.1
+        )
+        memory = contest.facts["uncached"]["MB"]
+        targets.check(
+            f"memory is flat and under 500 MB: {memory}", max(memory) < min(500, 1.15 * memory[0])
+        )
+
+
+def _row(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def _lines(contest: Contest) -> Iterator[str]:
+    rates, facts = contest.rates, contest.facts
+    yield "| Work | batchwire | Beside | | Ratio | Target |\n|---|---|---|---|---|---|"
+    for work, ours, theirs, name, least in ROWS:
+        ratio = _ratio(contest, ours, theirs)
+        target = f"{least}×" + ", **missed**" * (ratio < least)
+        yield _row(
+            work, rig.spread(rates[ours]), name, rig.spread(rates[theirs]), f"{ratio:.2f}×", target
+        )
+    yield "\n| Uncached photos | batchwire | PyTorch DataLoader |\n|---|---|---|"
+    pair = ("uncached", "PyTorch")
+    yield "| The trainer's CPU time per photo | {:,.0f} µs | {:,.0f} µs, workers included |".format(
+        *(_cpu(contest, s, "trainer") for s in pair)
+    )
+    yield "| Time to the first batch | {:.2f} s | {:.2f} s |".format(
+        *(facts[s]["first_batch"] for s in pair)
+    )
+    yield "| Memory (PSS) | {} MB in the server and workers | {} MB |".format(
+        *(max(facts[s]["MB"]) for s in pair)
+    )
+    waits = [1000 * facts["epochs"][where] for where in ("start", "elsewhere")]
+    yield "| The wait at an epoch's start; at other steps | {:.1f} ms; {:.1f} ms | |".format(*waits)
+    yield (
+        f"\nThe uncached rate is {_ratio(contest, 'uncached', 'decoding alone'):.0%} of decoding "
+        f"the whole files and nothing else, which runs at\n{rig.spread(rates['decoding alone'])}. "
+        f"The disk tier, with its pages dropped from the page cache\nfive times a second, gives "
+        f"{rig.spread(rates['disk tier'])}."
+    )
+    workers, cached, server = (
+        _cpu(contest, *each)
+        for each in (("uncached", "workers"), ("cached", "workers"), ("cached", "server"))
+    )
+    yield (
+        f"\n### Sizing (calculated)\n\nA photo costs {workers:,.0f} µs in a worker, or "
+        f"{cached:,.0f} µs if cached, and {server:,.0f} µs in the serving process,\n"
+        f"without TLS. One serving process is therefore the limit at about "
+        f"{round(1e6 / server, -3):,.0f} photos a "
+        f"second. For GPUs\nthat each take {GPU_RATE:,} photos a second:\n"
+    )
+    yield _row("GPUs", "Cores, uncached", "Cores, cached", "Network", "Serving processes")
+    yield "|---" * 5 + "|"
+    for gpus in (1, 8, 64):
+        rate = gpus * GPU_RATE
+        cores = [
+            math.ceil(rate * cost / 1e6) for cost in (workers + server, cached + server, server)
+        ]
+        yield _row(gpus, cores[0], cores[1], f"{rate * IMAGE_BITS / 1e9:.0f} Gbit/s", cores[2])
+
+
+def _chart(contest: Contest) -> str:
+    rates = sorted(
+        ((median(contest.rates[side]), name) for side, name in CHARTED.items()), reverse=True
+    )
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 680 {52 + 30 * len(rates)}" '
+        'font-family="sans-serif" font-size="14" fill="#222">',
+        '<rect width="100%" height="100%" fill="#fff"/>',
+        '<text x="12" y="24" font-weight="bold">Photos a second, two cores, uncached</text>',
+    ]
+    for row, (rate, name) in enumerate(rates):
+        y, width = 40 + 30 * row, 400 * rate / rates[0][0]
+        colour = "#129a80" if name.startswith("batchwire") else "#a3adba"
+        parts += [
+            f'<text x="200" y="{y + 16}" text-anchor="end">{name}</text>',
+            f'<rect x="210" y="{y}" width="{width:.0f}" height="22" rx="3" fill="{colour}"/>',
+            f'<text x="{218 + width:.0f}" y="{y + 16}">{rate:,.0f}</text>',
+        ]
+    return "\n".join([*parts, "</svg>\n"])
+
+
+def write(contest: Contest, docs: Path) -> None:
+    page, text = docs / "performance.md", "\n".join(_lines(contest))
+    marked = re.compile(r"(<!-- peers -->\n).*(\n<!-- /peers -->)", re.DOTALL)
+    page.write_text(marked.sub(lambda found: found[1] + text + found[2], page.read_text()))
+    (docs / "photos.svg").write_text(_chart(contest))
