@@ -24,7 +24,7 @@ Side = Callable[[], float]
 TUNED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 PEER_VARIABLES = {**TUNED_MALLOC, "NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "3"}
 PEERS = {
-    "ffcv": ("torch==2.13.0", "ffcv==1.0.2", "numba", "opencv-python-headless"),
+    "ffcv": ("torch==2.13.0", "ffcv==1.0.2", "numba", "pillow", "opencv-python-headless"),
     "dali": ("nvidia-dali-cuda120", "numpy"),
     "tensorflow": ("tensorflow-cpu",),
 }

@@ -67,6 +67,11 @@ class Connection:
             "grpc.use_local_subchannel_pool": 1,
             "grpc.enable_http_proxy": 0,
             "grpc.enable_retries": 0,
+            # Requests are the flow control. A wide fixed window and large frames cost less CPU
+            # than gRPC's probing, and a long link is filled from the first batch.
+            "grpc.http2.bdp_probe": 0,
+            "grpc.http2.lookahead_bytes": 64 << 20,
+            "grpc.http2.max_frame_size": 4 << 20,
             "grpc.min_reconnect_backoff_ms": patience_ms,  # gRPC's name for the connect timeout
             "grpc.keepalive_time_ms": patience_ms,
             "grpc.keepalive_timeout_ms": patience_ms,
