@@ -38,5 +38,22 @@ services:
       timeout: 10s
       start_period: 10m
 
+  # docker compose run --rm load DATASET [OPTIONS]
+  load:
+    profiles: [load]
+    image: batchwire:local
+    pull_policy: never
+    user: "${BATCHWIRE_USER:-10001:10001}"
+    init: true
+    depends_on:
+      batchwire: { condition: service_healthy }
+    volumes: ["state:/state:ro"]
+    entrypoint:
+      - sh
+      - -c
+      - BATCHWIRE_URL=$$(batchwire-server url --host batchwire) exec batchwire load "$$@"
+      - load
+    command: [shapes, --transforms, RandomResizedCrop(96)]
+
 volumes:
   state:

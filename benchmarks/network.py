@@ -1,8 +1,14 @@
 """Hosts in network namespaces of their own, joined by a bridge. Needs root and iproute2."""
 
+import contextlib
 import os
 import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
 from types import TracebackType
+from typing import Any
 
 
 def ip(*arguments: str) -> None:
@@ -14,6 +20,38 @@ class Host:
         self.namespace, self.address = namespace, address
         self.prefix = ["ip", "netns", "exec", namespace]
         """Put it before a command to run that on this host."""
+
+
+_CONNECT = """
+began = time.perf_counter()
+socket.create_connection((sys.argv[1], int(sys.argv[2])))
+print(time.perf_counter() - began)
+"""
+_SEND = """
+listener = socket.create_server((sys.argv[1], 0))
+listener.settimeout(30)
+print(listener.getsockname()[1], flush=True)
+connection, data = listener.accept()[0], bytes(1 << 20)
+with contextlib.suppress(OSError):
+    while True:
+        connection.sendall(data)
+"""
+_RECEIVE = """
+connection = socket.create_connection((sys.argv[1], int(sys.argv[2])), 30)
+room = bytearray(1 << 20)
+for seconds in (1, float(sys.argv[3])):
+    began, size = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - began) < seconds:
+        size += connection.recv_into(room)
+print(size / elapsed)
+"""
+
+
+def _run_on(host: Host, code: str, *arguments: object) -> "subprocess.Popen[str]":
+    program = [sys.executable, "-c", f"import contextlib, socket, sys, time{code}"]
+    return subprocess.Popen(
+        [*host.prefix, *program, *map(str, arguments)], stdout=subprocess.PIPE, text=True
+    )
 
 
 class Network:
@@ -44,6 +82,52 @@ class Network:
         for device in ("eth0", "lo"):
             ip("-n", host.namespace, "link", "set", device, "up")
         return host
+
+    @contextlib.contextmanager
+    def delayed(self, host: Host, milliseconds: float, folder: Path) -> Iterator[None]:
+        """Delay each direction of a host's link, in user space: not every kernel has netem."""
+        number = self._hosts.index(host) + 1
+        near, far, bridge = (f"{name}{number}" for name in ("near", "far", "slow"))
+        self._on_switch("link", "add", bridge, "up", "type", "bridge")
+        for tap, master in ((near, bridge), (far, "lan")):
+            self._on_switch("tuntap", "add", tap, "mode", "tap")
+            self._on_switch("link", "set", tap, "master", master, "txqueuelen", "20000", "up")
+        self._on_switch("link", "set", f"port{number}", "master", bridge)
+        with contextlib.ExitStack() as programs:
+            for command in (
+                ["vde_switch", "--hub", "--tap", near, "--sock", f"{folder}/vde"],
+                ["wirefilter", "-v", f"{folder}/vde:tap://{far}", "-d", str(milliseconds)],
+            ):
+                quiet: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+                program = subprocess.Popen(["ip", "netns", "exec", self._switch, *command], **quiet)
+                programs.enter_context(program)
+                programs.callback(program.kill)
+                time.sleep(0.5)
+            yield
+
+    @contextlib.contextmanager
+    def losing(self, percent: int, *hosts: Host) -> Iterator[None]:
+        """Drop this share of the packets that reach each host."""
+        rule = f"numgen random mod 100 <= {percent - 1} drop;" if percent else ""
+        table = f"table inet faults {{ chain in {{ type filter hook input priority 0; {rule} }}; }}"
+        for host in hosts:
+            subprocess.run([*host.prefix, "nft", table], check=True)
+        try:
+            yield
+        finally:
+            for host in hosts:
+                subprocess.run([*host.prefix, "nft", "delete table inet faults"], check=True)
+
+    def round_trip(self, host: Host, other: Host, port: int) -> float:
+        return float(_run_on(host, _CONNECT, other.address, port).communicate()[0])
+
+    def tcp_rate(self, sender: Host, receiver: Host, seconds: float) -> float:
+        """Bytes a second over one bare connection, after a second's warm-up."""
+        with _run_on(sender, _SEND, sender.address) as sending:
+            port = next(iter(sending.stdout or ())).strip()
+            return float(
+                _run_on(receiver, _RECEIVE, sender.address, port, seconds).communicate()[0]
+            )
 
     def _on_switch(self, *arguments: str) -> None:
         ip("-n", self._switch, *arguments)

@@ -169,10 +169,11 @@ class Trainer:
         python: Path | str,
         script: str,
         variables: Mapping[str, str] | None = None,
+        prefix: Sequence[str] = (),
         **settings: Any,
     ) -> None:
         self.process = psutil.Popen(
-            [python, HERE / "trainers" / script, json.dumps(settings, default=str)],
+            [*prefix, python, HERE / "trainers" / script, json.dumps(settings, default=str)],
             env={**os.environ, **(variables or {})},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -204,7 +205,7 @@ class Trainer:
         for line in self.process.stdout:
             if line.startswith("{"):
                 return dict(json.loads(line))
-        raise RuntimeError(f"{self.process.args[1]} ended early")
+        raise RuntimeError("a trainer ended early; its own message is above")
 
 
 def cpu_seconds(*processes: psutil.Process) -> float:

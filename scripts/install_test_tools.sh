@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The programs that the slow tests and the benchmarks run. Needs Debian, root and micromamba.
+# The programs that the slow tests run. Needs Debian, root and micromamba.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -9,4 +9,4 @@ if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
     DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${packages[@]}"
 fi
 micromamba create --quiet --yes --prefix "$PWD/.envs/tools" --channel conda-forge \
-    docker-compose grpcurl
+    docker-compose etcd grpcurl kubernetes-client kubernetes-server

@@ -1,18 +1,17 @@
 """The `batchwire` command."""
 
 import argparse
-import json
 import logging
 import sys
 from pathlib import Path
-from typing import Any
 
+from batchwire._arguments import add_job, add_server, loader_settings
 from batchwire._connection import Connection
 from batchwire._datasets import datasets, describe, select
 from batchwire._errors import Error
+from batchwire._load import command as load
 from batchwire._loader import Loader
 from batchwire._text import printable
-from batchwire.transforms._parsing import parse_pipeline
 
 _CLASSES_SHOWN = 10
 
@@ -60,64 +59,40 @@ def _describe(arguments: argparse.Namespace) -> None:
         _print_table(rows, indent="  ")
 
 
-def loader_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    try:
-        options = json.loads(arguments.options)
-    except ValueError as error:
-        raise ValueError(f"--options must be a JSON object: {error}") from None
-    return {
-        "url": arguments.url,
-        "dataset": arguments.dataset,
-        "split": arguments.split,
-        "batch_size": arguments.batch_size,
-        "transforms": parse_pipeline(arguments.transforms),
-        "options": options,
-        "seed": arguments.seed,
-        "timeout": arguments.timeout,
-    }
-
-
 def _preview(arguments: argparse.Namespace) -> None:
     extension = arguments.output.suffix.lower()
     if extension not in (".png", ".jpg", ".jpeg"):
         raise ValueError(f"-o must name a .png or .jpg file, got {arguments.output}")
-    loader = Loader(**loader_settings(arguments), shard=False, shuffle=arguments.shuffle)
+    loader = Loader(**loader_settings(arguments), shard=False)
     arguments.output.write_bytes(
         loader.preview(arguments.step, arguments.epoch, extension != ".png")
     )
 
 
 def _parser() -> argparse.ArgumentParser:
-    server = argparse.ArgumentParser(add_help=False)
-    server.add_argument("url", nargs="?", metavar="URL", help="default: $BATCHWIRE_URL")
-    server.add_argument(
-        "--timeout", type=float, default=3, help="seconds to wait for a server (default: 3)"
-    )
-    job = argparse.ArgumentParser(add_help=False, parents=[server])
-    job.add_argument("dataset", metavar="DATASET")
-    job.add_argument("--split")
-    job.add_argument("--batch-size", type=int, default=32, metavar="B", help="default: 32")
-    job.add_argument("--transforms", default="", help='such as "Resize(256), CenterCrop(224)"')
-    job.add_argument("--options", default="{}", metavar="JSON", help="the format's options")
-    job.add_argument("--seed", type=int, default=0)
-    job.add_argument("--shuffle", action=argparse.BooleanOptionalAction)
     parser = argparse.ArgumentParser(prog="batchwire", description="Talk to a batchwire server.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    command = commands.add_parser("ls", parents=[server], help="list datasets and splits")
+    command = commands.add_parser("ls", help="list datasets and splits")
+    add_server(command)
     command.set_defaults(run=_list)
 
-    command = commands.add_parser("describe", parents=[server], help="show fields and classes")
+    command = commands.add_parser("describe", help="show fields and classes")
+    add_server(command)
     command.add_argument("dataset", metavar="DATASET")
     command.add_argument("--split", help="only this split")
     command.add_argument("--classes", action="store_true", help="list every class")
     command.set_defaults(run=_describe)
 
-    command = commands.add_parser("preview", parents=[job], help="draw a batch as a contact sheet")
+    command = commands.add_parser("preview", help="draw a batch as a contact sheet")
+    add_server(command)
+    add_job(command)
     command.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
     command.add_argument("--step", type=int, default=0)
     command.add_argument("--epoch", type=int, default=0)
     command.set_defaults(run=_preview)
+
+    load.define(commands.add_parser("load", help="load-test a server with many trainers"))
     return parser
 
 

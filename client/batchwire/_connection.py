@@ -14,6 +14,7 @@ from batchwire import _checks as check
 from batchwire import _tls as tls
 from batchwire._errors import AccessError, DataError, Error, RequestError, UnavailableError
 from batchwire._forks import claim_process
+from batchwire._resolver import Resolver
 from batchwire._text import printable
 from batchwire._url import parse_url
 from batchwire.v1.batchwire_pb2_grpc import BatchwireStub
@@ -47,13 +48,14 @@ class Connection:
         self._url = parse_url(url)
         self.timeout = check.positive("timeout", timeout)
         self._patience = min(10, max(0.5, self.timeout / 4))
+        self._resolver = Resolver(self._url.addresses)
         self._root: bytes | None = None
 
     def __str__(self) -> str:
         return ", ".join(self._url.addresses)
 
     def addresses(self) -> list[str]:
-        return list(self._url.addresses)
+        return self._resolver.addresses()
 
     @property
     def metadata(self) -> Metadata:
@@ -84,8 +86,8 @@ class Connection:
             self._root = self._root or tls.trusted_root(self._url, address, self._patience)
         except OSError as error:
             raise Interrupted(str(error)) from None
-        if self._url.pin:
-            options["grpc.ssl_target_name_override"] = tls.PINNED_NAME
+        if name := tls.PINNED_NAME if self._url.pin else self._resolver.host_of(address):
+            options["grpc.ssl_target_name_override"] = name
         return grpc.secure_channel(
             address, tls.credentials(self._url, self._root), list(options.items())
         )

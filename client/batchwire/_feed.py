@@ -92,8 +92,7 @@ class Feed:
     def _connect(self) -> None:
         addresses = self._connection.addresses()
         for address in self._replicas.keys() - addresses:
-            if not self._replicas[address].opened:  # one that still works may finish its days
-                self._replicas.pop(address).drop()
+            self._replicas.pop(address).drop()
         for address in addresses:
             if address not in self._replicas:
                 self._replicas[address] = Replica(address)
@@ -109,7 +108,11 @@ class Feed:
         depth = min(self._prefetch, 2)  # until a batch shows how large they are
         if self._batch_bytes is not None:
             fitting = MAX_BYTES_AHEAD // max(1, self._batch_bytes)
-            depth = max(1, min(self._prefetch * len(usable), fitting, MAX_PREFETCH))
+            depth = self._prefetch * len(usable)
+            if len(usable) > 1 and self._window and self._window[0].answer is None:
+                # One late batch must not leave the other replicas with nothing to do.
+                depth += min(2 * depth, sum(slot.answer is not None for slot in self._window))
+            depth = max(1, min(depth, fitting, MAX_PREFETCH))
         self._window.extend(map(Slot, islice(self._upcoming, max(0, depth - len(self._window)))))
         for slot in self._window:
             if slot.answer is None and not slot.asked_of and (replica := _quickest(usable)):

@@ -54,7 +54,7 @@ class Stats:
 
 class Recorder:
     def __init__(self) -> None:
-        self._totals: Counter[str] = Counter()
+        self.totals: Counter[str] = Counter()
         self._stages: dict[str, float] = {}
         self._waited = 0.0
         self._recent: deque[tuple[float, ...]] = deque(maxlen=_RECENT_BATCHES)
@@ -63,7 +63,7 @@ class Recorder:
 
     def record(self, delivery: Delivery, waited: float) -> None:
         header, now = delivery.header, time.perf_counter()
-        self._totals.update(
+        self.totals.update(
             batches=1,
             cached=header.cached,
             samples=header.count,
@@ -88,7 +88,7 @@ class Recorder:
         waiting, verdict, advice = self._judge()
         return Stats(
             **{
-                name: self._totals[name]
+                name: self.totals[name]
                 for name in ("batches", "samples", "bytes", "replaced", "cached")
             },
             wait_seconds=self._waited,
@@ -101,7 +101,9 @@ class Recorder:
     def _judge(self) -> tuple[float, Verdict, str]:
         if not self._recent:
             return 0, "unknown", ""
-        elapsed, waited, tail, starved, reading, working = map(sum, zip(*self._recent, strict=True))
+        elapsed, waited, tail, starved, reading, working = map(
+            sum, zip(*self._recent.copy(), strict=True)
+        )
         share = waited / elapsed
         if share < _NEGLIGIBLE_WAIT:
             return share, "trainer", ""

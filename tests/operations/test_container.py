@@ -22,10 +22,29 @@ def test_the_compose_file_is_private_by_default():
     assert "shm_size" not in service
 
 
+def test_replicas_on_one_node_share_the_keys_and_the_data():
+    files = ["-f", "docker-compose.yml", "-f", "deploy/compose.replicas.yml"]
+    services = compose_config(*files, BATCHWIRE_CPUS="16", BATCHWIRE_MEMORY="1G")[
+        "services"
+    ].values()
+    assert sorted(port["published"] for each in services for port in each["ports"]) == [
+        "50051",
+        "50052",
+        "50053",
+        "50054",
+        "51051",
+    ]
+    assert [(each["cpus"], each["volumes"]) for each in services] == [
+        (16, next(iter(services))["volumes"])
+    ] * 4
+
+
 def test_the_dockerfiles_own_commands_serve_the_demo_to_another_host(image, network):
     service = compose_config()["services"]["batchwire"]
     assert [port["target"] for port in service["ports"]] == image.ports
-    shutil.copytree(service["volumes"][0]["source"], image.root / "data")  # and root owns it
+    shutil.copytree(
+        service["volumes"][0]["source"], image.root / "data", dirs_exist_ok=True
+    )  # and root owns it
     node, trainer = network.add_host(), network.add_host()
 
     def in_container(*words):
@@ -48,6 +67,15 @@ loader = batchwire.Loader(sys.argv[1], "shapes", batch_size=64, ragged=["image"]
 print(sum(len(batch["label"]) for batch in loader))
 """
             assert run_python(code, url, prefix=trainer.prefix) == "1600\n"
+            load = compose_config("--profile", "load")["services"]["load"]
+            words = [
+                w.replace("$$", "$").replace("--host batchwire", f"--host {node.address}")
+                for w in load["entrypoint"]
+            ]
+            report = subprocess.check_output(
+                in_container(*words, *load["command"], "--seconds", "1"), cwd="/", text=True
+            )
+            assert "samples a second" in report
         finally:
             server.terminate()
         assert server.wait(10) == 0

@@ -1,0 +1,14 @@
+"""Print a digest of each of a job's first batches: digests.py URL DATASET STEPS."""
+
+import hashlib
+import sys
+
+import batchwire
+from batchwire import transforms as T
+
+url, dataset, steps = sys.argv[1:]
+crop = [T.RandomResizedCrop(224)]
+for batch in batchwire.Loader(
+    url, dataset, batch_size=8, transforms=crop, steps_per_epoch=int(steps)
+):
+    print(hashlib.sha256(batch["image"]).hexdigest(), flush=True)

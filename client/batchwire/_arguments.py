@@ -1,0 +1,41 @@
+"""The command-line arguments that describe a job."""
+
+import argparse
+import json
+from typing import Any
+
+from batchwire.transforms._parsing import parse_pipeline
+
+
+def add_server(parser: argparse.ArgumentParser, timeout: float = 3) -> None:
+    parser.add_argument("url", nargs="?", metavar="URL", help="default: $BATCHWIRE_URL")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=timeout,
+        help="seconds to wait for a server (default: %(default)s)",
+    )
+
+
+def add_job(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("dataset", metavar="DATASET")
+    add("--split")
+    add("--batch-size", type=int, default=32, metavar="B", help="default: 32")
+    add("--transforms", default="", help='such as "Resize(256), CenterCrop(224)"')
+    add("--options", default="{}", metavar="JSON", help="the format's options")
+    add("--seed", type=int, default=0)
+    add("--shuffle", action=argparse.BooleanOptionalAction)
+
+
+def loader_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    try:
+        options = json.loads(arguments.options)
+    except ValueError as error:
+        raise ValueError(f"--options must be a JSON object: {error}") from None
+    plain = ("url", "dataset", "split", "batch_size", "seed", "shuffle", "timeout")
+    return {
+        **{name: getattr(arguments, name) for name in plain},
+        "transforms": parse_pipeline(arguments.transforms),
+        "options": options,
+    }

@@ -1,0 +1,1 @@
+"""`batchwire load`: many stand-in trainers against a server."""

@@ -1,0 +1,11 @@
+# Headless: the name gives every ready pod's address, and a Loader draws from all of them.
+apiVersion: v1
+kind: Service
+metadata:
+  name: batchwire
+spec:
+  clusterIP: None
+  selector: { app: batchwire }
+  ports:
+    - { name: grpc, port: 50051 }
+    - { name: status, port: 51051 }

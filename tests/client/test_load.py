@@ -1,0 +1,95 @@
+import json
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from harness import wait_until, write_images
+
+
+def load(url, dataset, *options):
+    program = Path(sys.executable).with_name("batchwire")
+    brief = ["--seconds", "1", "--warm-up", "0.2", "--batch-size", "8"]
+    command = [program, "load", url, dataset, *brief, *map(str, options)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=100)
+
+
+def test_the_json_adds_up_and_step_time_acts_as_a_gpu(server):
+    options = ["--trainers", 3, "--step-time", 0.1, "--transforms", "CenterCrop(10)", "--verify"]
+    run = load(server.url, "pets", *options, "--json")
+    result = json.loads(run.stdout)
+    assert (run.returncode, result["errors"], result["jobs"], result["cached"]) == (
+        0,
+        [],
+        "ranks",
+        0,
+    )
+    rates = [trainer["samples_per_second"] for trainer in result["per_trainer"]]
+    assert (len(rates), sum(rates)) == (3, pytest.approx(result["samples_per_second"]))
+    assert 0 < result["samples_per_second"] <= 3 * 8 * 11
+    assert result["bytes_per_second"] == pytest.approx(308 * result["samples_per_second"])
+    assert result["wait_ms"]["p50"] <= result["wait_ms"]["p95"] <= result["wait_ms"]["p99"]
+    assert result["verified"] >= 3
+
+
+def test_thresholds_set_the_exit_status_and_the_report_stays_text(serve, tmp_path):
+    name = "<b>&"
+    server = serve(write_images(tmp_path / name, {"a": 9}))
+    options = ["--jobs", "identical", "--report", tmp_path / "x.html", "--trainers", 2]
+    run = load(server.url, name, *options, "--min-samples-per-second", 1e9, "--max-wait-ms", 0)
+    assert run.returncode == 1
+    for part in ("2, as identical jobs", "100% of the samples", "under 1e+09", "p99 wait is over"):
+        assert part in run.stdout
+    page = (tmp_path / "x.html").read_text()
+    assert (page.count("<svg"), "&lt;b&gt;&amp;" in page) == (3, True)
+    assert not any(part in page for part in ("<b>", "http", "<script"))
+
+
+def test_it_stops_by_itself_when_the_server_goes(serve, data):
+    server = serve(data / "pets")
+    killer = threading.Thread(
+        target=lambda: wait_until(lambda: "stream 2" in server.log) and server.stop()
+    )
+    killer.start()
+    run = load(server.url, "pets", "--trainers", 1, "--timeout", 0.3, "--json")
+    killer.join()
+    assert (run.returncode, server.url in json.loads(run.stdout)["errors"][0]) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--transforms", "__import__('os')"], "unknown transform"),
+        (["--ramp"], "needs --step-time"),
+        (["--seconds", "inf"], "--seconds"),
+        (["--split", "nope"], "unknown split"),
+    ],
+)
+def test_bad_arguments_are_one_plain_line(server, options, message):
+    run = load(server.url, "pets", *options)
+    assert (run.returncode, message in run.stderr, len(run.stderr.splitlines())) == (1, True, 1)
+
+
+@pytest.mark.slow
+def test_the_ramp_finds_the_limit_and_verify_finds_a_difference(serve, tmp_path):
+    (tmp_path / "mine.py").write_text("""
+import os, time
+class Slow:
+    def __len__(self): return 100
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return {"x": int.from_bytes(os.urandom(4), "little")}
+""")
+    (tmp_path / "x.toml").write_text('datasets.slow = { format = "python", factory = "mine:Slow" }')
+    url = serve(tmp_path / "x.toml").url  # 100 samples a second, and a trainer takes 40
+    options = ["--ramp", "--step-time", 0.2, "--seconds", 3, "--warm-up", 4, "--json"]
+    result = json.loads(load(url, "slow", *options).stdout)
+    assert ([each["trainers"] for each in result["ramp"]], result["trainers_fed"]) == (
+        [1, 2, 4, 3],
+        2,
+    )
+    assert result["bottleneck"] == "server CPU"
+    run = load(url, "slow", "--verify", "--trainers", 1)
+    assert (run.returncode, "differed when it was fetched again" in run.stdout) == (1, True)
