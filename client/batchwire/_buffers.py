@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import threading
 import weakref
 from collections import deque
@@ -23,14 +24,16 @@ class Buffers:
     def __init__(self) -> None:
         self._spares: deque[memoryview] = deque(maxlen=_MOST_SPARES)
         # glibc raises its own mmap and trim thresholds on seeing a large block freed. gRPC's
-        # messages then come from memory that is already mapped.
-        np.empty(30 << 20, np.uint8)
+        # messages then come from memory that is already mapped. Each of its arenas goes on to
+        # keep twice this size, so it is no larger than a few messages need.
+        np.empty(8 << 20, np.uint8)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size < _SMALLEST_POOLED:
             return np.empty(shape, dtype)
-        memory = self._spare(size) or np.empty(size, np.uint8).data
+        # Mapped, because malloc would keep a freed batch in the arena of each reader thread.
+        memory = self._spare(size) or memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
         # Every view of the result has `root` as its base, so `root` is the last of them to go.
         root = np.frombuffer(memory, np.uint8, size)
         weakref.finalize(root, self._spares.append, memory).atexit = False
