@@ -24,7 +24,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist loadfile
 
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 .envs/torch/.installed: pyproject.toml
 	$(PYTHON) -m venv .envs/torch

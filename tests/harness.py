@@ -1,6 +1,7 @@
 """Real servers and generated data for the tests."""
 
 import hashlib
+import itertools
 import os
 import re
 import shutil
@@ -208,9 +209,12 @@ def joined(batches, field="index"):
 class StalledTrainer:
     """Asks for batches through a raw stream, and reads only when told to."""
 
+    _seeds = itertools.count(1)
+
     def __init__(self, server, dataset, side, batches=8):
         step = pb.Transform(name="CenterCrop", arguments_json=f'{{"size": {side}}}')
         job = pb.Job(selection=pb.Selection(dataset=dataset), transforms=[step], fields=["image"])
+        job.seed = next(self._seeds)  # identical jobs would share their batches
         requests = [pb.StreamBatchesRequest(job=job)]
         for start in range(0, 8 * batches, 8):
             requests.append(pb.StreamBatchesRequest(batch=pb.BatchRequest(start=start, count=8)))

@@ -67,6 +67,7 @@ def test_kept_batches_are_the_users_own(server):
     assert [n for n, batch in enumerate(kept) if digest(batch) != reference[n]] == [3]
 
 
+@pytest.mark.slow
 def test_thousands_of_kept_batches_hold_no_descriptors(server):
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)

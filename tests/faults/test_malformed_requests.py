@@ -103,6 +103,7 @@ def status(channel, method, messages):
 
 @settings(max_examples=600)
 @given(well_formed)
+@pytest.mark.slow
 def test_any_job_gets_a_deliberate_status_within_a_second(channel, messages):
     assert status(channel, "StreamBatches", messages) in DELIBERATE
 

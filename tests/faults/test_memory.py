@@ -17,6 +17,7 @@ def large(server, side=500, **arguments):
     return server.loader("pets", transforms=[T.CenterCrop(side)], **arguments)
 
 
+@pytest.mark.slow
 def test_a_small_dev_shm_is_no_limit_and_the_budget_is(server, serve, data):
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
@@ -48,6 +49,7 @@ def test_work_for_a_paused_trainer_stops_at_its_credit(serve, data):
     assert server.stats().samples_computed <= 8 * (4 + 6)
 
 
+@pytest.mark.slow
 def test_trainers_that_stop_reading_give_their_memory_to_others(server, serve, data):
     tight = serve(data / "pets", "--memory", "32M", workers=2)
     stalled = [StalledTrainer(tight, "pets", 600, batches=3) for _ in range(4)]
@@ -62,6 +64,7 @@ def test_trainers_that_stop_reading_give_their_memory_to_others(server, serve, d
             assert trainer.read_all() == expected
 
 
+@pytest.mark.slow
 def test_grpcs_buffers_stay_within_the_budget(serve, data):
     server = serve(data / "pets", "--memory", "64M")
     list(large(server))

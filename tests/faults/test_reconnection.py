@@ -137,6 +137,7 @@ def test_a_replica_with_another_training_mean_is_refused(serve, tmp_path):
         list(islice(batches, 100))
 
 
+@pytest.mark.slow
 def test_a_pause_of_many_keepalive_periods_is_no_error(server, serve, data, caplog):
     impatient = serve(data / "pets", "--peer-timeout", 1)
     batches = iter(pets(impatient, timeout=2))

@@ -26,10 +26,10 @@ def test_a_slow_trainer(server):
 
 def test_slow_storage(sabotaged, data):
     server = sabotaged(data / "pets")
-    (server.orders / "pets.10").touch()
+    (server.orders / "pets.50").touch()
     stats = verdict(server.loader("pets"))
     assert stats.verdict == "storage"
-    assert stats.stage_seconds["read"] >= 0.01 * stats.samples
+    assert stats.stage_seconds["read"] > stats.wait_seconds / 2
     read = next(stage for stage in server.stats().stages if stage.name == "read")
     assert read.cpu_seconds < read.wall_seconds / 2
 

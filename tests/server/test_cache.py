@@ -76,6 +76,7 @@ def test_nothing_stale_is_served_from_either_tier(serve, folder, tmp_path):
     assert epoch(serve(*arguments)) == epoch(serve(copy, "--cache", 0)) != (before, 0)
 
 
+@pytest.mark.slow
 def test_the_disk_tier_survives_a_kill_and_any_damage(serve, folder, plain, tmp_path):
     arguments = (folder, "--cache", "8K", "--disk-cache", tmp_path, "--disk-cache-size", "1G")
     server = serve(*arguments)

@@ -93,6 +93,7 @@ except SystemExit as exit:
     assert 'pip install ".[server]"' in run_python(code)
 
 
+@pytest.mark.slow
 def test_the_demo_learns():
     result = subprocess.run([*SERVER, "demo"], capture_output=True, text=True, timeout=100)
     assert result.returncode == 0, result.stderr
