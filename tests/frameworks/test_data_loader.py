@@ -3,14 +3,7 @@ import torch
 
 import batchwire
 from harness import joined
-
-
-class Wrapped(torch.utils.data.IterableDataset):
-    def __init__(self, loader):
-        self.loader = loader
-
-    def __iter__(self):
-        return iter(self.loader)
+from wrapping import Wrapped
 
 
 @pytest.mark.filterwarnings("ignore")
