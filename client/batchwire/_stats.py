@@ -21,7 +21,8 @@ _ADVICE: dict[Verdict, str] = {
     "trainer": "The loader keeps up; nothing needs to change.",
     "storage": "Move the data to a faster disk, or add replicas with their own.",
     "server CPU": "Add cores or replicas, or make the pipeline cheaper.",
-    "network": "Send less (smaller crops, uint8), raise prefetch on a long link, or add bandwidth.",
+    "network": "Send less (smaller crops, uint8), raise prefetch on a long link, or add bandwidth. "
+    "If the link is not full, the serving process is the limit: add a replica.",
 }
 _TAIL_ADVICE = (
     "Its own CPU is busy converting pixels to floats; pass device= to do that on the GPU."

@@ -17,6 +17,7 @@ _JOBS = {
 _STYLE = """
 body { max-width: 760px; margin: 32px auto; padding: 0 16px; font: 15px/1.5 system-ui; color: #222 }
 th { padding-right: 24px; text-align: left; vertical-align: top; color: #667; font-weight: 400 }
+th { white-space: nowrap }
 h2 { margin: 28px 0 0; font-size: 16px }
 text { font-size: 12px; fill: #667 }
 rect { fill: #129a80 }
