@@ -161,12 +161,19 @@ class Session:
         cpu, resumed = 0.0, time.thread_time()
         for message, is_last in self._messages(header, result):
             cpu += time.thread_time() - resumed
+            if is_last:  # a trainer that has it all may hang up before the write returns
+                self._count(batch, header)
             await self._write(message)
             if self.stream.evicted and not is_last:
                 return False
             resumed = time.thread_time()
-        self._idle_since, self.last_sent = time.perf_counter(), batch.span
-        add_times(totals.stages, {**batch.times, "send": (self._idle_since - began, cpu)})
+        self._idle_since = time.perf_counter()
+        add_times(totals.stages, {"send": (self._idle_since - began, cpu)})
+        return True
+
+    def _count(self, batch: Batch, header: pb.BatchHeader) -> None:
+        totals, self.last_sent = self._scheduler.totals, batch.span
+        add_times(totals.stages, batch.times)
         self.samples_sent += batch.span.size
         totals.samples_sent += batch.span.size
         totals.samples_cached += batch.cached
@@ -174,7 +181,6 @@ class Session:
         totals.samples_replaced += len(batch.replaced)
         for cause in header.replaced_causes:
             self._note_bad_sample(f"replaced {cause}")
-        return True
 
     def _note_bad_sample(self, message: str) -> None:
         log.warning("%s", message)
