@@ -230,3 +230,11 @@ class StalledTrainer:
             if response.data:
                 pieces.append(response.data)
         return [b"".join(pieces) for pieces in batches.values()]
+
+
+def mount_namespace():
+    """A prefix that runs a shell script with mounts of its own. Skips where it cannot."""
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
+        pytest.skip("cannot make a mount namespace")
+    return private

@@ -1,5 +1,4 @@
 import ast
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ import pytest
 
 import batchwire
 from batchwire import transforms as T
-from harness import StalledTrainer, digests, run_python, wait_until
+from harness import StalledTrainer, digests, mount_namespace, run_python, wait_until
 
 
 def large(server, side=500, **arguments):
@@ -19,9 +18,7 @@ def large(server, side=500, **arguments):
 
 @pytest.mark.slow
 def test_a_small_dev_shm_is_no_limit_and_the_budget_is(server, serve, data):
-    private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
-        pytest.skip("cannot make a mount namespace")
+    private = mount_namespace()
     script = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     small = serve(data / "pets", "--memory", "512M", prefix=[*private, script, "sh"])
     job = {"side": 1000, "batch_size": 70}  # 200 MiB a batch

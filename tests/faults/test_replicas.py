@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 import sys
 from itertools import islice
@@ -6,7 +5,7 @@ from itertools import islice
 import pytest
 
 import batchwire
-from harness import AUGMENT, REPOSITORY, digests, free_port, wait_until
+from harness import AUGMENT, REPOSITORY, digests, free_port, mount_namespace, wait_until
 
 
 def test_all_replicas_are_used_the_faster_more_and_a_stuck_step_is_asked_again(
@@ -27,9 +26,7 @@ def test_all_replicas_are_used_the_faster_more_and_a_stuck_step_is_asked_again(
 
 @pytest.mark.slow
 def test_replicas_join_and_leave_through_a_host_name(server, serve, data, tmp_path):
-    private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
-        pytest.skip("cannot make a mount namespace")
+    private = mount_namespace()
     hosts, port = tmp_path / "hosts", free_port()
     replicas = {n: serve(data / "pets", listen=f"127.0.0.{n}:{port}") for n in (2, 3, 4)}
 

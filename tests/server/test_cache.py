@@ -1,6 +1,5 @@
 import os
 import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -11,7 +10,7 @@ from PIL import Image
 import batchwire
 import writers
 from batchwire import transforms as T
-from harness import AUGMENT, digests, noise, refusal, save, wait_until
+from harness import AUGMENT, digests, mount_namespace, noise, refusal, save, wait_until
 
 SAMPLE_BYTES = 3 * 100 * 100 + 200
 
@@ -99,9 +98,7 @@ def test_the_disk_tier_survives_a_kill_and_any_damage(serve, folder, plain, tmp_
 
 
 def test_a_full_disk_changes_no_batch(serve, folder, plain, tmp_path):
-    private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
-        pytest.skip("cannot make a mount namespace")
+    private = mount_namespace()
     prefix = [*private, f'mount -t tmpfs -o size=1m tmpfs {tmp_path} && exec "$@"', "sh"]
     server = serve(
         folder, "--cache", "8K", "--disk-cache", tmp_path, "--disk-cache-size", "1G", prefix=prefix
