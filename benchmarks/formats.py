@@ -16,8 +16,8 @@ import numpy as np
 import batchwire
 import rig
 from batchwire import transforms as T
-from batchwire_server import config
-from batchwire_server.catalog import open_sources
+from batchwire_server.catalog import config
+from batchwire_server.catalog.served import open_sources
 from batchwire_server.state import State
 
 sys.path.append(str(rig.HERE.parent / "tests"))

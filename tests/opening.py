@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from batchwire_server import config
-from batchwire_server.catalog import open_sources
+from batchwire_server.catalog import config
+from batchwire_server.catalog.served import open_sources
 from batchwire_server.state import State, default_folder
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from batchwire import Field
-from batchwire._draws import Draws
+from batchwire._core.draws import Draws
 from batchwire_server.sources import Source
 from batchwire_server.transforms import Stage, plan_step
 

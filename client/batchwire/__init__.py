@@ -1,8 +1,7 @@
 """Stream finished batches from a batchwire server."""
 
 from batchwire import transforms
-from batchwire._datasets import Dataset, DatasetSummary, datasets
-from batchwire._errors import (
+from batchwire._core.errors import (
     AccessError,
     DataError,
     Error,
@@ -10,7 +9,8 @@ from batchwire._errors import (
     ResumeError,
     UnavailableError,
 )
-from batchwire._fields import Field
+from batchwire._core.fields import Field
+from batchwire._datasets import Dataset, DatasetSummary, datasets
 from batchwire._loader import Loader
 from batchwire._stats import Stats
 

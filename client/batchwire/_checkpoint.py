@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import MISSING, asdict, dataclass, fields
 from typing import Any
 
-from batchwire import _checks as check
-from batchwire._errors import ResumeError
+from batchwire._core import checks as check
+from batchwire._core.errors import ResumeError
 from batchwire._schedule import Cursor
 from batchwire.transforms._base import Transform, build
 

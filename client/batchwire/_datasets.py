@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchwire import _checks as check
-from batchwire._connection import Connection
-from batchwire._fields import Field, schema_from_wire
+from batchwire._core import checks as check
+from batchwire._core.fields import Field, schema_from_wire
+from batchwire._transport.connection import Connection
 from batchwire.v1 import batchwire_pb2 as pb
 
 

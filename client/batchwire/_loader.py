@@ -12,21 +12,22 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from batchwire import _checkpoint as checkpoint
-from batchwire import _checks as check
-from batchwire._connection import Connection
+from batchwire._core import checks as check
+from batchwire._core.errors import Error, RequestError, ResumeError
+from batchwire._core.limits import MAX_BATCH_SIZE, MAX_PREFETCH
+from batchwire._core.span import Span
 from batchwire._datasets import Dataset, describe, select
-from batchwire._errors import Error, RequestError, ResumeError
-from batchwire._feed import MAX_PREFETCH, Feed
-from batchwire._output import Output, TorchOutput
 from batchwire._progress import Progress
 from batchwire._ranks import find_rank
 from batchwire._sampling import Sampling
-from batchwire._schedule import Cursor, Schedule, Span
+from batchwire._schedule import Cursor, Schedule
 from batchwire._stats import Recorder, Stats
+from batchwire._transport.connection import Connection
+from batchwire._transport.feed import Feed
+from batchwire._transport.output import Output, TorchOutput
 from batchwire.transforms._base import Transform, check_pipeline
 from batchwire.v1 import batchwire_pb2 as pb
 
-MAX_BATCH_SIZE = 1 << 20
 _BUCKET_STEPS = 50
 _LENGTH_NAMES = ("length", "audio", "spectrogram")  # three names for one thing
 _SHUFFLED_BY_DEFAULT = {

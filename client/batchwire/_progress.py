@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from batchwire._errors import RequestError
+from batchwire._core.errors import RequestError
 from batchwire._schedule import Cursor, Schedule
 
 

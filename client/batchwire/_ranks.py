@@ -3,7 +3,7 @@
 import os
 import sys
 
-from batchwire._errors import RequestError
+from batchwire._core.errors import RequestError
 
 # Rank, size, and a variable that must be set for them to count. SLURM sets its pair in a batch
 # script too, where only one process runs.

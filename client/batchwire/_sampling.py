@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from batchwire import _checks as check
+from batchwire._core import checks as check
+from batchwire._core.errors import RequestError
+from batchwire._core.limits import MAX_REPEATS
+from batchwire._core.text import unknown_name
 from batchwire._datasets import Dataset
-from batchwire._errors import RequestError
-from batchwire._text import unknown_name
 from batchwire.v1 import batchwire_pb2 as pb
-
-MAX_REPEATS = 1024
 
 
 class Sampling:

@@ -4,17 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from batchwire._errors import RequestError
-
-
-class Span(NamedTuple):
-    """One rank's batch: `size` positions from `start`, of which the last `filler` are padding."""
-
-    start: int
-    size: int
-    filler: int = 0
+from batchwire._core.errors import RequestError
+from batchwire._core.span import Span
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Literal
 
-from batchwire._connection import log
-from batchwire._stream import Delivery
-from batchwire._text import printable
+from batchwire._core.text import printable
+from batchwire._transport.connection import log
+from batchwire._transport.stream import Delivery
 
 Verdict = Literal["trainer", "storage", "server CPU", "network", "unknown"]
 

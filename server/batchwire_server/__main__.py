@@ -1,12 +1,12 @@
 import sys
 
-from batchwire_server.process import tune_process
+from batchwire_server.core.process import tune_process
 
 
 def main() -> None:
     tune_process()
     try:
-        from batchwire_server import cli
+        from batchwire_server.commands import cli
     except ModuleNotFoundError as error:
         sys.exit(
             f"batchwire-server needs {error.name}, which comes with the server extra. "

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import batchwire
-from batchwire._codec import Assembly, frame, unframe
-from batchwire._fields import DTYPE_NAMES, dtype_code
+from batchwire._core.codec import Assembly, frame, unframe
+from batchwire._core.fields import DTYPE_NAMES, dtype_code
 from batchwire.v1 import batchwire_pb2 as pb
 
 

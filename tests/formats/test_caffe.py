@@ -8,10 +8,10 @@ import pytest
 import batchwire
 import writers
 from batchwire import transforms as T
+from batchwire_server.decoders.caffe_mean import read_mean
 from batchwire_server.errors import BadSample, SetupError
-from batchwire_server.sources.caffe_mean import read_mean
-from batchwire_server.sources.leveldb import LevelDB
 from batchwire_server.state import State
+from batchwire_server.storage.containers.leveldb import LevelDB
 from harness import noise, save
 from opening import configure, opened, read_all, sample
 from writers import datum, datums, proto, write, write_leveldb, write_lmdb

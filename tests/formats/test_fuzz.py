@@ -124,7 +124,9 @@ def checksums_pass(monkeypatch, request):
             return False
 
     for module in ("leveldb", "tfrecords"):
-        monkeypatch.setattr(f"batchwire_server.sources.{module}.masked_crc", lambda _: Anything())
+        monkeypatch.setattr(
+            f"batchwire_server.storage.containers.{module}.masked_crc", lambda _: Anything()
+        )
 
 
 @pytest.mark.timeout(SECONDS + 120)

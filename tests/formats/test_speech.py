@@ -11,8 +11,8 @@ from scipy import signal
 import batchwire
 from batchwire import transforms as T
 from batchwire_server.errors import BadSample
-from batchwire_server.order import Buckets
-from batchwire_server.sampling import Sampling, Subset
+from batchwire_server.pipeline.order import Buckets
+from batchwire_server.pipeline.sampling import Sampling, Subset
 from harness import digests, joined
 from opening import opened, sample
 from writers import recording, write, write_speech

@@ -10,7 +10,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from batchwire import transforms as T
-from batchwire._tail import Tail
+from batchwire._tail.tail import Tail
 from batchwire_server.transforms import colour, warps
 from harness import digests, noise, sample_data
 from pipelines import apply

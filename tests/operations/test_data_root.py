@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 import batchwire
-from batchwire_server.discovery import discover
+from batchwire_server.catalog.discovery import discover
 from harness import SERVER, noise, refusal, wait_until, write_images
 from writers import datums, write, write_idx, write_lmdb
 

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import batchwire
 from batchwire_server.errors import SetupError
-from batchwire_server.keys import Keys
+from batchwire_server.service.keys import Keys
 from harness import REPOSITORY, digests, fetch, refusal, run_python, server_command
 
 MONITOR = ["--monitor", "127.0.0.1:0"]

@@ -1,6 +1,6 @@
 import pytest
 
-from batchwire_server import config
+from batchwire_server.catalog import config
 from batchwire_server.errors import SetupError
 from harness import refusal, write_images
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import batchwire
 from batchwire import transforms as T
-from batchwire_server.engine.store import Store
+from batchwire_server.engine.memory.store import Store
 from harness import digests, noise, save, write_images
 
 PAGE = 4096

@@ -8,8 +8,8 @@ from PIL import Image, ImageOps
 
 import batchwire
 from batchwire import transforms as T
+from batchwire_server.decoders.images import decode_rgb
 from batchwire_server.errors import BadSample
-from batchwire_server.sources.images import decode_rgb
 from harness import joined, noise, sample_data, write_images
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import batchwire
 from batchwire import transforms as T
-from batchwire_server.engine.resources import usable_cpus, usable_memory
+from batchwire_server.core.resources import usable_cpus, usable_memory
 from harness import SERVER, digests, refusal, run_python
 
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from batchwire._draws import Draws
-from batchwire_server.order import sample_indices
+from batchwire._core.draws import Draws
+from batchwire_server.pipeline.order import sample_indices
 
 
 def order(start, count, samples, seed=0):

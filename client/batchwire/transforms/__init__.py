@@ -6,7 +6,7 @@ Names, arguments and meaning are torchvision's where it has them. Images are (H,
 
 from typing import TYPE_CHECKING
 
-from batchwire._text import unknown_name
+from batchwire._core.text import unknown_name
 from batchwire.transforms._base import Transform
 from batchwire.transforms._caffe import CaffeTransform
 from batchwire.transforms._colour import (

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from batchwire._text import unknown_name
+from batchwire._core.text import unknown_name
 
 
 @dataclasses.dataclass(frozen=True)

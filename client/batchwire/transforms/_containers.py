@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchwire import _checks as check
+from batchwire._core import checks as check
 from batchwire.transforms._base import Transform, build, check_pipeline
 
 MAX_NESTING = 4

@@ -4,7 +4,7 @@ import ast
 import dataclasses
 from typing import Any
 
-from batchwire._text import shorten
+from batchwire._core.text import shorten
 from batchwire.transforms._base import Transform, build
 from batchwire.transforms._containers import Custom
 

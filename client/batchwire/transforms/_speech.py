@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from batchwire import _checks as check
+from batchwire._core import checks as check
 from batchwire.transforms._base import Transform
 
 

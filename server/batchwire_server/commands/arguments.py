@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from batchwire_server.errors import SetupError
-from batchwire_server.keys import Keys
+from batchwire_server.service.keys import Keys
 from batchwire_server.service.listener import Address
 from batchwire_server.state import default_folder
 

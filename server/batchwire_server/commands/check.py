@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from batchwire._text import printable
-from batchwire_server import config
-from batchwire_server.catalog import open_sources
+from batchwire._core.text import printable
+from batchwire_server.catalog import config
+from batchwire_server.catalog.served import open_sources
 from batchwire_server.commands import arguments as shared
-from batchwire_server.parallel import in_ranges, parallel_map
+from batchwire_server.core.parallel import in_ranges, parallel_map
 from batchwire_server.sources import Source
 from batchwire_server.state import State
 

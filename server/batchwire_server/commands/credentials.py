@@ -5,10 +5,10 @@ import os
 import socket
 from urllib.parse import quote
 
-from batchwire._url import DEFAULT_PORT, SCHEME
+from batchwire._core.addresses import DEFAULT_PORT, SCHEME
 from batchwire_server.commands import arguments as shared
 from batchwire_server.errors import SetupError
-from batchwire_server.keys import DEFAULT_TOKEN
+from batchwire_server.service.keys import DEFAULT_TOKEN
 
 
 def define_url(parser: argparse.ArgumentParser) -> None:

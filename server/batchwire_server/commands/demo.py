@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from batchwire_server.demo import model
-from batchwire_server.demo.shapes import write_shapes
+from batchwire_server.commands import demo_model as model
 from batchwire_server.errors import SetupError
+from batchwire_server.formats.demo_shapes import write_shapes
 
 _TRAINERS = 2
 

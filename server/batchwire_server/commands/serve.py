@@ -6,14 +6,14 @@ from pathlib import Path
 
 import uvloop
 
+from batchwire_server.catalog.loading import DataRoot, NamedPaths
 from batchwire_server.commands import arguments as shared
-from batchwire_server.engine.cache import Tier, Tiers
-from batchwire_server.engine.resources import default_workers, usable_memory
+from batchwire_server.commands.app import Options, serve
+from batchwire_server.core.resources import default_workers, usable_memory
+from batchwire_server.engine.memory.cache import Tier, Tiers
 from batchwire_server.errors import SetupError
-from batchwire_server.loading import DataRoot, NamedPaths
 from batchwire_server.service.access import Tls
 from batchwire_server.service.listener import Address
-from batchwire_server.service.server import Options, serve
 from batchwire_server.state import State
 
 _MOST_WORKERS = 1024

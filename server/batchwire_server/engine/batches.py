@@ -7,14 +7,14 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from batchwire._schedule import Span
-from batchwire_server.engine.executor import failed
+from batchwire._core.span import Span
+from batchwire_server.core.failures import Failed, failed
+from batchwire_server.core.timers import StageTimes
 from batchwire_server.engine.layout import UnequalShapes, fixed_sizes, room_for
-from batchwire_server.engine.messages import Done, Extent, Failed, Job, Task
+from batchwire_server.engine.memory.store import Block
+from batchwire_server.engine.messages import Done, Extent, Job, Task
 from batchwire_server.engine.recovery import Attempts
-from batchwire_server.engine.store import Block
-from batchwire_server.planner import Plan
-from batchwire_server.timers import StageTimes
+from batchwire_server.pipeline.planner import Plan
 
 _RUN_SECONDS = 0.025  # long enough to hide the pipes' cost, short enough to take turns fairly
 _MOST_LAG_SAMPLES = 1 << 20

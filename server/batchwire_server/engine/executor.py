@@ -4,30 +4,30 @@ import contextlib
 import errno
 import functools
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from batchwire._draws import Draws, hash_of
-from batchwire._fields import Field
-from batchwire._text import printable, shorten
-from batchwire_server import readahead, timers
-from batchwire_server.engine.cache_file import CacheFile, Place
+from batchwire._core.draws import Draws, hash_of
+from batchwire._core.fields import Field
+from batchwire._core.text import shorten
+from batchwire_server.core import timers
+from batchwire_server.core.arrays import Samples
+from batchwire_server.core.failures import Failed, failed
+from batchwire_server.core.user_code import UserError, registered, seed_everything
 from batchwire_server.engine.layout import RunWriter, UnequalShapes
-from batchwire_server.engine.messages import Done, Extent, Failed, Progress, Report, Task
-from batchwire_server.engine.shelf import Shelf, Ticket
+from batchwire_server.engine.memory.cache_file import CacheFile, Place
+from batchwire_server.engine.memory.shared_objects import Handle, SharedObjects
+from batchwire_server.engine.messages import Done, Extent, Progress, Report, Task
 from batchwire_server.errors import BadSample
-from batchwire_server.planner import IS_REAL, Plan, Recipe, make_plan
-from batchwire_server.sampling import Subset
-from batchwire_server.sources.base import Samples, Source
-from batchwire_server.sources.files import FileChanged
+from batchwire_server.pipeline.planner import IS_REAL, Plan, Recipe, make_plan
+from batchwire_server.pipeline.sampling import Subset
+from batchwire_server.sources.base import Source
+from batchwire_server.storage import readahead
+from batchwire_server.storage.files import FileChanged
 from batchwire_server.transforms.custom import own_sample
-from batchwire_server.user_code import UserError, registered, seed_everything
 
-_MESSAGE_BYTES = 2000
-_TRACEBACK_BYTES = 16_000
 _HEARTBEAT_SECONDS = 0.5
 _SAMPLES_PROBED = 64
 _SOURCE = 6  # keeps these hashes apart from other uses of the seed
@@ -38,10 +38,10 @@ _FAULT_SECONDS, _MISSING_SECONDS = 60, 4
 class _Run:
     def __init__(self, task: Task, executor: "Executor") -> None:
         self._task, self._executor, job = task, executor, task.job
-        self._plan = plan = executor.plan(job.ticket, job.recipe, job.mean)
+        self._plan = plan = executor.plan(job.handle, job.recipe, job.mean)
         self._memory, self._tell = executor.memory, executor.tell
         self._caches = executor.caches(job.caches, tuple(plan.cached.items()))
-        weights = job.weights and executor.shelved(job.weights)
+        weights = job.weights and executor.shared(job.weights)
         self._positions = np.arange(task.length, dtype=np.uint64) + np.uint64(task.start)
         self._real = np.arange(task.length) < task.real
         self._indices = task.job.sampling.run(task.start, task.length, plan.source.lengths, weights)
@@ -229,14 +229,6 @@ def _is_mostly_bad(source: Source, subset: Subset, fields: frozenset[str]) -> bo
     return 2 * bad > count
 
 
-def failed(message: str, cause: BaseException | None = None) -> Failed:
-    lines = "".join(traceback.format_exception(cause)) if cause else ""
-    return Failed(
-        printable(shorten(message, _MESSAGE_BYTES)),
-        "\n".join(map(printable, shorten(lines, _TRACEBACK_BYTES).splitlines())),
-    )
-
-
 def _open_caches(
     places: tuple[Place, ...], fields: tuple[tuple[str, Field], ...]
 ) -> list[CacheFile]:
@@ -250,20 +242,20 @@ def _open_caches(
 class Executor:
     def __init__(
         self,
-        shelf: Shelf,
+        objects: SharedObjects,
         memory: memoryview,
         tell: Callable[[Progress], None],
         peek: Callable[[], Task | None] = lambda: None,
     ) -> None:
         """`peek` gives the task that comes next, if it is known."""
         self.memory, self.tell, self.peek = memory, tell, peek
-        self.shelved = functools.lru_cache(64)(shelf.get)
+        self.shared = functools.lru_cache(64)(objects.get)
         self.plan = functools.lru_cache(256)(self._make_plan)
         self.caches = functools.lru_cache(64)(_open_caches)
 
-    def _make_plan(self, ticket: Ticket, recipe: Recipe, mean: Ticket | None) -> Plan:
+    def _make_plan(self, handle: Handle, recipe: Recipe, mean: Handle | None) -> Plan:
         self.tell(Progress(-1, "setting up the job", setting_up=True))
-        plan = make_plan(self.shelved(ticket), recipe, mean and self.shelved(mean))
+        plan = make_plan(self.shared(handle), recipe, mean and self.shared(mean))
         plan.source.set_up()
         if recipe.outlines:
             registered(plan.source.code)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire_server.engine.collation import COLLATED_KINDS, collate
+from batchwire_server.core.arrays import Samples
+from batchwire_server.engine.memory.mappings import round_up
 from batchwire_server.engine.messages import Column, Extent
-from batchwire_server.engine.shared import round_up
-from batchwire_server.planner import Plan
-from batchwire_server.sources.base import Samples
+from batchwire_server.pipeline.collation import COLLATED_KINDS, collate
+from batchwire_server.pipeline.planner import Plan
 
 _ALIGNMENT = 64
 

@@ -2,22 +2,23 @@
 
 from typing import NamedTuple
 
-from batchwire_server.engine.cache_file import Place
-from batchwire_server.engine.shelf import Ticket
-from batchwire_server.planner import Recipe
-from batchwire_server.sampling import Sampling
-from batchwire_server.timers import StageTimes
+from batchwire_server.core.failures import Failed
+from batchwire_server.core.timers import StageTimes
+from batchwire_server.engine.memory.cache_file import Place
+from batchwire_server.engine.memory.shared_objects import Handle
+from batchwire_server.pipeline.planner import Recipe
+from batchwire_server.pipeline.sampling import Sampling
 
 
 class Job(NamedTuple):
     label: str
     """dataset/split, for messages."""
-    ticket: Ticket
+    handle: Handle
     recipe: Recipe
     sampling: Sampling
-    weights: Ticket | None = None
+    weights: Handle | None = None
     """The running sum of the samples' weights."""
-    mean: Ticket | None = None
+    mean: Handle | None = None
     """A computed mean image."""
     replace_bad: bool = False
     timed: bool = True
@@ -62,13 +63,6 @@ class Done(NamedTuple):
     replaced: list[str]
     """What was wrong with each sample that got a stand-in."""
     cached: int
-
-
-class Failed(NamedTuple):
-    message: str
-    traceback: str = ""
-    patience: float = 0
-    """For how many seconds it is worth trying again."""
 
 
 class Report(NamedTuple):

@@ -11,12 +11,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from batchwire_server.core.threads import in_thread
 from batchwire_server.engine.executor import Executor
+from batchwire_server.engine.memory.shared_objects import SharedObjects
+from batchwire_server.engine.memory.store import Store
 from batchwire_server.engine.messages import Lost, Progress, Report, Task
-from batchwire_server.engine.shelf import Shelf
-from batchwire_server.engine.store import Store
 from batchwire_server.errors import SetupError
-from batchwire_server.threads import in_thread
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +58,8 @@ class InlinePool:
 
     size = restarts = 0
 
-    def __init__(self, shelf: Shelf, store: Store) -> None:
-        self._executor = Executor(shelf, store.memory, lambda progress: None)
+    def __init__(self, objects: SharedObjects, store: Store) -> None:
+        self._executor = Executor(objects, store.memory, lambda progress: None)
         self._running: asyncio.Future[Report] | None = None
 
     async def start(self, on_room: Callable[[], None]) -> None:
@@ -135,9 +135,11 @@ class _Worker:
 class ProcessPool:
     """Keeps `size` workers going. A spare stands in for one that is stuck on a sample."""
 
-    def __init__(self, size: int, shelf: Shelf, store: Store, sample_timeout: float) -> None:
+    def __init__(
+        self, size: int, objects: SharedObjects, store: Store, sample_timeout: float
+    ) -> None:
         self.size, self.restarts = size, 0
-        self._descriptors = (shelf.descriptor, store.descriptor)
+        self._descriptors = (objects.descriptor, store.descriptor)
         self._sample_timeout = sample_timeout
         self._workers: list[_Worker] = []
         self._keepers: set[asyncio.Task[None]] = set()

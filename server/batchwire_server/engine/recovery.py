@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from batchwire_server.engine.executor import failed
-from batchwire_server.engine.messages import Failed, Lost, Task
+from batchwire_server.core.failures import Failed, failed
+from batchwire_server.engine.messages import Lost, Task
 
 _STRIKES = 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0

@@ -6,19 +6,20 @@ import operator
 from collections import deque
 from dataclasses import dataclass, field
 
-from batchwire._schedule import Span
-from batchwire._text import byte_size
+from batchwire._core.limits import MAX_PREFETCH
+from batchwire._core.span import Span
+from batchwire._core.text import byte_size
+from batchwire_server.core.failures import Failed, failed
+from batchwire_server.core.limits import MAX_STREAMS
+from batchwire_server.core.timers import StageTimes, add_times
 from batchwire_server.engine.batches import Batch, Stream
-from batchwire_server.engine.executor import failed
 from batchwire_server.engine.layout import room_for
-from batchwire_server.engine.messages import Done, Failed, Lost, Report, Task
+from batchwire_server.engine.memory.store import Store
+from batchwire_server.engine.messages import Done, Lost, Report, Task
 from batchwire_server.engine.pool import TICK_SECONDS, Pool
 from batchwire_server.engine.recovery import Attempts
 from batchwire_server.engine.sharing import Sharing
-from batchwire_server.engine.store import Store
 from batchwire_server.errors import OverLimit
-from batchwire_server.limits import MAX_PREFETCH, MAX_STREAMS
-from batchwire_server.timers import StageTimes, add_times
 
 _UNMEASURED_RUN_SECONDS = 0.025
 _BLOCKED_SECONDS, _BLOCKED_SECONDS_IF_SHORT = 5, 0.5

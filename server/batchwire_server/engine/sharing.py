@@ -4,10 +4,10 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from batchwire._schedule import Span
+from batchwire._core.span import Span
 from batchwire_server.engine.batches import Batch, Stream
+from batchwire_server.engine.memory.store import Store
 from batchwire_server.engine.messages import Job
-from batchwire_server.engine.store import Store
 
 _KEPT_SECONDS = 10
 _MOST_KEPT_BYTES = 1 << 30

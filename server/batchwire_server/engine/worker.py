@@ -1,4 +1,4 @@
-"""A worker process: `python -m batchwire_server.engine.worker PIPE SHELF STORE`."""
+"""A worker process: `python -m batchwire_server.engine.worker PIPE OBJECTS STORE`."""
 
 import contextlib
 import mmap
@@ -6,7 +6,7 @@ import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from batchwire_server.process import die_with_parent, tune_process
+from batchwire_server.core.process import die_with_parent, tune_process
 
 
 def main() -> None:
@@ -15,12 +15,12 @@ def main() -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     tune_process()
-    from batchwire_server import readahead
     from batchwire_server.engine.executor import Executor
+    from batchwire_server.engine.memory.shared_objects import SharedObjects
     from batchwire_server.engine.messages import Task
-    from batchwire_server.engine.shelf import Shelf
+    from batchwire_server.storage import readahead
 
-    pipe, shelf, store = map(int, sys.argv[1:])
+    pipe, objects, store = map(int, sys.argv[1:])
     with Connection(pipe) as server, contextlib.suppress(EOFError, ConnectionError):
         peeked: list[Task] = []
 
@@ -30,7 +30,9 @@ def main() -> None:
             return peeked[0] if peeked else None
 
         readahead.active = readahead.ReadAhead()
-        executor = Executor(Shelf(shelf), memoryview(mmap.mmap(store, 0)), server.send, peek)
+        executor = Executor(
+            SharedObjects(objects), memoryview(mmap.mmap(store, 0)), server.send, peek
+        )
         server.send(None)  # ready
         while True:
             server.send(executor.run(peeked.pop() if peeked else server.recv()))

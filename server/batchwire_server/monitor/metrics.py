@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from batchwire_server.catalog import Catalog
-from batchwire_server.engine.cache import Tiers
+from batchwire_server.catalog.served import Catalog
+from batchwire_server.engine.memory.cache import Tiers
 from batchwire_server.engine.scheduler import Scheduler
 
 _COUNTERS = {

@@ -5,7 +5,7 @@ from collections import deque
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from batchwire_server.catalog import Catalog
+from batchwire_server.catalog.served import Catalog
 from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.service.handlers import VERSION, Handlers
 from batchwire_server.service.streaming import Session

@@ -11,15 +11,15 @@ import prometheus_client
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from batchwire_server.catalog import Catalog
+from batchwire_server.catalog.served import Catalog
 from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.errors import BadSample, Forbidden, Refused, SetupError, Unauthenticated
 from batchwire_server.monitor.metrics import registry_for
-from batchwire_server.monitor.preview import draw_batch
 from batchwire_server.monitor.status import Status
 from batchwire_server.service.access import Access
 from batchwire_server.service.handlers import Handlers
 from batchwire_server.service.listener import Address
+from batchwire_server.service.preview import draw_batch
 
 _FILES = {
     "/": ("index.html", "text/html"),

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from batchwire_server.errors import Forbidden, SetupError, Unauthenticated
-from batchwire_server.keys import Keys, read_file
+from batchwire_server.service.keys import Keys, read_file
 
 _HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 Handler = Any

@@ -11,12 +11,15 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from batchwire._fields import schema_to_wire
-from batchwire._text import printable, shorten
+from batchwire._core.fields import schema_to_wire
+from batchwire._core.text import printable, shorten
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.catalog import Catalog, ServedSplit
+from batchwire_server.catalog.jobs import Prepared, cache_key, may_outlast_the_server, prepare
+from batchwire_server.catalog.served import Catalog, ServedSplit
+from batchwire_server.core.limits import MAX_SECONDS_TO_JOB, MAX_WEIGHTS
+from batchwire_server.core.threads import in_thread
 from batchwire_server.engine.batches import Stream
-from batchwire_server.engine.cache import Tiers
+from batchwire_server.engine.memory.cache import Tiers
 from batchwire_server.engine.messages import Job
 from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.errors import (
@@ -30,11 +33,9 @@ from batchwire_server.errors import (
     Unauthenticated,
     Unavailable,
 )
-from batchwire_server.jobs import Prepared, cache_key, may_outlast_the_server, prepare
-from batchwire_server.limits import MAX_SECONDS_TO_JOB, MAX_WEIGHTS
-from batchwire_server.monitor.preview import draw_batch
-from batchwire_server.planner import apply_options
+from batchwire_server.pipeline.planner import apply_options
 from batchwire_server.service.access import Access, Grant, bearer_token
+from batchwire_server.service.preview import draw_batch
 from batchwire_server.service.streaming import (
     Context,
     Session,
@@ -43,7 +44,6 @@ from batchwire_server.service.streaming import (
     checked_span,
     stage_times,
 )
-from batchwire_server.threads import in_thread
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Batchwire"].full_name
 VERSION = importlib.metadata.version("batchwire")

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from batchwire._codec import frame
-from batchwire._fields import dtype_code
-from batchwire._schedule import Span
+from batchwire._core.codec import frame
+from batchwire._core.fields import dtype_code
+from batchwire._core.limits import MAX_BATCH_SIZE
+from batchwire._core.span import Span
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.catalog import ServedSplit
+from batchwire_server.catalog.served import ServedSplit
+from batchwire_server.core.failures import Failed
+from batchwire_server.core.timers import StageTimes, add_times
 from batchwire_server.engine.batches import Batch, Stream, Tensor
-from batchwire_server.engine.messages import Failed
 from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.errors import OverLimit, Refused
-from batchwire_server.limits import MAX_BATCH_SIZE
-from batchwire_server.timers import StageTimes, add_times
 
 CHUNK_BYTES = 1 << 20
 _LEAST_CHUNK_BYTES = 1 << 14

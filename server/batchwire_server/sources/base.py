@@ -1,7 +1,5 @@
 """What a format and its sources must provide. They know nothing of processes or gRPC."""
 
-import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,16 +10,28 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire._fields import Field, Schema
-from batchwire_server import tables
-from batchwire_server.readahead import Read
-from batchwire_server.sources.jpeg_window import Window
+from batchwire._core.fields import Field, Schema
+from batchwire_server.core import tables
+from batchwire_server.core.arrays import Indices, Samples, fingerprint, stack
+from batchwire_server.core.user_code import Code
+from batchwire_server.decoders.jpeg_window import Window
 from batchwire_server.state import State
-from batchwire_server.user_code import Code
+from batchwire_server.storage.readahead import Read
 
-Samples = dict[str, Any]
-"""Each field's values stacked along a first axis: an array, or a list for strings."""
-Indices = NDArray[np.int64]
+__all__ = [
+    "Count",
+    "Format",
+    "Indices",
+    "NoKeys",
+    "Samples",
+    "Settings",
+    "Source",
+    "Splits",
+    "fingerprint",
+    "label_field",
+    "stack",
+]
+
 Splits = dict[str, list[Path]]
 Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 Settings = TypeVar("Settings")
@@ -137,22 +147,5 @@ class Format(ABC, Generic[Settings]):
         raise NotImplementedError
 
 
-def stack(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    return arrays[0][None] if len(arrays) == 1 else np.stack(arrays)
-
-
 def label_field(classes: Sequence[str]) -> Field:
     return Field("int64", range=(0, len(classes) - 1) if classes else None)
-
-
-def fingerprint(*parts: Any) -> str:
-    """A digest of arrays, bytes and JSON values."""
-    digest = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, np.ndarray):
-            part = np.ascontiguousarray(part).reshape(-1).view(np.uint8).data
-        elif not isinstance(part, bytes):
-            part = json.dumps(part, sort_keys=True).encode()
-        digest.update(len(part).to_bytes(8, "little"))
-        digest.update(part)
-    return digest.hexdigest()[:32]

@@ -11,10 +11,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire._text import byte_size
-from batchwire_server import tables
-from batchwire_server.limits import MAX_FILE_BYTES
-from batchwire_server.sources.base import Source, fingerprint
+from batchwire._core.text import byte_size
+from batchwire_server.core import tables
+from batchwire_server.core.arrays import fingerprint
+from batchwire_server.core.limits import MAX_FILE_BYTES
+from batchwire_server.sources.base import Source
 
 Width = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 Options = TypeVar("Options")

@@ -9,9 +9,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from batchwire._text import unknown_name
+from batchwire._core.text import unknown_name
+from batchwire_server.core.arrays import Indices, Samples
+from batchwire_server.decoders.images import decode_rgb, is_image, stored_orientation
+from batchwire_server.decoders.jpeg_window import Window
+from batchwire_server.decoders.masks import MaskSettings, decode_mask
 from batchwire_server.errors import BadSample, SetupError
-from batchwire_server.inference import (
+from batchwire_server.sources.base import Count, Source
+from batchwire_server.sources.inference import (
     Kind,
     Sample,
     conform,
@@ -20,11 +25,7 @@ from batchwire_server.inference import (
     plain_sample,
     probe_indices,
 )
-from batchwire_server.sources.base import Count, Indices, Samples, Source
-from batchwire_server.sources.images import decode_rgb, is_image, stored_orientation
-from batchwire_server.sources.jpeg_window import Window
-from batchwire_server.sources.masks import MaskSettings, decode_mask
-from batchwire_server.sources.packed import npy_header
+from batchwire_server.storage.packed import npy_header
 
 Role = Literal["image", "mask", "npy", "text", "bytes"]
 

@@ -4,10 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from batchwire._fields import Schema
+from batchwire._core.fields import Schema
+from batchwire_server.core.arrays import Indices, Samples, fingerprint
 from batchwire_server.errors import SetupError
-from batchwire_server.sources.base import Indices, Samples, Source, fingerprint
-from batchwire_server.sources.packed import JoinedArrays, StoredArray
+from batchwire_server.sources.base import Source
+from batchwire_server.storage.packed import JoinedArrays, StoredArray
 
 
 class Records(Source):

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import ClassVar
 
 from batchwire_server.errors import SetupError
-from batchwire_server.sources import files
 from batchwire_server.sources.base import Format, Settings, Source, Splits
 from batchwire_server.sources.splits import split_named, splits_by_name
 from batchwire_server.state import State
+from batchwire_server.storage import files
 
 
 class ShardedFormat(Format[Settings]):

@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire._draws import Draws
-from batchwire._fields import PICTURE_KINDS, Schema
+from batchwire._core.draws import Draws
+from batchwire._core.fields import PICTURE_KINDS, Schema
 from batchwire.transforms import Transform
-from batchwire_server.sources.base import Samples, Source
-from batchwire_server.sources.jpeg_window import Box
+from batchwire_server.core.arrays import Samples
+from batchwire_server.decoders.jpeg_window import Box
+from batchwire_server.sources.base import Source
 
 
 @dataclass(frozen=True)

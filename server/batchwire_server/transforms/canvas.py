@@ -13,10 +13,10 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire._draws import Draws
-from batchwire._fields import PICTURE_KINDS
-from batchwire_server.limits import MAX_MADE_PIXELS
-from batchwire_server.sources.base import Indices, Samples, stack
+from batchwire._core.draws import Draws
+from batchwire._core.fields import PICTURE_KINDS
+from batchwire_server.core.arrays import Indices, Samples, stack
+from batchwire_server.core.limits import MAX_MADE_PIXELS
 from batchwire_server.transforms.base import Stage, Step
 from batchwire_server.transforms.resample import resample
 

@@ -9,10 +9,10 @@ import cv2
 import numpy as np
 
 from batchwire import transforms as T
-from batchwire._draws import Draws
-from batchwire._fields import Schema
-from batchwire_server.sources.base import Samples, stack
-from batchwire_server.sources.images import to_grey
+from batchwire._core.draws import Draws
+from batchwire._core.fields import Schema
+from batchwire_server.core.arrays import Samples, stack
+from batchwire_server.decoders.images import to_grey
 from batchwire_server.transforms import photometry, warps
 from batchwire_server.transforms.base import Stage, Step, implements
 from batchwire_server.transforms.canvas import Array

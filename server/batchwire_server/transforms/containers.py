@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from batchwire import transforms as T
-from batchwire._draws import Draws
-from batchwire._fields import Field
-from batchwire_server.sources.base import Samples
+from batchwire._core.draws import Draws
+from batchwire._core.fields import Field
+from batchwire_server.core.arrays import Samples
 from batchwire_server.transforms.base import Stage, Step, implements, plan_step
 from batchwire_server.transforms.canvas import VALID
 

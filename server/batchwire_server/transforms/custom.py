@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchwire import transforms as T
-from batchwire._draws import Draws
-from batchwire._fields import Field, Schema
-from batchwire._text import unknown_name
-from batchwire_server import user_code
-from batchwire_server.inference import Sample, conform, infer_schema, plain_sample
-from batchwire_server.sources.base import Samples
+from batchwire._core.draws import Draws
+from batchwire._core.fields import Field, Schema
+from batchwire._core.text import unknown_name
+from batchwire_server.core import user_code
+from batchwire_server.core.arrays import Samples
+from batchwire_server.sources.inference import Sample, conform, infer_schema, plain_sample
 from batchwire_server.transforms.base import Stage, Step, implements
 
 

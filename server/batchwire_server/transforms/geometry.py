@@ -8,9 +8,9 @@ from typing import Any, cast
 import numpy as np
 
 from batchwire import transforms as T
-from batchwire._draws import Draws
-from batchwire_server.sources.base import Samples, stack
-from batchwire_server.sources.jpeg_window import Box
+from batchwire._core.draws import Draws
+from batchwire_server.core.arrays import Samples, stack
+from batchwire_server.decoders.jpeg_window import Box
 from batchwire_server.transforms.base import Stage, Step, implements
 from batchwire_server.transforms.canvas import Canvas, check_made_size, extent_of
 

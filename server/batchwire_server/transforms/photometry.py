@@ -5,7 +5,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from batchwire_server.sources.images import Pixels
+from batchwire_server.decoders.images import Pixels
 
 _LEVELS = np.arange(256, dtype=np.float32)
 _SMOOTHING = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire import transforms as T
-from batchwire._draws import Draws
-from batchwire_server.sources.base import Samples
-from batchwire_server.sources.deepspeech import speech_schema
+from batchwire._core.draws import Draws
+from batchwire_server.core.arrays import Samples
+from batchwire_server.sources.speech_fields import speech_schema
 from batchwire_server.transforms.base import Stage, Step, implements
 
 _LANTERN_SCALE = 2.0**31  # torchaudio 0.1 gave int16 * 65536

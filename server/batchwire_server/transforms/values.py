@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from batchwire import transforms as T
-from batchwire._conversion import CONVERSIONS, conversions, kinds_changed_by
-from batchwire._draws import Draws
-from batchwire._mixing import Erasing
-from batchwire_server.sources.base import Samples
-from batchwire_server.sources.images import to_grey
+from batchwire._core.draws import Draws
+from batchwire._tail.conversion import CONVERSIONS, conversions, kinds_changed_by
+from batchwire._tail.mixing import Erasing
+from batchwire_server.core.arrays import Samples
+from batchwire_server.decoders.images import to_grey
 from batchwire_server.transforms.base import Stage, Step, implements
 
 

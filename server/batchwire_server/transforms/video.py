@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from batchwire import transforms as T
-from batchwire._draws import Draws
-from batchwire_server.sources.base import Samples
+from batchwire._core.draws import Draws
+from batchwire_server.core.arrays import Samples
 from batchwire_server.transforms.base import Stage, Step, implements
 
 _CLIP_KINDS = ("clip", "patches")

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire import transforms as T
-from batchwire._draws import Draws
-from batchwire_server.sources.base import Samples, stack
+from batchwire._core.draws import Draws
+from batchwire_server.core.arrays import Samples, stack
 from batchwire_server.transforms.base import Stage, Step, implements
 from batchwire_server.transforms.canvas import VALID, Array, Canvas, extent_of, known_part
 

@@ -1,0 +1,147 @@
+"""Running a number of trainers over several processes, and adding up what they saw."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import multiprocessing
+import os
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from batchwire._cli.load_trainers import (
+    PROGRESS_SECONDS,
+    VERIFY_SECONDS,
+    Tally,
+    run_trainers,
+    seconds_of,
+)
+from batchwire._core.errors import Error
+
+_ENDLESS_STEPS = 10**9
+_MOST_START_UP_SECONDS = 600
+_BUSY = 0.85
+
+
+@dataclass(frozen=True)
+class Load:
+    settings: dict[str, Any]
+    """For each Loader."""
+    jobs: str
+    seconds: float
+    warm_up: float
+    step_time: float
+    verify: float
+    processes: int
+
+    def of_trainer(self, number: int, trainers: int) -> dict[str, Any]:
+        place = (number, trainers) if self.jobs == "ranks" else (0, 1)
+        seed = self.settings["seed"] + number * (self.jobs == "independent")
+        own = {"rank": place[0], "world_size": place[1], "seed": seed}
+        return {**self.settings, **own, "steps_per_epoch": _ENDLESS_STEPS}
+
+
+def usable_cpus() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def _receive(pipes: list[Any], seconds: float) -> list[Any]:
+    try:
+        if all(pipe.poll(seconds) for pipe in pipes):
+            return [pipe.recv() for pipe in pipes]
+    except (EOFError, OSError):
+        raise Error("one of the load test's processes died") from None
+    raise Error(f"one of the load test's processes was silent for {seconds:g} s")
+
+
+def _show_progress(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r{text:70}\r", end="", file=sys.stderr, flush=True)
+
+
+def measure(load: Load, trainers: int) -> dict[str, Any]:
+    count, spawning = min(trainers, load.processes), multiprocessing.get_context("spawn")
+    shares = [range(trainers * n // count, trainers * (n + 1) // count) for n in range(count)]
+    pipes, timeline, sent = [], [], 0
+    with contextlib.ExitStack() as started:
+        started.callback(_show_progress, "")
+        _show_progress(f"starting {trainers} trainers")
+        for share in shares:
+            ours, theirs = spawning.Pipe()
+            each = [load.of_trainer(number, trainers) for number in share]
+            process = spawning.Process(
+                target=run_trainers, args=(each, load.step_time, load.verify, theirs)
+            )
+            process.start()
+            started.callback(process.join)
+            started.callback(process.kill)
+            theirs.close()
+            pipes.append(ours)
+        _receive(pipes, _MOST_START_UP_SECONDS)
+        for pipe in pipes:
+            pipe.send((load.warm_up, load.seconds))
+        ticks = math.ceil(load.seconds / PROGRESS_SECONDS)
+        for tick in range(1, ticks + 1):
+            total = sum(_receive(pipes, load.warm_up + 60))
+            timeline.append((total - sent) * ticks / load.seconds)
+            sent = total
+            _show_progress(
+                f"{trainers} trainers, {load.seconds * tick / ticks:.0f} of {load.seconds:g} s: "
+                f"{timeline[-1]:,.0f} samples a second"
+            )
+        reports = _receive(pipes, VERIFY_SECONDS + 60)
+    return {
+        "trainers": trainers,
+        "jobs": load.jobs,
+        "seconds": load.seconds,
+        **_add_up(reports),
+        "timeline": timeline,
+    }
+
+
+def _percentiles(waits: Counter[int]) -> dict[str, float]:
+    found, seen = {}, 0
+    for bucket in sorted(waits):
+        seen += waits[bucket]
+        for name, share in (("p50", 0.5), ("p95", 0.95), ("p99", 0.99), ("max", 1)):
+            if name not in found and seen >= share * waits.total():
+                found[name] = round(1000 * seconds_of(bucket), 3)
+    return found or dict.fromkeys(("p50", "p95", "p99", "max"), 0)
+
+
+def _add_up(reports: list[tuple[list[Tally], float, float]]) -> dict[str, Any]:
+    timed = [(tally, elapsed) for tallies, elapsed, _ in reports for tally in tallies]
+    tallies = [tally for tally, _ in timed]
+    per_trainer = [
+        {
+            "samples_per_second": tally.samples / elapsed,
+            "waiting": min(1, tally.waited / elapsed),
+            "wait_ms": _percentiles(tally.waits),
+        }
+        for tally, elapsed in timed
+    ]
+    rates = [tally.samples / elapsed for tally, elapsed in timed]
+    verdict, advice = Counter((t.verdict, t.advice) for t in tallies).most_common(1)[0][0]
+    cpu = [used / elapsed for _, elapsed, used in reports]
+    # Each process has one interpreter lock.
+    if max(cpu) > _BUSY or sum(cpu) > _BUSY * usable_cpus():
+        verdict, advice = (
+            "load test",
+            "Its own processes were busy: run it from more machines at once.",
+        )
+    return {
+        "samples_per_second": sum(rates),
+        "bytes_per_second": sum(tally.bytes / elapsed for tally, elapsed in timed),
+        "wait_ms": _percentiles(sum((tally.waits for tally in tallies), Counter[int]())),
+        "waiting": max(min(1, tally.waited / elapsed) for tally, elapsed in timed),
+        "fairness": min(rates) / max(rates) if max(rates) else 0,
+        "cached": sum(t.cached for t in tallies) / max(1, sum(t.samples for t in tallies)),
+        "verified": sum(tally.verified for tally in tallies),
+        "errors": [message for tally in tallies for message in tally.errors],
+        "bottleneck": verdict,
+        "advice": advice,
+        "per_trainer": per_trainer,
+    }

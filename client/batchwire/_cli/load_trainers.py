@@ -1,0 +1,144 @@
+"""One process of a load test, with a thread for each of its trainers."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import math
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from batchwire._core.codec import Batch
+from batchwire._core.errors import Error
+from batchwire._loader import Loader
+
+PROGRESS_SECONDS = 0.5
+VERIFY_SECONDS = 10
+_BUCKETS_PER_DOUBLING = 32
+_MOST_VERIFIED = 1000
+
+
+def bucket_of(seconds: float) -> int:
+    """Waits are counted in buckets 2% wide, so that a long run takes no more memory."""
+    return round(_BUCKETS_PER_DOUBLING * math.log2(max(seconds, 1e-6)))
+
+
+def seconds_of(bucket: int) -> float:
+    return float(2 ** (bucket / _BUCKETS_PER_DOUBLING))
+
+
+@dataclass
+class Tally:
+    """What one trainer saw between the end of the warm-up and the end of the run."""
+
+    samples: int = 0
+    bytes: int = 0
+    cached: int = 0
+    waited: float = 0
+    waits: Counter[int] = field(default_factory=Counter)
+    verified: int = 0
+    errors: list[str] = field(default_factory=list)
+    verdict: str = "unknown"
+    advice: str = ""
+
+
+def _digest(batch: Batch) -> bytes:
+    hashed = hashlib.sha256()
+    for value in batch.values():
+        for part in value if isinstance(value, list) else [value]:
+            hashed.update(
+                part.encode() if isinstance(part, str) else np.ascontiguousarray(part).data
+            )
+    return hashed.digest()
+
+
+class _Trainer(threading.Thread):
+    def __init__(self, settings: dict[str, Any], step_time: float, verify: float) -> None:
+        super().__init__(daemon=True)
+        self._loader, self._step_time, self._verify = Loader(**settings), step_time, verify
+        self.tally, self.ready = Tally(), threading.Event()
+        self.counting = self.stopping = False
+        self.waiting_since: float | None = None
+        self._to_verify: dict[int, bytes] = {}
+
+    def run(self) -> None:
+        try:
+            self._train()
+            self._loader.close()
+            for step, digest in self._to_verify.items():
+                if _digest(self._loader.batch(step)) != digest:
+                    self.tally.errors.append(f"step {step} differed when it was fetched again")
+                self.tally.verified += 1
+        except Error as error:
+            self.tally.errors.append(str(error).splitlines()[0])
+        finally:
+            self.waiting_since = None
+            self.ready.set()
+
+    def _train(self) -> None:
+        tally, chance, before = self.tally, random.Random(0), self._loader._recorder.totals.copy()
+        for step, batch in enumerate(self._loader):
+            began, self.waiting_since = self.waiting_since, None
+            totals = self._loader._recorder.totals.copy()
+            self.ready.set()
+            if self.stopping:
+                return
+            if self.counting and began is not None:
+                self.note_wait(time.perf_counter() - began)
+                tally.samples += totals["samples"] - before["samples"]
+                tally.bytes += totals["bytes"] - before["bytes"]
+                tally.cached += totals["cached"] - before["cached"]
+                wanted = chance.random() < self._verify or (self._verify and not self._to_verify)
+                if wanted and len(self._to_verify) < _MOST_VERIFIED:
+                    self._to_verify[step] = _digest(batch)
+            before = totals
+            if self._step_time:
+                time.sleep(self._step_time)
+            self.waiting_since = time.perf_counter()
+
+    def note_wait(self, seconds: float) -> None:
+        self.tally.waited += seconds
+        self.tally.waits[bucket_of(seconds)] += 1
+
+    def stop(self) -> None:
+        self.stopping = True
+        if (since := self.waiting_since) is not None:  # a stall that never ended counts too
+            self.note_wait(time.perf_counter() - since)
+        stats = self._loader.stats()
+        self.tally.verdict, self.tally.advice = stats.verdict, stats.advice
+
+
+def run_trainers(each: list[dict[str, Any]], step_time: float, verify: float, parent: Any) -> None:
+    """Says when it is ready, is told the warm-up and the seconds, and then reports."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    logging.disable(logging.WARNING)
+    trainers = [_Trainer(settings, step_time, verify) for settings in each]
+    for trainer in trainers:
+        trainer.start()
+    for trainer in trainers:
+        trainer.ready.wait()
+    parent.send(None)
+    warm_up, seconds = parent.recv()
+    time.sleep(warm_up)
+    began, cpu = time.perf_counter(), time.process_time()
+    for trainer in trainers:
+        trainer.counting = True
+    ticks = math.ceil(seconds / PROGRESS_SECONDS)
+    for tick in range(1, ticks + 1):
+        time.sleep(max(0, began + seconds * tick / ticks - time.perf_counter()))
+        if tick == ticks:
+            for trainer in trainers:
+                trainer.stop()
+            elapsed, cpu = time.perf_counter() - began, time.process_time() - cpu
+        parent.send(sum(trainer.tally.samples for trainer in trainers))
+    deadline = time.monotonic() + VERIFY_SECONDS
+    for trainer in trainers if verify else ():
+        trainer.join(max(0, deadline - time.monotonic()))
+    parent.send(([trainer.tally for trainer in trainers], elapsed, cpu))

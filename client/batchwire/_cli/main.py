@@ -1,0 +1,107 @@
+"""The `batchwire` command."""
+
+import argparse
+import logging
+import sys
+from pathlib import Path
+
+from batchwire._cli import load
+from batchwire._cli.arguments import add_job, add_server, loader_settings
+from batchwire._core.errors import Error
+from batchwire._core.text import printable
+from batchwire._datasets import datasets, describe, select
+from batchwire._loader import Loader
+from batchwire._transport.connection import Connection
+
+_CLASSES_SHOWN = 10
+
+
+def _print_table(rows: list[list[str]], indent: str = "") -> None:
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _list(arguments: argparse.Namespace) -> None:
+    found = datasets(arguments.url, timeout=arguments.timeout)
+    rows = [
+        [dataset.name, dataset.format, split, f"{samples:,}"]
+        for dataset in found
+        for split, samples in dataset.splits.items()
+    ]
+    _print_table([["DATASET", "FORMAT", "SPLIT", "SAMPLES"], *rows])
+    for dataset in found:
+        if dataset.problem:
+            print(printable(f"{dataset.name} is not served: {dataset.problem}"))
+
+
+def _describe(arguments: argparse.Namespace) -> None:
+    splits: list[str | None] = [arguments.split]
+    if arguments.split is None:
+        for summary in datasets(arguments.url, timeout=arguments.timeout):
+            if summary.name == arguments.dataset and summary.splits:
+                splits = list(summary.splits)
+    connection = Connection(arguments.url, arguments.timeout)
+    for split in splits:
+        dataset = describe(connection, select(arguments.dataset, split, None))
+        print(printable(f"{dataset.name}/{dataset.split}"))
+        rows = [
+            ["format", dataset.format],
+            ["samples", f"{len(dataset):,}"],
+            ["fingerprint", dataset.fingerprint],
+            *([f"field {name}", str(field)] for name, field in dataset.fields.items()),
+        ]
+        shown = dataset.classes if arguments.classes else dataset.classes[:_CLASSES_SHOWN]
+        rows += [[f"class {label}", name] for label, name in enumerate(shown)]
+        if len(shown) < len(dataset.classes):
+            rows.append(["...", f"{len(dataset.classes):,} classes; --classes lists them all"])
+        _print_table(rows, indent="  ")
+
+
+def _preview(arguments: argparse.Namespace) -> None:
+    extension = arguments.output.suffix.lower()
+    if extension not in (".png", ".jpg", ".jpeg"):
+        raise ValueError(f"-o must name a .png or .jpg file, got {arguments.output}")
+    loader = Loader(**loader_settings(arguments), shard=False)
+    arguments.output.write_bytes(
+        loader.preview(arguments.step, arguments.epoch, extension != ".png")
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="batchwire", description="Talk to a batchwire server.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser("ls", help="list datasets and splits")
+    add_server(command)
+    command.set_defaults(run=_list)
+
+    command = commands.add_parser("describe", help="show fields and classes")
+    add_server(command)
+    command.add_argument("dataset", metavar="DATASET")
+    command.add_argument("--split", help="only this split")
+    command.add_argument("--classes", action="store_true", help="list every class")
+    command.set_defaults(run=_describe)
+
+    command = commands.add_parser("preview", help="draw a batch as a contact sheet")
+    add_server(command)
+    add_job(command)
+    command.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    command.add_argument("--step", type=int, default=0)
+    command.add_argument("--epoch", type=int, default=0)
+    command.set_defaults(run=_preview)
+
+    load.define(commands.add_parser("load", help="load-test a server with many trainers"))
+    return parser
+
+
+def main() -> None:
+    arguments = _parser().parse_args()
+    logging.basicConfig(level=logging.ERROR)
+    try:
+        arguments.run(arguments)
+    except (Error, ValueError, IndexError, OSError) as error:
+        sys.exit(f"batchwire: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

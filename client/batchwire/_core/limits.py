@@ -1,0 +1,5 @@
+"""The limits that both the client and the server check."""
+
+MAX_BATCH_SIZE = 1 << 20
+MAX_PREFETCH = 256
+MAX_REPEATS = 1024

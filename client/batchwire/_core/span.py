@@ -1,0 +1,11 @@
+"""What a trainer asks a server for."""
+
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """One rank's batch: `size` positions from `start`, of which the last `filler` are padding."""
+
+    start: int
+    size: int
+    filler: int = 0

@@ -1,1 +1,0 @@
-"""`batchwire load`: many stand-in trainers against a server."""

@@ -1,0 +1,1 @@
+"""Getting batches from a server and its replicas."""

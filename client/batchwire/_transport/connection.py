@@ -1,0 +1,148 @@
+"""Reaching a server: channels, retries, and turning gRPC's errors into ours."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import grpc
+
+from batchwire._core import checks as check
+from batchwire._core.addresses import PINNED_NAME
+from batchwire._core.errors import AccessError, DataError, Error, RequestError, UnavailableError
+from batchwire._core.text import printable
+from batchwire._transport import tls
+from batchwire._transport.forks import claim_process
+from batchwire._transport.resolver import Resolver
+from batchwire._transport.url import parse_url
+from batchwire.v1.batchwire_pb2_grpc import BatchwireStub
+
+_Code = grpc.StatusCode
+_PASSING = (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED)
+_UNSPECIFIC = (_Code.INTERNAL, _Code.UNKNOWN)
+_ERRORS: dict[grpc.StatusCode, type[Error]] = {
+    _Code.INVALID_ARGUMENT: RequestError,
+    _Code.NOT_FOUND: RequestError,
+    _Code.RESOURCE_EXHAUSTED: RequestError,
+    _Code.FAILED_PRECONDITION: DataError,
+    _Code.DATA_LOSS: DataError,
+    _Code.UNAUTHENTICATED: AccessError,
+    _Code.PERMISSION_DENIED: AccessError,
+}
+
+log = logging.getLogger("batchwire")
+Result = TypeVar("Result")
+Metadata = tuple[tuple[str, str], ...]
+
+
+class Interrupted(Exception):
+    """A server could not be reached, or went away. Asking again may work."""
+
+
+class Connection:
+    """The way to a server and its replicas. It holds no socket itself."""
+
+    def __init__(self, url: str | None, timeout: float) -> None:
+        self._url = parse_url(url)
+        self.timeout = check.positive("timeout", timeout)
+        self._patience = min(10, max(0.5, self.timeout / 4))
+        self._resolver = Resolver(self._url.addresses)
+        self._root: bytes | None = None
+
+    def __str__(self) -> str:
+        return ", ".join(self._url.addresses)
+
+    def addresses(self) -> list[str]:
+        return self._resolver.addresses()
+
+    @property
+    def metadata(self) -> Metadata:
+        return (("authorization", f"Bearer {self._url.token}"),) if self._url.token else ()
+
+    def open_channel(self, address: str) -> grpc.Channel:
+        """A channel of its own, which shares neither a socket nor a back-off with another."""
+        claim_process()
+        patience_ms = int(1000 * self._patience)
+        options: dict[str, Any] = {
+            "grpc.use_local_subchannel_pool": 1,
+            "grpc.enable_http_proxy": 0,
+            "grpc.enable_retries": 0,
+            # Requests are the flow control. A wide fixed window and large frames cost less CPU
+            # than gRPC's probing, and a long link is filled from the first batch.
+            "grpc.http2.bdp_probe": 0,
+            "grpc.http2.lookahead_bytes": 64 << 20,
+            "grpc.http2.max_frame_size": 4 << 20,
+            "grpc.min_reconnect_backoff_ms": patience_ms,  # gRPC's name for the connect timeout
+            "grpc.keepalive_time_ms": patience_ms,
+            "grpc.keepalive_timeout_ms": patience_ms,
+            "grpc.http2.ping_timeout_ms": patience_ms,
+            "grpc.http2.max_pings_without_data": 0,
+        }
+        if not self._url.secure:
+            return grpc.insecure_channel(address, list(options.items()))
+        try:
+            self._root = self._root or tls.trusted_root(self._url, address, self._patience)
+        except OSError as error:
+            raise Interrupted(str(error)) from None
+        if name := PINNED_NAME if self._url.pin else self._resolver.host_of(address):
+            options["grpc.ssl_target_name_override"] = name
+        return grpc.secure_channel(
+            address, tls.credentials(self._url, self._root), list(options.items())
+        )
+
+    def translate(self, error: grpc.RpcError, address: str) -> Exception:
+        code = error.code()
+        details = printable(error.details() or code.name)
+        # gRPC words some broken connections as INTERNAL or UNKNOWN; a handler's fault differs.
+        if code in _PASSING or (code in _UNSPECIFIC and not details.startswith("Unexpected")):
+            is_silent = any(word in details.lower() for word in ("refused", "timed out", "timeout"))
+            if "failed to connect" in details and not is_silent and not address.startswith("unix:"):
+                try:
+                    tls.diagnose(self._url, address, details)
+                except AccessError as cause:
+                    return cause
+            return Interrupted(details)
+        if code in _ERRORS:
+            return _ERRORS[code](details)
+        return Error(f"{address} answered {code.name}: {details}")
+
+    def report(self, address: str, cause: Exception) -> None:
+        several = len(self.addresses()) > 1
+        outlook = "using the other replicas" if several else f"trying for {self.timeout:g} s"
+        log.warning("cannot use %s (%s); %s", address, cause, outlook)
+
+    def unavailable(self, waited: float, cause: Exception) -> UnavailableError:
+        return UnavailableError(
+            f"no batchwire server answered at {self} in {waited:.1f} s: {cause}"
+        )
+
+    def call(self, ask: Callable[[BatchwireStub, Metadata], Result]) -> Result:
+        """Make a short call to the first replica that answers it, trying for the timeout."""
+        began = time.monotonic()
+        for round_number in itertools.count():
+            causes: list[Exception] = []
+            for address in self.addresses():
+                try:
+                    with self.open_channel(address) as channel:
+                        return ask(BatchwireStub(channel), self.metadata)
+                except grpc.RpcError as error:
+                    causes.append(self.translate(error, address))
+                except (Interrupted, AccessError) as error:
+                    causes.append(error)
+            for cause in causes:
+                if not isinstance(cause, Interrupted):
+                    raise cause
+            waited = time.monotonic() - began
+            if waited >= self.timeout:
+                break
+            if not round_number:
+                log.warning("waiting for %s (%s), for up to %g s", self, causes[0], self.timeout)
+            time.sleep(min(pause_after(round_number), self.timeout - waited))
+        raise self.unavailable(waited, causes[0])
+
+
+def pause_after(failures: int) -> float:
+    return (0, 0.05, 0.1, 0.2, 0.5)[min(failures, 4)]

@@ -1,0 +1,86 @@
+"""What a feed knows of one server: whether it answers, how fast, and what it still owes."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from batchwire._core.errors import DataError
+from batchwire._core.span import Span
+from batchwire._transport.connection import Interrupted, pause_after
+from batchwire._transport.stream import Delivery, Stream
+
+_REFUSED_PAUSE_SECONDS = 5
+_FORGIVING_SECONDS = 5
+
+
+@dataclass(eq=False)
+class Slot:
+    """One batch that the trainer is expected to want."""
+
+    span: Span
+    answer: Delivery | DataError | None = None
+    asked_of: list[Replica] = field(default_factory=list)
+
+
+class Replica:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.stream: Stream | None = None
+        self.connected = self.opened = False
+        self.owed: deque[Slot] = deque()
+        self.failure: Exception | None = None
+        """Why its last stream ended, until another one opens."""
+        self.retry_at = 0.0
+        self._failures = 0
+        self._pace: float | None = None
+        self._since = time.monotonic()  # its last answer, or when it was last given work
+
+    def ask(self, slot: Slot) -> None:
+        assert self.stream is not None
+        if not self.owed:
+            self._pace, self._since = self.pace(), time.monotonic()
+        self.owed.append(slot)
+        slot.asked_of.append(self)
+        self.stream.ask(slot.span)
+
+    def answered(self) -> Slot:
+        now = time.monotonic()
+        latest = now - self._since
+        self._pace = 0.8 * (self._pace or latest) + 0.2 * latest
+        self._since, self._failures = now, 0
+        return self.owed.popleft()
+
+    @property
+    def silence(self) -> float:
+        """For how long it has owed its next batch."""
+        return time.monotonic() - self._since if self.owed else 0
+
+    def pace(self) -> float | None:
+        """Seconds per batch. An idle replica's fades, so that a slow one gets another chance."""
+        if self.owed:
+            return self._pace and max(self._pace, self.silence)
+        idle = time.monotonic() - self._since
+        return self._pace and self._pace / (1 + idle / _FORGIVING_SECONDS)
+
+    def wait_for_another(self, usual_pace: float) -> float:
+        """How long one more batch would take to come."""
+        return (len(self.owed) + 1) * (self.pace() or max(usual_pace, self.silence))
+
+    def drop(self) -> None:
+        """End its stream; what it owed will be asked of others."""
+        stream, self.stream = self.stream, None
+        self.connected = self.opened = False
+        while self.owed:
+            self.owed.pop().asked_of.remove(self)
+        if stream is not None:
+            stream.close()
+
+    def failed(self, cause: Exception) -> None:
+        self.drop()
+        self.failure = cause
+        is_passing = isinstance(cause, Interrupted)
+        pause = pause_after(self._failures) if is_passing else _REFUSED_PAUSE_SECONDS
+        self.retry_at = time.monotonic() + pause
+        self._failures += 1

@@ -1,0 +1,1 @@
+"""What is served: configurations, indexed splits, and the jobs on them."""

@@ -1,0 +1,52 @@
+"""Finding the datasets in a data node's folder."""
+
+from pathlib import Path
+
+from batchwire_server.catalog import config
+from batchwire_server.catalog.config import DatasetConfig
+from batchwire_server.errors import SetupError, cannot_read
+from batchwire_server.formats import recognise
+from batchwire_server.sources.splits import split_named, splits_by_name
+from batchwire_server.storage import files
+
+CONFIG_NAME = "batchwire.toml"
+
+
+def discover(root: Path, name: str) -> dict[str, DatasetConfig | Path]:
+    """By name: a dataset, or a subfolder that is yet to be looked into."""
+    try:
+        if (root / CONFIG_NAME).exists():
+            return dict(config.load([root / CONFIG_NAME]))
+        folders = files.subfolders(root)
+        if not folders or _is_one_dataset(root, folders):
+            return {name: config.from_data(root, name)}
+    except OSError as error:
+        raise cannot_read(root, error) from None
+    return {folder.name: folder for folder in folders if folder.name.isprintable()}
+
+
+def _format_of(path: Path) -> str | None:
+    try:
+        return recognise(path).name
+    except SetupError:
+        return None
+
+
+def _is_one_dataset(root: Path, folders: list[Path]) -> bool:
+    if any(split_named(folder.name) == "train" for folder in folders):
+        return True
+    own = _format_of(root)
+    if own in ("kth", "bair", "flying-chairs") or {"wav", "txt"} <= {f.name for f in folders}:
+        return own is not None  # their subfolders are part of the layout
+    inside = {folder: found for folder in folders if (found := _format_of(folder))}
+    if not inside:
+        return own is not None
+    if set(inside.values()) != {own} or len(inside) == 1:
+        return False
+    if own == "image-folder":  # a folder per class, or per split
+        is_flat = not any(map(files.subfolders, inside))
+        return is_flat or all(split_named(folder.name) for folder in inside)
+    try:
+        return len(splits_by_name(list(inside), root)) > 1
+    except SetupError:
+        return False

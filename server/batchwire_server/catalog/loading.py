@@ -1,0 +1,77 @@
+"""Filling the catalog, at the start and again on each reload."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from batchwire_server.catalog import config
+from batchwire_server.catalog.config import DatasetConfig
+from batchwire_server.catalog.discovery import discover
+from batchwire_server.catalog.served import INDEXING, Catalog, ServedSplits
+from batchwire_server.core.threads import in_thread
+from batchwire_server.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+
+class NamedPaths:
+    """What was asked for by name must all open, or nothing changes."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = paths
+
+    async def load(self, catalog: Catalog, on_change: Callable[[], None]) -> None:
+        datasets = await in_thread(config.load, self._paths)
+        catalog.datasets = {
+            name: await in_thread(catalog.prepare, each) for name, each in datasets.items()
+        }
+        on_change()
+
+
+class DataRoot:
+    """Each dataset opens by itself, so that a slow or broken one holds up no other."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder, self._name = folder, name
+        self._opening: dict[str, asyncio.Task[None]] = {}
+
+    async def load(self, catalog: Catalog, on_change: Callable[[], None]) -> None:
+        """Returns once some dataset is being served."""
+        found = await in_thread(discover, self._folder, self._name)
+        for task in self._opening.values():
+            task.cancel()
+        catalog.datasets = {name: each for name, each in catalog.datasets.items() if name in found}
+        catalog.problems = {name: INDEXING for name in found if name not in catalog.datasets}
+        on_change()
+        self._opening = {
+            name: asyncio.create_task(self._open(catalog, name, each, on_change))
+            for name, each in found.items()
+        }
+        pending = set(self._opening.values())
+        while pending and not catalog.datasets:
+            _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+        if not catalog.datasets:
+            reason = next(iter(catalog.problems.values()), "its folders' names are not printable")
+            raise SetupError(f"nothing in {self._folder} can be served: {reason}")
+
+    async def _open(
+        self,
+        catalog: Catalog,
+        name: str,
+        found: DatasetConfig | Path,
+        on_change: Callable[[], None],
+    ) -> None:
+        def prepare() -> ServedSplits:
+            is_known = isinstance(found, DatasetConfig)
+            return catalog.prepare(found if is_known else config.from_data(found, name))  # type: ignore[arg-type]
+
+        try:
+            catalog.datasets[name] = await in_thread(prepare)
+            catalog.problems.pop(name, None)
+            on_change()
+        except Exception as error:
+            outcome = "stays as it was" if name in catalog.datasets else "is not served"
+            log.error("%s %s: %s", name, outcome, error, exc_info=not isinstance(error, SetupError))
+            if name not in catalog.datasets:
+                catalog.problems[name] = str(error)

@@ -1,0 +1,178 @@
+"""Means and deviations of a training split, computed on first use and kept in the state folder."""
+
+import functools
+import json
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire import transforms as T
+from batchwire._core.draws import Draws
+from batchwire._core.fields import VALUE_KINDS
+from batchwire.transforms._containers import walk
+from batchwire_server.core.arrays import Indices
+from batchwire_server.core.parallel import in_ranges, parallel_map
+from batchwire_server.core.user_code import seed_everything
+from batchwire_server.engine.memory.shared_objects import Handle, SharedObjects
+from batchwire_server.errors import BadSample, Refused
+from batchwire_server.pipeline.planner import Recipe, build_transforms, make_plan, recipe_steps
+from batchwire_server.sources import Source
+from batchwire_server.state import Arrays, State
+
+Array = NDArray[Any]
+
+_MOST_SAMPLES = 100_000
+_SAMPLES_PER_TASK = 256  # fixed, so that the sums do not depend on the number of processes
+# Geometry and random steps are left out, so that training and validation get the same figures.
+_COUNTED = (T.Grayscale, T.ToFloat)
+_UNACCOUNTABLE = (T.Normalize, T.CaffeTransform, T.InjectAction, T.Custom)
+
+log = logging.getLogger(__name__)
+
+
+def _pixels(source: Source, recipe: Recipe, indices: Indices) -> Iterator[tuple[str, Array]]:
+    """Each readable sample's key and values, one field at a time."""
+    plan = make_plan(source, recipe)
+    no_draws = Draws(0, 0, np.zeros(0, np.uint64))
+    for row in range(len(indices)):
+        if source.is_random:
+            seed_everything(int(indices[row]))
+        try:
+            samples = plan.source.read(indices[row : row + 1], plan.read)
+        except BadSample:
+            continue  # it is named when a trainer reaches it
+        for planned in plan.steps:
+            samples.update(planned.step.apply(samples, no_draws))
+        for name, field in plan.schema.items():
+            values = samples[name][0]
+            values = np.moveaxis(values, -3, -1) if field.channels_first else values
+            yield (
+                plan.source.key(indices[row]),
+                values[..., None] if field.kind == "tensor" else values,
+            )
+
+
+def _moments(source: Source, recipe: Recipe, indices: Indices) -> Any:
+    """Each channel's count, sum and sum of squares."""
+    total: Any = 0
+    for _, pixels in _pixels(source, recipe, indices):
+        planes = np.ascontiguousarray(pixels.reshape(-1, pixels.shape[-1]).T, np.float64)
+        counts = np.full(len(planes), planes.shape[1])
+        total += np.array([counts, planes.sum(axis=1), np.square(planes).sum(axis=1)])
+    return total
+
+
+def _pixel_sums(source: Source, shape: tuple[int, ...], indices: range) -> tuple[Array, int]:
+    total, count = np.zeros(shape), 0
+    for key, pixels in _pixels(source, Recipe(fields=("image",)), np.array(indices)):
+        if pixels.shape != shape:
+            raise Refused(
+                f"a mean image needs images of one size, but {key} is {pixels.shape} and the "
+                f"first is {shape}. Give per-channel values as the mean."
+            )
+        total += pixels
+        count += 1
+    return total, count
+
+
+class Statistics:
+    def __init__(self, label: str, source: Source, state: State, objects: SharedObjects) -> None:
+        self._label, self._source, self._state, self._objects = label, source, state, objects
+        self._lock = threading.Lock()  # a job's ranks all ask at once
+        self._mean: tuple[Handle, NDArray[np.float32]] | None = None
+        self._known: dict[Recipe, tuple[Array, Array]] = {}
+
+    def mean_image(self) -> tuple[Handle, NDArray[np.float32]]:
+        with self._lock:
+            if self._mean is None:
+                mean = self._find_mean_image()
+                self._mean = self._objects.put(mean), mean
+            return self._mean
+
+    def _find_mean_image(self) -> NDArray[np.float32]:
+        def compute() -> Arrays:
+            everything = np.arange(len(self._source))
+            first = next(_pixels(self._source, Recipe(fields=("image",)), everything), None)
+            if first is None:
+                raise Refused(f"no sample of {self._label} can be read")
+            add_up = functools.partial(_pixel_sums, self._source, first[1].shape)
+            tasks = in_ranges(len(self._source), _SAMPLES_PER_TASK)
+            total, count = np.zeros(first[1].shape), 0
+            for sums, added in parallel_map(add_up, tasks, f"averaging {self._label}", "parts"):
+                total, count = total + sums, count + added
+            log.info("computed the mean image of %s", self._label)
+            return {"mean": (total / count).astype(np.float32)}
+
+        subject = [self._source.fingerprint]
+        return self._state.remember("mean", subject, self._source.stamp, compute)["mean"]
+
+    def fill_in_normalize(self, served: Source, recipe: Recipe) -> Recipe:
+        """The recipe with figures in place of every bare `Normalize()`."""
+        specs = build_transforms(recipe)
+        for slot, spec in enumerate(specs):
+            if spec == T.Normalize():
+                before = replace(recipe, transforms=recipe_steps(specs[:slot]))
+                specs[slot] = self._normalize(served, before, specs[:slot])
+        return replace(recipe, transforms=recipe_steps(specs))
+
+    def _normalize(
+        self, served: Source, before: Recipe, earlier: Sequence[T.Transform]
+    ) -> T.Normalize:
+        for depth, spec in walk(earlier):
+            if (depth and isinstance(spec, _COUNTED)) or isinstance(spec, _UNACCOUNTABLE):
+                raise Refused(f"Normalize() cannot follow {spec.name} without a mean and std")
+        counted = recipe_steps([spec for spec in earlier if isinstance(spec, _COUNTED)])
+        recipe = Recipe(before.options_json, counted)
+        schema = make_plan(self._source, recipe).schema
+        fields = {name: field for name, field in schema.items() if field.kind in VALUE_KINDS}
+        if not fields:
+            raise Refused(f"Normalize() finds no pixels among {', '.join(schema)}")
+        recipe = replace(recipe, fields=tuple(fields))
+        if recipe not in self._known:
+            with self._lock:
+                self._known[recipe] = self._known.get(recipe) or self._mean_and_std(recipe)
+        mean, std = self._known[recipe]
+        if next(iter(fields.values())).dtype == "uint8":
+            mean, std = mean / 255, std / 255
+        # Stacking a pair and making patches both repeat the channels.
+        arriving = make_plan(
+            served, Recipe(before.options_json, before.transforms, client_runs_tail=True)
+        ).schema
+        field = next(field for field in arriving.values() if field.kind in VALUE_KINDS)
+        repeats = 1 if len(mean) == 1 else (field.channels or 0) // len(mean)
+        return T.Normalize(mean.tolist() * repeats, np.where(std > 0, std, 1).tolist() * repeats)
+
+    def _mean_and_std(self, recipe: Recipe) -> tuple[Array, Array]:
+        source = make_plan(self._source, recipe).source
+
+        def compute() -> Arrays:
+            count = min(len(source), _MOST_SAMPLES)
+            chosen = np.arange(count) * len(source) // count
+            tasks = [chosen[part.start : part.stop] for part in in_ranges(count, _SAMPLES_PER_TASK)]
+            measure = functools.partial(_moments, self._source, recipe)
+            total = sum(
+                parallel_map(
+                    measure,
+                    tasks,
+                    f"measuring {self._label}",
+                    "parts",
+                    isolated=source.runs_user_code,
+                )
+            )
+            if not isinstance(total, np.ndarray) or not np.isfinite(total).all():
+                raise Refused(
+                    f"{self._label} has no readable samples, or values that are not finite"
+                )
+            mean = total[1] / total[0]
+            std = np.sqrt(np.maximum(total[2] / total[0] - mean**2, 0))
+            log.info("computed the statistics of %s: mean %s, std %s", self._label, mean, std)
+            return {"mean": mean, "std": std}
+
+        subject = [source.fingerprint, json.loads(recipe.options_json or "{}"), recipe.transforms]
+        found = self._state.remember("statistics", subject, source.stamp, compute)
+        return found["mean"], found["std"]

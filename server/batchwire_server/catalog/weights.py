@@ -1,0 +1,90 @@
+"""Turning a job's weights into a table that workers draw from."""
+
+import functools
+import threading
+import weakref
+
+import numpy as np
+
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.core.arrays import Indices, fingerprint
+from batchwire_server.core.parallel import in_ranges, parallel_map
+from batchwire_server.engine.memory.shared_objects import SharedObjects
+from batchwire_server.errors import BadSample, Refused
+from batchwire_server.pipeline.sampling import Subset
+from batchwire_server.sources.base import Source
+from batchwire_server.state import Arrays, State
+
+_UNREADABLE = np.iinfo(np.int64).min
+
+
+def _read_labels(source: Source, indices: range) -> Indices:
+    try:
+        if len(indices) == 1 or not source.one_at_a_time:
+            return np.asarray(source.read(np.array(indices), ["label"])["label"], np.int64)
+    except BadSample:
+        if len(indices) == 1:
+            return np.array([_UNREADABLE])
+    return np.concatenate([_read_labels(source, range(index, index + 1)) for index in indices])
+
+
+class Table:
+    """It leaves shared memory with the last stream that holds it."""
+
+    def __init__(self, objects: SharedObjects, weights: object) -> None:
+        self.handle = objects.put(weights)
+        weakref.finalize(self, objects.remove, self.handle).atexit = False
+
+
+class WeightTables:
+    def __init__(self, objects: SharedObjects, state: State) -> None:
+        self._objects, self._state = objects, state
+        self._tables: weakref.WeakValueDictionary[str, Table] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()  # a job's ranks all ask at once
+
+    def get(self, source: Source, subset: Subset, wanted: pb.Weights) -> Table:
+        described = wanted.SerializeToString(deterministic=True)
+        key = fingerprint(source.fingerprint, source.stamp, subset, described)
+        with self._lock:
+            if (table := self._tables.get(key)) is None:
+                weights = self._weights(source, subset.indices(np.arange(subset.size)), wanted)
+                if not (
+                    np.isfinite(weights).all() and weights.min() >= 0 and 0 < weights.sum() < np.inf
+                ):
+                    raise Refused("weights must be finite and at least 0, and not all 0")
+                table = self._tables[key] = Table(self._objects, weights.cumsum())
+            return table
+
+    def _weights(
+        self, source: Source, members: Indices, wanted: pb.Weights
+    ) -> np.typing.NDArray[np.float64]:
+        if wanted.sample_count:
+            if len(wanted.by_sample) != 4 * len(source):
+                raise Refused(
+                    f"there are {wanted.sample_count:,} weights, but {len(source):,} samples"
+                )
+            return np.frombuffer(wanted.by_sample, "<f4")[members].astype(np.float64)
+        labels, group, counts = np.unique(
+            self._labels(source)[members], return_inverse=True, return_counts=True
+        )
+        if wanted.balanced:
+            each = np.where(labels == _UNREADABLE, 1 / counts.max(), 1 / counts)
+        else:
+            each = np.array([wanted.by_label.get(label, 1.0) for label in labels.tolist()])
+        return np.asarray(each[group], np.float64)
+
+    def _labels(self, source: Source) -> Indices:
+        field = source.schema.get("label")
+        if field is None or field.shape or not field.dtype.startswith("int"):
+            raise Refused(
+                "weights by class need an integer field 'label'; give one weight per sample"
+            )
+
+        def compute() -> Arrays:
+            read, parts = functools.partial(_read_labels, source), in_ranges(len(source), 1024)
+            found = parallel_map(
+                read, parts, "reading labels", "parts", isolated=source.runs_user_code
+            )
+            return {"labels": np.concatenate(list(found))}
+
+        return self._state.remember("labels", [source.fingerprint], source.stamp, compute)["labels"]

@@ -1,0 +1,210 @@
+"""Starting, running, reloading and stopping the server."""
+
+import asyncio
+import contextlib
+import logging
+import multiprocessing
+import signal
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from batchwire_server.catalog.loading import DataRoot, NamedPaths
+from batchwire_server.catalog.served import Catalog
+from batchwire_server.core.limits import MAX_REQUEST_BYTES, MAX_STREAMS
+from batchwire_server.engine.memory.cache import Tiers
+from batchwire_server.engine.memory.shared_objects import SharedObjects
+from batchwire_server.engine.memory.store import Store
+from batchwire_server.engine.pool import TICK_SECONDS, InlinePool, Pool, ProcessPool
+from batchwire_server.engine.scheduler import Scheduler
+from batchwire_server.errors import SetupError
+from batchwire_server.monitor.web import Monitor
+from batchwire_server.service.access import Access, Tls
+from batchwire_server.service.handlers import SERVICE, Handlers
+from batchwire_server.service.keys import Keys
+from batchwire_server.service.listener import Address, listen
+from batchwire_server.service.streaming import WireBudget
+from batchwire_server.state import State
+
+_DRAIN_SECONDS = 3
+_WIRE_SHARE = 8  # an eighth of the budget is for gRPC's own buffers
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Options:
+    data: NamedPaths | DataRoot
+    state: State
+    address: Address
+    monitor: Address | None
+    monitor_is_default: bool
+    health: Address | None
+    """A plain listener with nothing but the health check, for probes that cannot do TLS."""
+    keys: Keys | None
+    tls: Tls | None
+    workers: int
+    memory: int
+    caches: Tiers
+    sample_timeout: float
+    peer_timeout: float
+    timers: bool
+
+
+def _grpc_server(peer_timeout: float, access: Access | None) -> grpc.aio.Server:
+    half_ms = int(500 * peer_timeout)
+    options = {
+        "grpc.so_reuseport": 0,  # or a second server would silently take half of the trainers
+        "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+        "grpc.keepalive_time_ms": half_ms,
+        "grpc.keepalive_timeout_ms": half_ms,
+        "grpc.http2.ping_timeout_ms": half_ms,
+        "grpc.http2.max_pings_without_data": 0,
+        "grpc.http2.min_ping_interval_without_data_ms": 100,
+        "grpc.http2.max_ping_strikes": 0,
+    }
+    return grpc.aio.server(
+        options=list(options.items()),
+        interceptors=[access] if access and not access.is_open else [],
+        maximum_concurrent_rpcs=2 * MAX_STREAMS,
+    )
+
+
+class Server:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        wire_bytes = options.memory // _WIRE_SHARE
+        objects, store = SharedObjects(), Store(options.memory - wire_bytes)
+        self._pool: Pool = (
+            ProcessPool(options.workers, objects, store, options.sample_timeout)
+            if options.workers
+            else InlinePool(objects, store)
+        )
+        self._scheduler = Scheduler(self._pool, store, shares=bool(options.caches.memory.budget))
+        self._catalog = Catalog(objects, options.state)
+        self._access = Access(options.keys)
+        self._handlers = Handlers(
+            self._catalog,
+            self._scheduler,
+            self._access,
+            WireBudget(wire_bytes),
+            options.timers,
+            options.caches,
+        )
+        self._monitor = Monitor(self._catalog, self._scheduler, self._handlers, self._access)
+        self._health = health.aio.HealthServicer()
+        self._started: list[grpc.aio.Server] = []
+        self._reload_wanted = asyncio.Event()
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        options = self._options
+        credentials = options.tls.for_grpc() if options.tls else None
+        try:
+            await self._report_health(health_pb2.HealthCheckResponse.NOT_SERVING)
+            if options.health:
+                probes = _grpc_server(options.peer_timeout, None)
+                log.info("health check on %s", await self._start(probes, options.health, None))
+            await asyncio.gather(self._load(), self._pool.start(self._scheduler.dispatch))
+            server = _grpc_server(options.peer_timeout, self._access)
+            server.add_generic_rpc_handlers([self._handlers.for_grpc()])
+            services = (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
+            reflection.enable_server_reflection(services, server)
+            address = await self._start(server, options.address, credentials)
+            await self._start_monitor()
+            await self._report_health(health_pb2.HealthCheckResponse.SERVING)
+            if options.tls:
+                log.info("TLS and a token are required; `batchwire-server url` prints the URL")
+            elif not address.is_local:
+                log.warning("anyone who can reach this server can read its data")
+            log.info("ready on %s with %d workers", address, self._pool.size)
+            await asyncio.gather(self._keep_time(), self._reload_on_request())
+        finally:
+            await self._health.enter_graceful_shutdown()
+            self._handlers.drain()
+            await asyncio.gather(*(each.stop(_DRAIN_SECONDS) for each in self._started))
+            await asyncio.gather(self._monitor.stop(), self._pool.stop())
+
+    def reload(self) -> None:
+        """Tokens come first and by themselves: no slow or broken dataset may delay a revocation."""
+        try:
+            self._access.reload()
+            self._handlers.review_streams()
+        except SetupError as error:
+            log.error("the tokens stay as they were: %s", error)
+        self._reload_wanted.set()
+
+    async def _start(
+        self, server: grpc.aio.Server, address: Address, credentials: grpc.ServerCredentials | None
+    ) -> Address:
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        address = listen(server, address, credentials)
+        await server.start()
+        self._started.append(server)
+        return address
+
+    async def _start_monitor(self) -> None:
+        options = self._options
+        if options.monitor is None:
+            return
+        try:
+            address = await self._monitor.start(
+                options.monitor, options.tls.for_http() if options.tls else None
+            )
+            log.info("status page on %s://%s/", "https" if options.tls else "http", address)
+        except SetupError as error:
+            if not options.monitor_is_default:
+                raise
+            log.warning("%s; choose another address with --monitor", error)
+
+    async def _report_health(self, status: Any) -> None:
+        for service in ("", SERVICE):
+            await self._health.set(service, status)
+
+    async def _load(self) -> None:
+        await self._options.data.load(self._catalog, self._handlers.review_streams)
+
+    async def _reload_on_request(self) -> None:
+        while await self._reload_wanted.wait():
+            self._reload_wanted.clear()
+            try:
+                await self._load()
+                log.info("reloaded")
+            except Exception as error:
+                unexpected = not isinstance(error, SetupError)
+                log.error("the datasets were not reloaded: %s", error, exc_info=unexpected)
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self._pool.tick()
+            self._scheduler.tick()
+            for tier in self._options.caches:
+                tier.tick()
+            self._monitor.status.tick()
+
+
+async def serve(options: Options) -> None:
+    """Run until SIGINT or SIGTERM."""
+    server = Server(options)
+    running = asyncio.create_task(server.run())
+    loop = asyncio.get_running_loop()
+
+    def stop() -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, log.info, "still stopping")
+        running.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop)
+    loop.add_signal_handler(signal.SIGHUP, server.reload)
+    try:
+        with contextlib.suppress(asyncio.CancelledError):
+            await running
+    finally:
+        for helper in multiprocessing.active_children():  # still indexing
+            helper.kill()
+    log.info("stopped")

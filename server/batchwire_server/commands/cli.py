@@ -1,0 +1,35 @@
+"""The `batchwire-server` command."""
+
+import argparse
+import sys
+
+from batchwire._core.text import printable
+from batchwire_server.commands import check, credentials, demo, health, serve
+from batchwire_server.core.logs import start_logging
+from batchwire_server.errors import SetupError
+
+_COMMANDS = {
+    "serve": (serve.define, "serve datasets"),
+    "url": (credentials.define_url, "print the URL to give to trainers"),
+    "token": (credentials.define_token, "add, revoke or list named tokens"),
+    "check": (check.define, "read every sample, and list the bad ones"),
+    "health": (health.define, "exit 0 if a server is serving"),
+    "demo": (demo.define, "train a small model on generated images"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="batchwire-server", description="Serve batches to remote trainers."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (define, purpose) in _COMMANDS.items():
+        define(commands.add_parser(name, help=purpose))
+    arguments = parser.parse_args()
+    start_logging(getattr(arguments, "log_format", "text"))
+    try:
+        arguments.run(arguments)
+    except SetupError as error:
+        sys.exit(f"batchwire-server: {printable(str(error))}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,51 @@
+"""Checking a table of plain values, from a configuration or a trainer, against a dataclass."""
+
+import dataclasses
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from batchwire._core.text import shorten, unknown_name
+
+Shape = TypeVar("Shape")
+
+
+def resolve(text: str, base: Path) -> Path:
+    return base / Path(text).expanduser()
+
+
+def convert(
+    table: Mapping[str, Any],
+    shape: type[Shape],
+    *,
+    what: str = "key",
+    base: Path | None = None,
+    also_valid: tuple[str, ...] = (),
+) -> Shape:
+    """Build `shape`, or raise a ValueError naming the key. Paths are relative to `base`."""
+    hints = typing.get_type_hints(shape, include_extras=True)
+
+    def to_path(kind: type, value: Any) -> Path:
+        if base is None or not isinstance(value, str):
+            raise TypeError("Expected a path")
+        return resolve(value, base)
+
+    values = {}
+    for key, value in table.items():
+        if key not in hints:
+            raise ValueError(unknown_name(what, key, [*also_valid, *hints]))
+        choices = typing.get_args(hints[key]) if typing.get_origin(hints[key]) is Literal else ()
+        if choices and isinstance(value, str) and value not in choices:
+            raise ValueError(f"{key}: {unknown_name('value', value, map(str, choices))}")
+        try:
+            values[key] = msgspec.convert(value, hints[key], dec_hook=to_path)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"{key} = {shorten(repr(value), 100)}: {error}") from None
+    for field in dataclasses.fields(typing.cast(Any, shape)):
+        has_default = {field.default, field.default_factory} != {dataclasses.MISSING}
+        if field.name not in values and not has_default:
+            raise ValueError(f"the {what} {field.name!r} is required")
+    return shape(**values)

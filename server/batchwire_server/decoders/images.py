@@ -1,0 +1,236 @@
+"""Decoding image files. Content decides the format, not the name."""
+
+import io
+import re
+import struct
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import cv2
+import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
+from PIL import Image, TiffImagePlugin, UnidentifiedImageError
+
+from batchwire_server.core.limits import MAX_PIXELS
+from batchwire_server.decoders.jpeg_window import Window, window_decoder
+from batchwire_server.errors import BadSample
+
+Pixels = NDArray[np.uint8]
+
+IMAGE_EXTENSIONS = frozenset(
+    {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png"}
+    | {".pnm", ".ppm", ".tif", ".tiff", ".webp"}
+)
+# Pillow knows more, but some of those run other programs on the file.
+_PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+# libjpeg's words for pixels that are lost. Pillow would fill most of them in silently.
+_JPEG_DAMAGE = (
+    "premature end",
+    "bad huffman code",
+    "bad arithmetic code",
+    "instead of rst",
+    "inconsistent progression",
+)
+_MOST_STRAY_BYTES = 8
+_ORIENTATION = 0x0112
+
+Image.MAX_IMAGE_PIXELS = None  # check_size is the guard
+warnings.filterwarnings("ignore", module=r"PIL\.")  # about damaged metadata, which is ignored
+
+
+@dataclass(frozen=True)
+class ImageSettings:
+    exif: Literal["apply", "ignore"] = "apply"
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise BadSample(
+            f"an image of {width:,} x {height:,} pixels is over the limit of {MAX_PIXELS:,}"
+        )
+
+
+def decode_rgb(
+    data: bytes,
+    upright: bool = True,
+    window: Window | None = None,
+    known_sound: bool = False,
+    draft_side: int = 0,
+) -> Pixels:
+    """An image file as (H, W, 3). Alpha is dropped, and deeper samples keep their top 8 bits.
+
+    Pixels outside `window` may be left undefined. `known_sound` says that these bytes have been
+    decoded before, so that there is no need to look for damage below the window. With
+    `draft_side`, a JPEG is halved up to three times, while both sides stay at least that long.
+    """
+    pixels, orientation = None, 1
+    if data.startswith(b"\xff\xd8"):
+        orientation = _orientation(_jpeg_exif(data)) if upright else 1
+        pixels = _decode_plain_jpeg(
+            data, window if orientation == 1 else None, known_sound, draft_side
+        )
+    if pixels is None:
+        pixels, orientation = _decode_with_pillow(data)
+    return turn_upright(pixels, orientation) if upright else pixels
+
+
+def decode_like_opencv(data: bytes, channels: int | None, upright: bool = False) -> Pixels:
+    """Grey, BGR, or with None as stored, alpha included. OpenCV alone would let damage through."""
+    checked = decode_rgb(data, upright)
+    if channels is None and data.startswith(b"\xff\xd8"):
+        channels = 1 if Image.open(io.BytesIO(data)).mode == "L" else 3
+    if channels == 3:
+        return np.asarray(cv2.cvtColor(checked, cv2.COLOR_RGB2BGR), np.uint8)
+    mode = cv2.IMREAD_GRAYSCALE | (0 if upright else cv2.IMREAD_IGNORE_ORIENTATION)
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), mode if channels else cv2.IMREAD_UNCHANGED)
+    if pixels is None or pixels.dtype != np.uint8:
+        raise BadSample("expected an 8-bit image that OpenCV can decode")
+    return np.asarray(pixels, np.uint8).reshape(*pixels.shape[:2], -1)
+
+
+def is_image(data: bytes) -> bool:
+    try:
+        stored_orientation(data)
+    except BadSample:
+        return False
+    return True
+
+
+def stored_orientation(data: bytes) -> tuple[int, tuple[int, int]]:
+    """The orientation, and the (height, width) before it is applied, from the header alone."""
+    try:
+        with Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS) as image:
+            if not isinstance(image, TiffImagePlugin.TiffImageFile):
+                exif = (
+                    _jpeg_exif(data) if image.format in ("JPEG", "MPO") else image.info.get("exif")
+                )
+                return _orientation(exif), (image.height, image.width)
+            size = (
+                image.tag_v2[TiffImagePlugin.IMAGELENGTH],
+                image.tag_v2[TiffImagePlugin.IMAGEWIDTH],
+            )
+            return _valid_orientation(image.getexif().get(_ORIENTATION)), size
+    except Exception as error:  # Pillow's parsers raise many kinds
+        raise BadSample(f"not an image: {error}") from None
+
+
+def to_grey(pixels: NDArray[Any]) -> NDArray[Any]:
+    """(..., 3) RGB as (..., 1), with Pillow's rounding for uint8."""
+    if pixels.shape[-1] == 1:
+        return pixels
+    if pixels.dtype == np.uint8:
+        rows = Image.fromarray(pixels.reshape(-1, *pixels.shape[-2:]))
+        return np.asarray(rows.convert("L")).reshape(*pixels.shape[:-1], 1)
+    grey = 0.299 * pixels[..., :1] + 0.587 * pixels[..., 1:2] + 0.114 * pixels[..., 2:]
+    return np.asarray(grey if pixels.dtype.kind == "f" else grey.round(), pixels.dtype)
+
+
+def turn_upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
+    if orientation >= 5:
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return pixels
+
+
+def _decode_plain_jpeg(
+    data: bytes, window: Window | None, known_sound: bool, draft_side: int
+) -> Pixels | None:
+    """The fast path. None for a file that is unusual, but may be sound."""
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data, strict=False)
+        check_size(width, height)
+        pixels = None
+        factor = next((n for n in (8, 4, 2) if 0 < n * draft_side <= min(height, width)), 1)
+        if factor > 1:
+            size = {"min_height": -(-height // factor), "min_width": -(-width // factor)}
+            pixels = simplejpeg.decode_jpeg(data, **size)
+        elif window and window_decoder:
+            pixels = window_decoder.decode(data, height, width, window(height, width), known_sound)
+        if pixels is None:
+            pixels = simplejpeg.decode_jpeg(data)
+    except (ValueError, KeyError) as error:
+        if _is_damage(str(error).lower(), data):
+            raise BadSample(f"damaged JPEG: {error}") from None
+        return None
+    return None if colours in ("CMYK", "YCCK") else pixels
+
+
+def _is_damage(complaint: str, data: bytes) -> bool:
+    leftover = re.search(r"(\d+) extraneous bytes before marker 0xd[0-79]", complaint)
+    if not leftover:
+        return any(damage in complaint for damage in _JPEG_DAMAGE)
+    # The picture was full before its data ran out. Cameras pad; otherwise the decoder lost its way.
+    count = int(leftover[1])
+    end = data.find(b"\xff\xd9", max((end for _, _, end in _jpeg_segments(data)), default=0))
+    return count > _MOST_STRAY_BYTES and len(set(data[end - count : end])) > 1
+
+
+def _jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """The marker, start and end of each segment before the pixels."""
+    at = 2
+    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != 0xDA:
+        if data[at + 1] == 0xFF:  # a fill byte
+            at += 1
+            continue
+        end = at + 2 + (data[at + 2] << 8 | data[at + 3])
+        yield data[at + 1], at + 4, end
+        at = end
+
+
+def _jpeg_exif(data: bytes) -> bytes | None:
+    for marker, start, end in _jpeg_segments(data):
+        if marker == 0xE1 and data.startswith(b"Exif\0\0", start):
+            return data[start:end]
+    return None
+
+
+def _orientation(exif: bytes | None) -> int:
+    if not exif:
+        return 1
+    tags = Image.Exif()
+    try:
+        tags.load(exif)
+        return _valid_orientation(tags.get(_ORIENTATION))
+    except (SyntaxError, ValueError, TypeError, OSError, struct.error):
+        return 1
+
+
+def _valid_orientation(value: object) -> int:
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def _decode_with_pillow(data: bytes) -> tuple[Pixels, int]:
+    """The pixels as stored, and their orientation."""
+    if not data:
+        raise BadSample("the file is empty")
+    try:
+        with Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS) as image:
+            check_size(*image.size)
+            if not isinstance(image, TiffImagePlugin.TiffImageFile):
+                return _to_rgb(image, 16), _orientation(image.info.get("exif"))
+            # Pillow turns a TIFF upright as it loads, so turn it back.
+            orientation = _valid_orientation(image.getexif().get(_ORIENTATION))
+            bits = image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
+            undo = {6: 8, 8: 6}.get(orientation, orientation)
+            return turn_upright(_to_rgb(image, bits), undo), orientation
+    except UnidentifiedImageError:
+        raise BadSample(f"not an image in a known format: it starts with {data[:12]!r}") from None
+    except (BadSample, MemoryError):
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds, OSError among them
+        raise BadSample(f"damaged image: {error}") from None
+
+
+def _to_rgb(image: Image.Image, bits: int) -> Pixels:
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
+        grey = (np.asarray(image) >> (bits - 8)).astype(np.uint8)  # convert() would clip
+        return np.repeat(grey[..., None], 3, axis=2)
+    if image.mode in ("I", "F"):
+        raise BadSample("its samples are signed, 32-bit or floating-point, with no fixed range")
+    return np.asarray(image.convert("RGB"))

@@ -1,0 +1,69 @@
+"""Decoding a segmentation mask so that it lies on its image."""
+
+import io
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from batchwire_server.decoders.images import (
+    ImageSettings,
+    check_size,
+    stored_orientation,
+    turn_upright,
+)
+from batchwire_server.errors import BadSample
+
+
+@dataclass(frozen=True)
+class MaskSettings(ImageSettings):
+    masks_drawn_on: Literal["unknown", "upright", "stored"] = "unknown"
+    """Matters only where an image has an EXIF rotation and its mask has none."""
+    mask_fill: Annotated[int, msgspec.Meta(ge=0, le=255)] = 0
+    """The label of padding and of rotated-in corners."""
+
+
+def _labels(data: bytes) -> NDArray[Any]:
+    try:
+        with Image.open(io.BytesIO(data), formats=("PNG", "BMP", "GIF", "PPM", "TIFF")) as image:
+            check_size(*image.size)
+            if image.format == "TIFF" and image.getexif().get(0x0112, 1) != 1:
+                raise BadSample("a TIFF mask must be stored upright")
+            labels = np.asarray(image)  # a palette's indices, not its colours
+    except (BadSample, MemoryError):
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise BadSample(f"a mask must be a whole, lossless image, such as a PNG: {error}") from None
+    if labels.ndim == 3:
+        if labels.shape[2] > 2 and (labels[..., :3] != labels[..., :1]).any():
+            raise BadSample("the mask is in colour; save it with a class number for each pixel")
+        labels = labels[..., 0]
+    if labels.dtype.kind == "f":
+        raise BadSample("the mask holds floats, not class numbers")
+    return labels.astype(np.uint8) if labels.dtype == bool else labels
+
+
+def decode_mask(
+    data: bytes, image: tuple[int, tuple[int, int]] | None, settings: MaskSettings
+) -> NDArray[Any]:
+    """`image` is its image's orientation and stored (height, width). It turns as the image does."""
+    labels, own = _labels(data), stored_orientation(data)[0]
+    if image is None:
+        return turn_upright(labels, own) if settings.exif == "apply" else labels
+    orientation, size = image
+    drawn_on = "upright" if own != 1 else settings.masks_drawn_on
+    if orientation != 1 and drawn_on == "unknown":
+        if orientation < 5 or size[0] == size[1]:
+            raise BadSample(
+                f"the image has EXIF orientation {orientation} and its mask has none, so they may "
+                'not lie on each other. Set masks_drawn_on = "upright" or "stored".'
+            )
+        drawn_on = "stored" if labels.shape == size else "upright"
+    if drawn_on == "upright":
+        labels = turn_upright(turn_upright(labels, own), {6: 8, 8: 6}.get(orientation, orientation))
+    if labels.shape != size:
+        raise BadSample(f"as stored, the image is {size}, but its mask is {labels.shape}")
+    return turn_upright(labels, orientation) if settings.exif == "apply" else labels

@@ -1,0 +1,150 @@
+"""The BAIR robot pushing trajectories."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from batchwire._core.fields import Field
+from batchwire_server.core.arrays import Indices, Samples, fingerprint, stack
+from batchwire_server.core.parallel import parallel_map
+from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.sources.base import Count, Format, NoKeys, Source, Splits
+from batchwire_server.sources.clips import Clips, Width, to_width
+from batchwire_server.sources.splits import split_named
+from batchwire_server.state import Arrays, State
+from batchwire_server.storage import files
+from batchwire_server.storage.containers.tfrecords import (
+    TFRECORD_EXTENSIONS,
+    read_example,
+    record_places,
+)
+from batchwire_server.storage.packed import PackedFile, Parts
+
+_FRAME_SHAPE, _FRAME_BYTES, _ACTION_SIZE = (64, 64, 3), 64 * 64 * 3, 4
+
+
+@dataclass(frozen=True)
+class BairOptions:
+    sequence_length: Count = 12
+    image_width: Width = 64
+    camera: Literal["aux1", "main"] = "aux1"
+
+
+def _trajectories(file: PackedFile) -> list[tuple[int, int, int]]:
+    """Each record's offset, size and number of steps."""
+    found = []
+    for number, (offset, size) in enumerate(record_places(file)):
+        try:
+            features = read_example(file, offset, size)
+            steps = next(t for t in itertools.count() if f"{t}/action" not in features)
+            if not steps:
+                raise BadSample(f"expected the feature '0/action', found {sorted(features)[:5]}")
+        except BadSample as error:
+            raise SetupError(f"{file.path}, record {number}: {error}") from None
+        found.append((offset, size, steps))
+    return found
+
+
+class Bair(Clips[BairOptions]):
+    def __init__(self, stored: Sequence[PackedFile], index: Arrays) -> None:
+        self._files, self._records = stored, index["records"]
+        self._in_files = Parts(index["counts"])
+        self.stamp = fingerprint([file.time for file in stored])
+        content = fingerprint(self._records, [file.probe() for file in stored])
+        super().__init__(content, BairOptions())
+
+    def _cut(self) -> None:
+        length, width = self.options.sequence_length, self.options.image_width
+        self._clips = Parts(np.maximum(0, self._records[:, 2] - length + 1))
+        self.schema = {
+            "frames": Field("uint8", (length, width, width, 3), "clip", (0, 255)),
+            "action": Field("float32", (length, _ACTION_SIZE)),
+        }
+
+    def __len__(self) -> int:
+        return len(self._clips)
+
+    def key(self, index: int) -> str:
+        record, start = self._clips.find(index)
+        file, number = self._in_files.find(record)
+        return f"{self._files[file].path.name}:{number}:{start}"
+
+    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
+        clips, actions = [], []
+        for record, start in map(self._clips.find, indices):
+            file = self._files[self._in_files.find(record)[0]]
+            features = read_example(file, *self._records[record, :2].tolist())
+            steps = range(start, start + self.options.sequence_length)
+            pixels = b"".join(
+                _frame(features, f"{t}/image_{self.options.camera}/encoded") for t in steps
+            )
+            frames = np.frombuffer(pixels, np.uint8).reshape(-1, *_FRAME_SHAPE)
+            clips.append(to_width(frames, self.options.image_width))
+            actions.append([_action(features, f"{t}/action") for t in steps])
+        return {"frames": stack(clips), "action": np.array(actions, np.float32)}
+
+
+def _frame(features: dict[str, Any], name: str) -> bytes:
+    values = features[name].bytes_list.value[:1] if name in features else []
+    if not values or len(values[0]) != _FRAME_BYTES:
+        raise BadSample(f"expected {_FRAME_BYTES:,} raw bytes in {name!r}")
+    return bytes(values[0])
+
+
+def _action(features: dict[str, Any], name: str) -> list[float]:
+    values = list(features[name].float_list.value)
+    if len(values) != _ACTION_SIZE:
+        raise BadSample(f"expected {_ACTION_SIZE} floats in {name!r}, found {len(values)}")
+    return values
+
+
+def _split_folders(path: Path) -> Splits:
+    if not path.is_dir():
+        return {}
+    root = inner if (inner := path / "softmotion30_44k").is_dir() else path
+    named = ((split_named(folder.name), folder) for folder in files.subfolders(root))
+    return {name: [folder] for name, folder in named if name and _record_files(folder)}
+
+
+def _record_files(path: Path) -> list[Path]:
+    return files.contents(path, *TFRECORD_EXTENSIONS)
+
+
+class BairFormat(Format[NoKeys]):
+    name = "bair"
+    settings = NoKeys
+
+    def recognises(self, path: Path) -> bool:
+        folders = [path, *(paths[0] for paths in _split_folders(path).values())]
+        return any(each.name.startswith("traj_") for f in folders for each in _record_files(f))
+
+    def find_splits(self, path: Path, settings: NoKeys) -> Splits:
+        return _split_folders(path) or {"train": [path]}
+
+    def open(self, splits: Splits, settings: NoKeys, state: State) -> dict[str, Source]:
+        # PredRNN is given the same root for both splits, and looks inside for each.
+        def folder(name: str, path: Path) -> Path:
+            inside = _split_folders(path)
+            return inside.get(name, inside.get("test", [path]) if name != "train" else [path])[0]
+
+        found = {name: [folder(name, path) for path in paths] for name, paths in splits.items()}
+        return super().open(found, settings, state)
+
+    def open_split(self, paths: list[Path], settings: NoKeys, state: State) -> Source:
+        stored: list[PackedFile] = []
+        for path in paths:
+            if not (found := _record_files(path)):
+                raise SetupError(f"{path}: expected files such as traj_0_to_255.tfrecords")
+            stored += map(PackedFile.at, found)
+
+        def compute() -> Arrays:
+            each = list(parallel_map(_trajectories, stored, f"indexing {paths[0]}", "files"))
+            records = np.array([row for rows in each for row in rows], np.int64).reshape(-1, 3)
+            return {"records": records, "counts": np.array([len(rows) for rows in each])}
+
+        stamp = [(file.path.name, file.size, file.time) for file in stored]
+        return Bair(stored, state.remember("bair", [p.resolve() for p in paths], stamp, compute))

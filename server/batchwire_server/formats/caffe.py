@@ -1,0 +1,148 @@
+"""Caffe's LMDB and LevelDB stores of Datum records."""
+
+import contextlib
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire._core.fields import Field
+from batchwire_server.core.arrays import Indices, Samples, fingerprint, stack
+from batchwire_server.decoders.caffe_mean import read_mean
+from batchwire_server.decoders.images import decode_like_opencv
+from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.sources.base import Format, Source, Splits
+from batchwire_server.sources.splits import splits_by_name
+from batchwire_server.state import State
+from batchwire_server.storage import files
+from batchwire_server.storage.containers import protobufs
+from batchwire_server.storage.containers.leveldb import LevelDB
+from batchwire_server.storage.containers.lmdb_store import LMDB
+from batchwire_server.storage.packed import Parts
+
+_RECORDS_PROBED = 64
+
+
+@dataclass(frozen=True)
+class CaffeSettings:
+    mean_file: Path | None = None
+    force_color: bool = False
+    force_gray: bool = False
+    channel_order: Literal["bgr", "rgb"] = "bgr"
+    """How raw records were written. Nothing is reordered; steps that weigh colours need to know."""
+    sizes_vary: bool = False
+
+    def __post_init__(self) -> None:
+        if self.force_color and self.force_gray:
+            raise ValueError("force_color and force_gray exclude each other")
+
+
+def datum_image(datum: Any, settings: CaffeSettings) -> NDArray[Any]:
+    if datum.encoded:
+        channels = 3 if settings.force_color else 1 if settings.force_gray else None
+        return decode_like_opencv(datum.data, channels)
+    data = datum.data
+    values = np.frombuffer(data, np.uint8) if data else np.array(datum.float_data, np.float32)
+    shape = (datum.channels, datum.height, datum.width)
+    if min(shape) < 1 or values.size != shape[0] * shape[1] * shape[2]:
+        raise BadSample(
+            f"expected a Datum whose channels, height and width are above 0 and fit its data, "
+            f"found {shape} and {values.size:,} values"
+        )
+    return values.reshape(shape).transpose(1, 2, 0)
+
+
+class CaffeStores(Source):
+    def __init__(self, stores: Sequence[LMDB | LevelDB], settings: CaffeSettings) -> None:
+        self._stores, self._settings = stores, settings
+        self._parts = Parts([len(store.keys) for store in stores])
+        folder = stores[0].files[0].path.parent if stores[0].files else "the store"
+        if not len(self):
+            raise SetupError(f"{folder} holds no records")
+        try:
+            first = self._datum(0)
+            image = datum_image(first, settings)
+        except BadSample as error:
+            raise SetupError(f"{folder}: record {self.key(0)!r}: {error}") from None
+        probed, shapes = [], set()
+        for index in np.unique(np.linspace(0, len(self) - 1, _RECORDS_PROBED, dtype=np.int64)):
+            with contextlib.suppress(BadSample):
+                datum = self._datum(index)
+                probed.append(fingerprint(datum.SerializeToString()))
+                shapes.add(datum_image(datum, settings).shape[:2])
+        varies = settings.sizes_vary or first.encoded or len(shapes) > 1
+        shape = (None, None, image.shape[2]) if varies else image.shape
+        bounds = (0, 255) if image.dtype == np.uint8 else None
+        self.schema = {
+            "image": Field(image.dtype.name, shape, "image", bounds),
+            "label": Field("int64"),
+        }
+        self.cacheable = first.encoded
+        self.bgr = first.encoded or settings.channel_order == "bgr"
+        self.mean = read_mean(settings.mean_file) if settings.mean_file else None
+        reading = [settings.force_color, settings.force_gray, self.bgr]
+        keys = [store.keys.text for store in stores]
+        self.fingerprint = fingerprint(*keys, probed, reading, self.mean)
+        self.stamp = fingerprint([file.time for store in stores for file in store.files])
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def verify(self, index: int) -> None:
+        part, place = self._parts.find(index)
+        self._stores[part].file_of(place).check()
+
+    def key(self, index: int) -> str:
+        part, place = self._parts.find(index)
+        return self._stores[part].keys[place]
+
+    def _datum(self, index: int) -> Any:
+        part, place = self._parts.find(index)
+        return protobufs.parse("Datum", self._stores[part].value(place))
+
+    def _image(self, datum: Any) -> NDArray[Any]:
+        image, field = datum_image(datum, self._settings), self.schema["image"]
+        if (image.dtype.name, image.shape[2]) != (field.dtype, field.channels):
+            hint = "; set force_color = true" if datum.encoded else ""
+            raise BadSample(f"expected {field}, found {image.dtype} {image.shape}{hint}")
+        if None not in field.shape and image.shape != field.shape:
+            raise BadSample(f"expected {field}, found {image.shape}; set sizes_vary = true")
+        return image
+
+    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
+        records = [self._datum(index) for index in indices.tolist()]
+        samples = {"label": np.array([datum.label for datum in records], np.int64)}
+        if "image" in fields:
+            samples["image"] = stack([self._image(datum) for datum in records])
+        return samples
+
+
+def _is_store(path: Path) -> bool:
+    return any(os.path.isfile(path / name) for name in ("data.mdb", "CURRENT"))
+
+
+class CaffeFormat(Format[CaffeSettings]):
+    name = "caffe"
+    settings = CaffeSettings
+
+    def recognises(self, path: Path) -> bool:
+        if not path.is_dir():
+            return path.name == "data.mdb"
+        return _is_store(path) or any(map(_is_store, files.subfolders(path)))
+
+    def find_splits(self, path: Path, settings: CaffeSettings) -> Splits:
+        inside = [] if path.is_file() or _is_store(path) else files.subfolders(path)
+        return splits_by_name(list(filter(_is_store, inside)) or [path], path)
+
+    def open_split(self, paths: list[Path], settings: CaffeSettings, state: State) -> Source:
+        stores: list[LMDB | LevelDB] = []
+        for path in paths:
+            folder = path.parent if path.name == "data.mdb" else path
+            if not _is_store(folder):
+                raise SetupError(f"{path}: expected a folder with data.mdb or with CURRENT")
+            stores.append((LMDB if (folder / "data.mdb").exists() else LevelDB)(folder, state))
+        return CaffeStores(stores, settings)

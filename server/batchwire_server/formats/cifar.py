@@ -1,0 +1,162 @@
+"""CIFAR-10 and CIFAR-100, as binary records or as the pickles made for Python."""
+
+import math
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Annotated, Any
+
+import cv2
+import msgspec
+import numpy as np
+
+from batchwire._core.fields import Field
+from batchwire_server.core.arrays import Indices, Samples, fingerprint
+from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.sources.base import Format, Source, Splits
+from batchwire_server.sources.splits import splits_by_name
+from batchwire_server.state import State
+from batchwire_server.storage import files, lists
+from batchwire_server.storage.containers import safe_pickle
+from batchwire_server.storage.packed import JoinedArrays, PackedFile, StoredArray
+
+Length = Annotated[int, msgspec.Meta(ge=1, le=16_384)]
+_NAMES = re.compile(r"(data|train|test|val\w*)_batch(_\d+)?(\.bin)?|(train|test)(\.bin)?", re.I)
+
+
+@dataclass(frozen=True)
+class CifarSettings:
+    shape: tuple[Length, Length, Length] = (3, 32, 32)
+
+
+class Cifar(Source):
+    def __init__(
+        self, records: JoinedArrays, shape: tuple[int, int, int], classes: Sequence[str]
+    ) -> None:
+        self._records, self._shape, self.classes = records, shape, classes
+        self._label_bytes = records.sample_shape[0] - math.prod(shape)
+        self.schema = {
+            "image": Field("uint8", (*shape[1:], shape[0]), "image", (0, 255)),
+            "label": Field("int64", range=(0, len(classes) - 1) if classes else None),
+        }
+        if self._label_bytes == 2:
+            self.schema["coarse_label"] = Field("int64")
+        labels = [array.take(np.s_[:, : self._label_bytes]) for array in records.arrays]
+        probes = [file.probe() for file in records.files]
+        self.fingerprint = fingerprint(shape, classes, probes, *labels)
+        self.stamp = fingerprint([file.time for file in records.files])
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def key(self, index: int) -> str:
+        part, place = self._records.parts.find(index)
+        array = self._records.arrays[part]
+        return f"{array.file.shown.name}:{place}"
+
+    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
+        records = self._records.take(indices)
+        labels = records[:, : self._label_bytes].astype(np.int64)
+        if self.classes and labels[:, -1].max() >= len(self.classes):
+            raise BadSample(f"expected a label below {len(self.classes)}, found {labels.max()}")
+        samples = {"label": labels[:, -1], "coarse_label": labels[:, 0]}
+        if "image" in fields:
+            channels, height, width = self._shape
+            planes = records[:, self._label_bytes :].reshape(len(records), channels, -1)
+            # Several times as fast as NumPy's transposition.
+            merged = (
+                cv2.merge(list(planes.swapaxes(0, 1))) if channels <= 4 else planes.swapaxes(1, 2)
+            )
+            samples["image"] = merged.reshape(len(records), height, width, channels)
+        return samples
+
+
+def _unpickle(path: Path) -> dict[str, Any]:
+    file = PackedFile.at(path)
+    try:
+        entries = safe_pickle.load(file.read(0, file.size)).items()
+        return {_text(key): value for key, value in entries}
+    except (ValueError, AttributeError, BadSample) as error:
+        raise SetupError(f"{path} is not a CIFAR pickle: {error}") from None
+
+
+def _text(value: Any) -> str:
+    return value.decode("latin1") if isinstance(value, bytes) else str(value)
+
+
+def _write_records(path: Path, pixel_bytes: int, target: IO[bytes]) -> None:
+    """The binary layout, after one byte that gives the number of labels in a record."""
+    batch = _unpickle(path)
+    names = ["labels"] if "labels" in batch else ["coarse_labels", "fine_labels"]
+    try:
+        pixels = batch["data"].to_uint8()
+        labels = np.array([list(bytes(list(batch[name]))) for name in names], np.uint8).T
+        if pixels.shape != (len(labels), pixel_bytes):
+            raise ValueError(f"data is {pixels.shape}, and there are {len(labels):,} labels")
+    except (KeyError, ValueError, TypeError, AttributeError, IndexError) as error:
+        raise SetupError(
+            f"{path}: expected uint8 `data` of shape (N, {pixel_bytes}) and N labels: {error!r}"
+        ) from None
+    target.write(bytes([len(names)]) + np.hstack([labels, pixels]).tobytes())
+
+
+def _open(path: Path, pixel_bytes: int, state: State) -> StoredArray:
+    file, offset = PackedFile.at(path), 0
+    if path.suffix.lower() != ".bin":
+        copy = state.unpacked(
+            path, str(pixel_bytes), lambda to: _write_records(path, pixel_bytes, to)
+        )
+        file, offset = PackedFile.at(copy, file), 1
+        label_bytes = file.read(0, 1)[0]
+    else:
+        fine = (path.parent / "fine_label_names.txt").exists()
+        by_size = file.size % (pixel_bytes + 1) and not file.size % (pixel_bytes + 2)
+        label_bytes = 2 if fine or (by_size and "batch" not in path.name.lower()) else 1
+    size = label_bytes + pixel_bytes
+    count, odd_bytes = divmod(file.size - offset, size)
+    if odd_bytes:
+        raise SetupError(
+            f"{path} is cut short: expected records of {size:,} bytes, but record {count:,} has "
+            f"{odd_bytes:,}"
+        )
+    return StoredArray(file, np.dtype(np.uint8), (count, size), offset)
+
+
+def _classes(folder: Path) -> list[str]:
+    for name in ("batches.meta.txt", "fine_label_names.txt"):
+        if (folder / name).exists():
+            return list(filter(None, map(str.strip, lists.read_text(folder / name).splitlines())))
+    for name, key in (("batches.meta", "label_names"), ("meta", "fine_label_names")):
+        if (folder / name).is_file() and isinstance(
+            found := _unpickle(folder / name).get(key), list
+        ):
+            return [_text(each) for each in found]
+    return []
+
+
+def _data_files(path: Path) -> list[Path]:
+    found = [each for each in files.contents(path) if _NAMES.fullmatch(each.name)]
+    return sorted(found, key=lambda each: (len(each.name), each.name))
+
+
+class CifarFormat(Format[CifarSettings]):
+    name = "cifar"
+    settings = CifarSettings
+
+    def recognises(self, path: Path) -> bool:
+        # train.bin alone is as likely to be something else.
+        return any(
+            "batch" in each.name.lower()
+            or (each.parent / "meta").is_file()
+            or (each.suffix == ".bin" and each.stat().st_size % 3074 == 0)
+            or (each.parent / "fine_label_names.txt").exists()
+            for each in _data_files(path)
+        )
+
+    def find_splits(self, path: Path, settings: CifarSettings) -> Splits:
+        return splits_by_name(_data_files(path) or [path], path, otherwise="train")
+
+    def open_split(self, paths: list[Path], settings: CifarSettings, state: State) -> Source:
+        arrays = [_open(path, math.prod(settings.shape), state) for path in paths]
+        return Cifar(JoinedArrays(arrays), settings.shape, _classes(paths[0].parent))

@@ -1,0 +1,30 @@
+"""The demo's shapes, drawn into the state folder on first use."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+from batchwire_server.decoders.images import ImageSettings
+from batchwire_server.formats.demo_shapes import write_shapes
+from batchwire_server.formats.image_folder import ImageFolderFormat
+from batchwire_server.sources.base import Source
+from batchwire_server.state import State
+
+
+class DemoFormat(ImageFolderFormat):
+    name = "demo"
+
+    def recognises(self, path: Path) -> bool:
+        return False
+
+    def open_paths(
+        self, paths: list[Path], settings: ImageSettings, state: State
+    ) -> dict[str, Source]:
+        shapes = state.folder / "cache/shapes"
+        if not shapes.exists():
+            shapes.parent.mkdir(0o700, parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=shapes.parent) as draft:
+                write_shapes(Path(draft, "shapes"))
+                with contextlib.suppress(OSError):  # another replica was quicker
+                    Path(draft, "shapes").rename(shapes)
+        return super().open_paths([shapes], settings, state)

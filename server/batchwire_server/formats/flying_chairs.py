@@ -1,0 +1,196 @@
+"""FlyingChairs: pairs of frames, and the optical flow from the first to the second."""
+
+import logging
+import math
+import re
+import struct
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire._core.fields import Field
+from batchwire_server.core.arrays import Indices, Samples, fingerprint
+from batchwire_server.decoders.images import decode_rgb
+from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.sources.base import Format, Source
+from batchwire_server.state import State
+from batchwire_server.storage import files, lists
+from batchwire_server.storage.readahead import Read
+
+Triple = tuple[Path, Sequence[str]]
+"""A folder, and the names below it of the two frames and the flow."""
+
+# The full release's endings, and those of FlowNet's examples.
+_NAMINGS = (("_img1.ppm", "_img2.ppm", "_flow.flo"), ("-img0.ppm", "-img1.ppm", "-gt.flo"))
+_TRIPLES_LIST, _SPLIT_FILE = "FlyingChairs_release.list", "FlyingChairs_train_val.txt"
+_DEFAULT_TRAIN_RATIO = 0.9
+_UNKNOWN_ABOVE = 1e9
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ChairsSettings:
+    split_file: Path | None = None
+    train_ratio: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.split_file and self.train_ratio:
+            raise ValueError("split_file and train_ratio exclude each other")
+
+
+def decode_flo(data: bytes) -> NDArray[np.float32]:
+    if len(data) < 12 or not data.startswith(b"PIEH"):
+        raise BadSample(f"expected a .flo file, which starts with PIEH; found {data[:4]!r}")
+    width, height = struct.unpack_from("<ii", data, 4)
+    if min(width, height) < 1 or len(data) != 12 + 8 * width * height:
+        raise BadSample(
+            f"a flow of {width} x {height} needs {12 + 8 * width * height:,} bytes, but the file "
+            f"has {len(data):,}"
+        )
+    return np.frombuffer(data, "<f4", offset=12).reshape(height, width, 2)
+
+
+class FlowPairs(Source):
+    cacheable = True
+
+    def __init__(self, triples: Sequence[Triple], origin: Path) -> None:
+        listings = []
+        for root in dict.fromkeys(root for root, _ in triples):
+            names = [name for folder, names in triples if folder == root for name in names]
+            listings += files.look_up_listed(origin, root, names)
+        self._table = files.FileTable(listings)
+        image = Field("uint8", (None, None, 3), "image", (0, 255))
+        self.schema = {
+            "image1": image,
+            "image2": image,
+            "flow": Field("float32", (None, None, 2), "flow"),
+            "valid": Field("bool", (None, None), "mask"),
+        }
+        self.fingerprint = fingerprint(self._table.names.text, self._table.sizes)
+        self.stamp = fingerprint(self._table.times)
+
+    def __len__(self) -> int:
+        return len(self._table) // 3
+
+    def verify(self, index: int) -> None:
+        self._table.verify(*range(3 * index, 3 * index + 3))
+
+    def reads(self, index: int, fields: Collection[str]) -> list[Read]:
+        wanted = ({"image1"}, {"image2"}, {"flow", "valid"})
+        return self._table.reads(
+            *(3 * index + n for n in range(3) if wanted[n].intersection(fields))
+        )
+
+    def key(self, index: int) -> str:
+        return self._table.names[3 * index]
+
+    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
+        samples: Samples = {}
+        for place, name in enumerate(("image1", "image2", "flow")):
+            if name in fields or (name == "flow" and "valid" in fields):
+                file = 3 * int(indices[0]) + place
+                data = self._table.read(file)
+                try:
+                    samples[name] = (decode_flo(data) if place == 2 else decode_rgb(data, False))[
+                        None
+                    ]
+                except BadSample as error:
+                    raise BadSample(f"{self._table.names[file]}: {error}") from None
+        sizes = {name: array.shape[1:3] for name, array in samples.items()}
+        if len(set(sizes.values())) > 1:
+            raise BadSample(f"expected frames and flow of one size, found {sizes}")
+        if "flow" in samples:
+            known = np.abs(samples["flow"]) <= _UNKNOWN_ABOVE  # false for NaN too
+            samples["valid"] = known[..., 0] & known[..., 1]
+            if not known.all():
+                samples["flow"] = np.where(
+                    samples["valid"][..., None], samples["flow"], np.float32(0)
+                )
+        return samples
+
+
+def _data_folder(path: Path) -> Path:
+    inside = (path / "FlyingChairs_release/data", path / "data")
+    return next((folder for folder in inside if folder.is_dir()), path)
+
+
+def _parse_triple(cells: list[str]) -> list[str] | None:
+    return list(map(lists.listed_path, cells)) if files.extension(cells[2]) == ".flo" else None
+
+
+def _triples(path: Path) -> list[Triple]:
+    listed = path if path.is_file() else path / _TRIPLES_LIST
+    if listed.is_file():
+        rows = lists.read_rows(listed, 3, "two frames and a .flo file", _parse_triple)
+        return [(listed.parent, row) for row in rows]
+    folder = _data_folder(path)
+    present = set(next(files.walk(folder))[1])
+    wanted = {
+        tuple(name.removesuffix(ending) + other for other in naming)
+        for naming in _NAMINGS
+        for ending in naming
+        for name in present
+        if name.endswith(ending)
+    }
+    complete = sorted(names for names in wanted if present.issuperset(names))
+    if missing := sorted({name for names in wanted for name in names} - present):
+        count = len(wanted) - len(complete)
+        log.warning(
+            "%s: passed over %d incomplete triples; %s is missing", folder, count, missing[0]
+        )
+    if not complete:
+        raise SetupError(
+            f"{folder}: expected files such as 00001_img1.ppm, _img2.ppm and _flow.flo"
+        )
+    return [(folder, names) for names in complete]
+
+
+def _parse_split(cells: list[str]) -> bool | None:
+    found = re.fullmatch(r'"?([12])(\.0*)?"?[,;]*', cells[0])
+    return found[1] == "1" if found else None
+
+
+class FlyingChairsFormat(Format[ChairsSettings]):
+    name = "flying-chairs"
+    settings = ChairsSettings
+
+    def recognises(self, path: Path) -> bool:
+        if not path.is_dir():
+            return path.name == _TRIPLES_LIST
+        flows = files.contents(_data_folder(path), ".flo")
+        endings = tuple(naming[2] for naming in _NAMINGS)
+        return (path / _TRIPLES_LIST).exists() or any(f.name.endswith(endings) for f in flows)
+
+    def open_split(self, paths: list[Path], settings: ChairsSettings, state: State) -> Source:
+        return FlowPairs([triple for path in paths for triple in _triples(path)], paths[0])
+
+    def open_paths(
+        self, paths: list[Path], settings: ChairsSettings, state: State
+    ) -> dict[str, Source]:
+        triples = [triple for path in paths for triple in _triples(path)]
+        split_file = settings.split_file
+        if not split_file and not settings.train_ratio:
+            folder = triples[0][0]
+            beside = [paths[0], folder, *([folder.parent] if folder.name == "data" else [])]
+            split_file = next((f / _SPLIT_FILE for f in beside if (f / _SPLIT_FILE).exists()), None)
+        if split_file:
+            training = lists.read_rows(split_file, 1, "1 (train) or 2 (val)", _parse_split)
+            if len(training) != len(triples):
+                raise SetupError(
+                    f"{split_file} has {len(training):,} lines, but there are {len(triples):,} "
+                    "complete triples. Set train_ratio to split without it."
+                )
+        else:
+            count = math.floor((settings.train_ratio or _DEFAULT_TRAIN_RATIO) * len(triples) + 0.5)
+            training = [number < count for number in range(len(triples))]
+        splits = {
+            name: [each for each, flag in zip(triples, training, strict=True) if flag == wanted]
+            for name, wanted in (("train", True), ("val" if split_file else "test", False))
+        }
+        return {name: FlowPairs(chosen, paths[0]) for name, chosen in splits.items() if chosen}

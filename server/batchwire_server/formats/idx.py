@@ -1,0 +1,82 @@
+"""MNIST's IDX files, plain or gzipped."""
+
+import math
+import re
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchwire._core.fields import Field
+from batchwire_server.errors import SetupError
+from batchwire_server.sources.base import Format, NoKeys, Source, Splits
+from batchwire_server.sources.records import Records
+from batchwire_server.sources.splits import splits_by_name
+from batchwire_server.state import State
+from batchwire_server.storage import files
+from batchwire_server.storage.packed import StoredArray, gunzipped
+
+_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_IMAGES = re.compile(r"(.*)images([-_.]idx)\d(.*?)(\.gz)?", re.IGNORECASE)
+
+
+def _header(path: Path, file: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    magic = file.read(4)
+    if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _DTYPES or not magic[3]:
+        raise SetupError(
+            f"{path}: expected an IDX magic number like 00000803, found {magic.hex()!r}"
+        )
+    sizes = file.read(4 * magic[3])
+    if len(sizes) < 4 * magic[3]:
+        raise SetupError(f"{path} is cut short in its header")
+    return np.dtype(_DTYPES[magic[2]]), struct.unpack(f">{magic[3]}I", sizes)
+
+
+def _open(path: Path, state: State) -> StoredArray:
+    file = gunzipped(path, state)
+    with open(file.path, "rb") as opened:
+        dtype, shape = _header(path, opened)
+        array = StoredArray(file, dtype, shape, opened.tell())
+    if file.size > array.offset + math.prod(shape) * dtype.itemsize:
+        raise SetupError(f"{path} holds more data than its header's shape {shape}")
+    return array
+
+
+def _image_files(path: Path) -> list[Path]:
+    found = [each for each in files.contents(path) if _IMAGES.fullmatch(each.name)]
+    return [each for each in found if each.suffix != ".gz" or each.with_suffix("") not in found]
+
+
+def _labels_of(images: Path) -> Path:
+    match = _IMAGES.fullmatch(images.name)
+    if not match:
+        raise SetupError(f"{images}: expected a name such as train-images-idx3-ubyte")
+    name = f"{match[1]}labels{match[2]}1{match[3]}".lower()
+    beside = (each for each in files.contents(images.parent))
+    found = (each for each in beside if each.name.lower() in (name, f"{name}.gz"))
+    return next(found, images.with_name(name))
+
+
+class IdxFormat(Format[NoKeys]):
+    name = "idx"
+    settings = NoKeys
+
+    def recognises(self, path: Path) -> bool:
+        return bool(_image_files(path))
+
+    def find_splits(self, path: Path, settings: NoKeys) -> Splits:
+        return splits_by_name(_image_files(path) or [path], path)
+
+    def open_split(self, paths: list[Path], settings: NoKeys, state: State) -> Source:
+        labels = [_open(_labels_of(path), state) for path in paths]
+        images = [_open(path, state) for path in paths]
+        for path, image, label in zip(paths, images, labels, strict=True):
+            if len(image.shape) not in (3, 4) or 0 in image.shape:
+                raise SetupError(f"{path}: expected images, (N, H, W); found {image.shape}")
+            if len(label.shape) != 1 or label.dtype.kind == "f":
+                raise SetupError(f"{_labels_of(path)}: expected one integer for each image")
+        dtype, shape = images[0].dtype.name, (*images[0].shape[1:], 1)[:3]
+        image_field = Field(dtype, shape, "image", (0, 255) if dtype == "uint8" else None)
+        schema = {"image": image_field, "label": Field("int64")}
+        return Records({"image": images, "label": labels}, schema)

@@ -1,0 +1,177 @@
+"""The KTH actions: a folder of frames per video, or the original videos."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from batchwire._core.fields import Field
+from batchwire_server.core.arrays import Indices, Samples, fingerprint, stack
+from batchwire_server.core.parallel import parallel_map
+from batchwire_server.decoders.images import IMAGE_EXTENSIONS, Pixels, decode_rgb, to_grey
+from batchwire_server.decoders.video import frame_checksums, read_frames
+from batchwire_server.errors import SetupError
+from batchwire_server.sources.base import Count, Format, NoKeys, Source, Splits
+from batchwire_server.sources.clips import Clips, Width, to_width
+from batchwire_server.state import Arrays, State
+from batchwire_server.storage import files
+from batchwire_server.storage.packed import PackedFile, Parts
+
+CATEGORIES = ("boxing", "handclapping", "handwaving", "walking", "jogging", "running")
+_FAST_CATEGORIES, _FAST_STRIDE = ("jogging", "running"), 3
+_LAST_TRAINING_PERSON = 16
+_PERSON = re.compile(r"person(\d\d)", re.IGNORECASE)
+_FRAME = re.compile(r"image\D?(\d{1,9})", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class KthOptions:
+    sequence_length: Count = 20
+    image_width: Width = 128
+    stride: Count | None = None
+
+
+class _FrameFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        names = [
+            name for name in next(files.walk(path))[1] if files.extension(name) in IMAGE_EXTENSIONS
+        ]
+        numbered = sorted((int(m[1]), name) for name in names if (m := _FRAME.match(name)))
+        self.numbers = np.array([number for number, _ in numbered], np.int64)
+        if (repeated := self.numbers[1:][np.diff(self.numbers) == 0]).size:
+            raise SetupError(f"{path} holds frame {repeated[0]} twice")
+        self._table = files.FileTable([files.list_files(path, "", [name for _, name in numbered])])
+        self.identity = fingerprint(self.numbers, self._table.sizes)
+        self.stamp = fingerprint(self._table.times)
+
+    def verify(self, start: int, count: int) -> None:
+        self._table.verify(*range(start, start + count))
+
+    def frames(self, start: int, count: int) -> list[Pixels]:
+        return [decode_rgb(self._table.read(index), False) for index in range(start, start + count)]
+
+
+class _VideoFile:
+    def __init__(self, file: PackedFile, checksums: Indices) -> None:
+        self.path, self._file, self._checksums = file.path, file, checksums.astype(np.uint32)
+        self.numbers = np.arange(len(checksums))
+        self.identity, self.stamp = file.probe(), str(file.time)
+
+    def verify(self, start: int, count: int) -> None:
+        self._file.check()
+
+    def frames(self, start: int, count: int) -> list[Pixels]:
+        return read_frames(self._file, start, self._checksums[start : start + count])
+
+
+def window_starts(numbers: Sequence[int], length: int, stride: int) -> Iterator[int]:
+    """Backwards from the last frame, passing over windows that have a frame missing."""
+    start = len(numbers) - length
+    while start >= 0:
+        if numbers[start + length - 1] - numbers[start] == length - 1:
+            yield start
+            start -= stride
+        else:
+            start -= 1
+
+
+class Kth(Clips[KthOptions]):
+    cacheable = True
+
+    def __init__(self, videos: Sequence[_FrameFolder | _VideoFile]) -> None:
+        self._videos = videos[::-1]
+        self.stamp = fingerprint([video.stamp for video in videos])
+        named = [(video.path.parent.name, video.path.name, video.identity) for video in videos]
+        super().__init__(fingerprint(named), KthOptions())
+
+    def _cut(self) -> None:
+        length, width = self.options.sequence_length, self.options.image_width
+        starts = []
+        for video in self._videos:
+            is_fast = video.path.parent.name.lower() in _FAST_CATEGORIES
+            stride = self.options.stride or (_FAST_STRIDE if is_fast else length)
+            starts.append(list(window_starts(video.numbers.tolist(), length, stride)))
+        self._parts = Parts([len(each) for each in starts])
+        self._starts = np.array([start for each in starts for start in each], np.int64)
+        self.schema = {"frames": Field("uint8", (length, width, width, 1), "clip", (0, 255))}
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def verify(self, index: int) -> None:
+        video = self._videos[self._parts.find(index)[0]]
+        video.verify(int(self._starts[index]), self.options.sequence_length)
+
+    def key(self, index: int) -> str:
+        path = self._videos[self._parts.find(index)[0]].path
+        return f"{path.parent.name}/{path.name}:{self._starts[index]}"
+
+    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
+        clips = []
+        for index in indices.tolist():
+            video = self._videos[self._parts.find(index)[0]]
+            frames = video.frames(int(self._starts[index]), self.options.sequence_length)
+            width = self.options.image_width
+            clips.append(
+                np.concatenate([to_width(to_grey(frame)[None], width) for frame in frames])
+            )
+        return {"frames": stack(clips)}
+
+
+def _videos_in(root: Path) -> list[Path]:
+    """In PredRNN's order of categories. A video is left out where its frames lie beside it."""
+    folders = {folder.name.lower(): folder for folder in files.subfolders(root)}
+    found = []
+    for category in filter(None, map(folders.get, CATEGORIES)):
+        extracted = files.subfolders(category)
+        names = {folder.name.removesuffix("_uncomp") for folder in extracted}
+        videos = files.contents(category, ".avi", ".mp4")
+        videos = [each for each in videos if each.stem.removesuffix("_uncomp") not in names]
+        found += sorted(each for each in extracted + videos if _PERSON.match(each.name))
+    return found
+
+
+def _is_for_training(video: Path) -> bool:
+    return int(video.name[6:8]) <= _LAST_TRAINING_PERSON
+
+
+class KthFormat(Format[NoKeys]):
+    name = "kth"
+    aliases = ("action",)
+    settings = NoKeys
+
+    def recognises(self, path: Path) -> bool:
+        return path.is_dir() and bool(_videos_in(path))
+
+    def find_splits(self, path: Path, settings: NoKeys) -> Splits:
+        present = {_is_for_training(video) for video in _videos_in(path)} or {True}
+        return {name: [path] for name in ("train", "test") if (name == "train") in present}
+
+    def open(self, splits: Splits, settings: NoKeys, state: State) -> dict[str, Source]:
+        sources: dict[str, Source] = {}
+        for name, roots in splits.items():
+            found = [video for root in roots for video in _videos_in(root)]
+            chosen = [video for video in found if _is_for_training(video) == (name == "train")]
+            if not chosen:
+                persons = "01 to 16" if name == "train" else "17 to 25"
+                raise SetupError(f"{roots[0]}: expected ACTION/personNN_... for persons {persons}")
+            sources[name] = Kth(_open_videos(chosen, state))
+        return sources
+
+
+def _open_videos(paths: list[Path], state: State) -> list[_FrameFolder | _VideoFile]:
+    stored = [PackedFile.at(path) for path in paths if not path.is_dir()]
+
+    def compute() -> Arrays:
+        what = f"indexing {paths[0].parent.parent}"
+        found = parallel_map(frame_checksums, stored, what, "videos")
+        return {str(number): checksums for number, checksums in enumerate(found)}
+
+    subject = [file.path.resolve() for file in stored]
+    stamp = [(file.size, file.time) for file in stored]
+    index = state.remember("video", subject, stamp, compute) if stored else {}
+    videos = {file.path: _VideoFile(file, index[str(n)]) for n, file in enumerate(stored)}
+    return [videos.get(path) or _FrameFolder(path) for path in paths]

@@ -1,0 +1,156 @@
+"""Moving MNIST: PredRNN's .npz files, and the original .npy."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire._core.fields import Field
+from batchwire_server.core.arrays import Indices, Samples, fingerprint
+from batchwire_server.errors import SetupError
+from batchwire_server.sources.base import Count, Format, NoKeys, Source, Splits
+from batchwire_server.sources.clips import Clips, Width, to_width
+from batchwire_server.sources.splits import splits_by_name
+from batchwire_server.state import State
+from batchwire_server.storage import files
+from batchwire_server.storage.packed import PackedFile, Parts, npz_names, open_npy, open_npz_member
+
+
+@dataclass(frozen=True)
+class MovingOptions:
+    sequence_length: Count | None = None
+    image_width: Width | None = None
+
+
+class _Original:
+    """(T, N, H, W), time first."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.frames = path, open_npy(PackedFile.at(path))
+        if len(self.frames.shape) != 4 or 0 in self.frames.shape:
+            raise SetupError(f"{path}: expected (T, N, H, W), found {self.frames.shape}")
+        self.length, self.count, *size = self.frames.shape
+        self.frame_shape, self.input_length = (*size, 1), self.length
+        self.identity = self.frames.file.probe()
+
+    def clip(self, number: int) -> NDArray[Any]:
+        return self.frames.take(np.s_[:, number])[..., None]
+
+
+class _Archive:
+    """Runs of input and of target frames, (frames, C, H, W), and a table of where clips lie."""
+
+    def __init__(self, path: Path, state: State) -> None:
+        self.path, names = path, npz_names(path)
+
+        def member(name: str) -> Any:
+            if name not in names:
+                raise SetupError(f"{path}: expected an array {name!r}, found {', '.join(names)}")
+            return open_npz_member(path, name, state)
+
+        self.frames, clips, dims = member("input_raw_data"), member("clips"), member("dims")
+        self._targets = member("output_raw_data") if dims.shape[:1] == (2,) else self.frames
+        shapes = {self.frames.shape[1:], self._targets.shape[1:]}
+        if dims.shape not in ((1, 3), (2, 3)) or {*shapes, *map(tuple, dims.take(...))} != {
+            self.frames.shape[1:]
+        }:
+            raise SetupError(
+                f"{path}: expected `dims` and all frames to be one (C, H, W): {shapes}"
+            )
+        if len(clips.shape) != 3 or clips.shape[::2] != (2, 2) or clips.dtype.kind not in "iu":
+            raise SetupError(f"{path}: expected integer `clips` of (2, N, 2), found {clips.shape}")
+        self._clips = clips.take(...).astype(np.int64)
+        for side, frames in zip(self._clips, (self.frames, self._targets), strict=True):
+            starts, lengths = side.T
+            outside = (side < 0).any(axis=1) | (lengths > len(frames) - starts)
+            if outside.any():
+                raise SetupError(
+                    f"{path}: clip {outside.argmax()} lies outside the {len(frames):,} frames"
+                )
+        input_lengths = np.unique(self._clips[0, :, 1])
+        if len(input_lengths) != 1 or not input_lengths[0] or 0 in self.frames.shape:
+            raise SetupError(f"{path}: expected inputs of one length, found {input_lengths[:9]}")
+        self.count, self.input_length = clips.shape[1], int(input_lengths[0])
+        self.length = self.input_length + int(self._clips[1, :, 1].max())
+        self.frame_shape = (*self.frames.shape[2:], self.frames.shape[1])
+        self.identity = fingerprint(
+            self._clips, self.frames.take(np.s_[:: -(-len(self.frames) // 16)])
+        )
+
+    def clip(self, number: int) -> NDArray[Any]:
+        sides = zip((self.frames, self._targets), self._clips[:, number].tolist(), strict=True)
+        runs = [frames.take(np.s_[start : start + length]) for frames, (start, length) in sides]
+        return np.concatenate(runs).transpose(0, 2, 3, 1)
+
+
+class MovingMnist(Clips[MovingOptions]):
+    def __init__(self, stored: Sequence[_Original | _Archive]) -> None:
+        self._stored, first = stored, stored[0]
+        kinds = [(each.frames.dtype.name, each.frame_shape, each.input_length) for each in stored]
+        for each, kind in zip(stored, kinds, strict=True):
+            if kind != kinds[0]:
+                raise SetupError(
+                    f"{each.path} and {first.path} differ in dtype, frame shape or input length: "
+                    f"{kind} and {kinds[0]}"
+                )
+        self._parts = Parts([each.count for each in stored])
+        is_scaled = first.frames.dtype.kind == "f" and first.clip(0).max() <= 1
+        self._range = (0, 1) if is_scaled else (0, 255) if kinds[0][0] == "uint8" else None
+        self.stamp = fingerprint([each.frames.file.time for each in stored])
+        super().__init__(fingerprint([each.identity for each in stored]), MovingOptions())
+
+    def _cut(self) -> None:
+        longest = max(each.length for each in self._stored)
+        length, width = self.options.sequence_length or longest, self.options.image_width
+        if length > longest:
+            raise ValueError(f"sequence_length is {length}, but the clips have {longest} frames")
+        *size, channels = self._stored[0].frame_shape
+        shape = (length, width or size[0], width or size[1], channels)
+        self.schema = {
+            "frames": Field(self._stored[0].frames.dtype.name, shape, "clip", self._range)
+        }
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def key(self, index: int) -> str:
+        part, number = self._parts.find(index)
+        return f"{self._stored[part].path.name}:{number}"
+
+    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
+        field = self.schema["frames"]
+        clips = np.zeros((len(indices), *(axis or 0 for axis in field.shape)), field.dtype)
+        for clip, (part, number) in zip(clips, map(self._parts.find, indices), strict=True):
+            frames = self._stored[part].clip(number)[: len(clip)]
+            clip[: len(frames)] = to_width(frames, self.options.image_width)
+        return {"frames": clips}
+
+
+def _is_moving_mnist(path: Path) -> bool:
+    if path.suffix.lower() == ".npz":
+        return "input_raw_data" in npz_names(path)
+    return "mnist" in path.name.lower() and ("seq" in path.name or "moving" in path.name.lower())
+
+
+def _data_files(path: Path) -> list[Path]:
+    return list(filter(_is_moving_mnist, files.contents(path, ".npz", ".npy")))
+
+
+class MovingMnistFormat(Format[NoKeys]):
+    name = "moving-mnist"
+    aliases = ("mnist",)
+    settings = NoKeys
+
+    def recognises(self, path: Path) -> bool:
+        return bool(_data_files(path))
+
+    def find_splits(self, path: Path, settings: NoKeys) -> Splits:
+        return splits_by_name(_data_files(path) or [path], path)
+
+    def open_split(self, paths: list[Path], settings: NoKeys, state: State) -> Source:
+        return MovingMnist(
+            [_Archive(p, state) if p.suffix.lower() == ".npz" else _Original(p) for p in paths]
+        )

@@ -1,0 +1,65 @@
+"""Lantern's tensor pairs: NAME.bin of float32 values, and NAME_target.bin of int32 labels."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from batchwire._core.fields import Field
+from batchwire_server.errors import SetupError
+from batchwire_server.sources.base import Format, Source, Splits
+from batchwire_server.sources.records import Records
+from batchwire_server.sources.splits import splits_by_name
+from batchwire_server.state import State
+from batchwire_server.storage import files
+from batchwire_server.storage.packed import PackedFile, StoredArray
+
+
+@dataclass(frozen=True)
+class RawSettings:
+    shape: tuple[Annotated[int, msgspec.Meta(ge=1)], ...] = ()
+
+
+def _target_of(path: Path) -> Path:
+    return path.with_name(f"{path.stem}_target{path.suffix}")
+
+
+def _data_files(path: Path) -> list[Path]:
+    return [each for each in files.contents(path, ".bin") if _target_of(each).is_file()]
+
+
+class RawFormat(Format[RawSettings]):
+    name = "raw"
+    settings = RawSettings
+
+    def recognises(self, path: Path) -> bool:
+        return bool(_data_files(path))
+
+    def find_splits(self, path: Path, settings: RawSettings) -> Splits:
+        return splits_by_name(_data_files(path) or [path], path)
+
+    def open_split(self, paths: list[Path], settings: RawSettings, state: State) -> Source:
+        columns: dict[str, list[StoredArray]] = {"data": [], "label": []}
+        for path in paths:
+            data, target = PackedFile.at(path), PackedFile.at(_target_of(path))
+            count, odd_bytes = divmod(target.size, 4)
+            if odd_bytes or not count:
+                raise SetupError(f"{target.path}: expected int32s, found {target.size:,} bytes")
+            if not settings.shape:
+                raise SetupError(
+                    f"{path} does not record its samples' shape. Write a .toml file with "
+                    f'[datasets.NAME], format = "raw", path = "{path.parent}" and a shape whose '
+                    f"product is {data.size / target.size:g}, such as shape = [1, 28, 28]."
+                )
+            if data.size != (expected := target.size * math.prod(settings.shape)):
+                raise SetupError(
+                    f"{path}: {count:,} samples of shape {list(settings.shape)} need "
+                    f"{expected:,} bytes, but it has {data.size:,}"
+                )
+            columns["data"].append(StoredArray(data, np.dtype("<f4"), (count, *settings.shape)))
+            columns["label"].append(StoredArray(target, np.dtype("<i4"), (count,)))
+        schema = {"data": Field("float32", settings.shape, "tensor"), "label": Field("int64")}
+        return Records(columns, schema)

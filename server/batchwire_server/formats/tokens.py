@@ -1,0 +1,98 @@
+"""Headerless files of token ids, as windows whose targets are one token further on."""
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from batchwire._core.fields import Field
+from batchwire_server.core import tables
+from batchwire_server.core.arrays import Indices, Samples, fingerprint
+from batchwire_server.errors import SetupError
+from batchwire_server.sources.base import Count, Source
+from batchwire_server.sources.shards import ShardedFormat
+from batchwire_server.state import State
+from batchwire_server.storage.packed import PackedFile, Parts, StoredArray
+
+
+@dataclass(frozen=True)
+class TokenOptions:
+    sequence_length: Count = 1024
+    stride: Count | None = None
+
+
+@dataclass(frozen=True)
+class TokenSettings(TokenOptions):
+    dtype: Literal["", "uint8", "uint16", "uint32", "int16", "int32", "int64"] = ""
+
+
+class TokenWindows(Source):
+    takes_options = True
+
+    def __init__(self, arrays: Sequence[StoredArray], defaults: TokenOptions) -> None:
+        self._arrays, self._defaults = arrays, defaults
+        self._content = fingerprint(arrays[0].dtype.name, [array.file.probe() for array in arrays])
+        self.stamp = fingerprint([array.file.time for array in arrays])
+        self._cut(defaults)
+
+    def with_options(self, options: Mapping[str, Any]) -> Source:
+        changed = copy.copy(self)
+        changed._cut(
+            tables.convert({**vars(self._defaults), **options}, TokenOptions, what="option")
+        )
+        return changed
+
+    def _cut(self, options: TokenOptions) -> None:
+        self._length, self._stride = (
+            options.sequence_length,
+            options.stride or options.sequence_length,
+        )
+        self._parts = Parts(
+            [max(0, (len(a) - self._length - 1) // self._stride + 1) for a in self._arrays]
+        )
+        field = Field(self._arrays[0].dtype.name, (self._length,), widens=True)
+        self.schema = {"input": field, "target": field}
+        self.fingerprint = fingerprint(self._content, self._length, self._stride)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def key(self, index: int) -> str:
+        part, window = self._parts.find(index)
+        return f"{self._arrays[part].file.name}:{window * self._stride}"
+
+    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
+        parts = self._parts.starts.searchsorted(indices, "right") - 1
+        starts = (indices - self._parts.starts[parts]) * self._stride
+        windows = np.empty((len(indices), self._length + 1), self.schema["input"].dtype)
+        for part in np.unique(parts).tolist():
+            rows = parts == part
+            windows[rows] = self._arrays[part].take(
+                starts[rows, None] + np.arange(self._length + 1)
+            )
+        return {"input": windows[:, :-1], "target": windows[:, 1:]}
+
+
+class TokensFormat(ShardedFormat[TokenSettings]):
+    name = "tokens"
+    settings = TokenSettings
+    endings = (".bin", ".tokens")
+
+    def open_shards(self, paths: list[Path], settings: TokenSettings, state: State) -> Source:
+        if not settings.dtype:
+            raise SetupError(
+                f"{paths[0]} does not say what it holds. If it is token ids, write a .toml file "
+                f'with [datasets.NAME], format = "tokens", path = "{paths[0].parent}" and a dtype, '
+                'such as dtype = "uint16".'
+            )
+        dtype, arrays = np.dtype(settings.dtype).newbyteorder("<"), []
+        for file in map(PackedFile.at, paths):
+            if file.size % dtype.itemsize or not file.size:
+                raise SetupError(
+                    f"{file.path}: {file.size:,} bytes are no whole run of {dtype.name}"
+                )
+            arrays.append(StoredArray(file, dtype, (file.size // dtype.itemsize,)))
+        return TokenWindows(arrays, TokenOptions(settings.sequence_length, settings.stride))

@@ -1,0 +1,153 @@
+"""WebDataset shards: tar files in which neighbours with one stem make a sample."""
+
+import functools
+import tarfile
+import zlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchwire_server.core.arrays import fingerprint
+from batchwire_server.core.limits import MAX_FILE_BYTES
+from batchwire_server.core.parallel import parallel_map
+from batchwire_server.decoders.images import IMAGE_EXTENSIONS
+from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.sources.base import Source
+from batchwire_server.sources.features import FeatureSettings, FeatureSource
+from batchwire_server.sources.shards import ShardedFormat
+from batchwire_server.state import Arrays, State
+from batchwire_server.storage import files
+from batchwire_server.storage.packed import PackedFile, Parts, gunzipped
+from batchwire_server.storage.readahead import Read
+
+_FIELD_NAMES = {"cls": "label", "class": "label", "txt": "text"}
+
+
+def _field_name(ending: str) -> str:
+    """jpg and png are both `image`, and seg.png is `seg`."""
+    ending = ending.lower().removesuffix(".gz")
+    start, _, last = ending.rpartition(".")
+    if f".{last}" in IMAGE_EXTENSIONS:
+        return start or "image"
+    return start if start and last in ("npy", "txt", "cls") else _FIELD_NAMES.get(ending, ending)
+
+
+def _index(shard: tuple[Path, PackedFile]) -> Arrays:
+    origin, file = shard
+    keys: list[str] = []
+    endings: dict[str, int] = {}
+    members: list[tuple[int, int, int]] = []
+    firsts = []
+    try:
+        with tarfile.open(file.path, "r:") as archive:
+            for member in archive:
+                folder, slash, base = member.name.rpartition("/")
+                stem, dot, ending = base.partition(".")
+                if not (stem and dot) or (
+                    files.is_litter(folder.partition("/")[0] or "x")
+                    and folder[:2] not in (".", "./")
+                ):
+                    continue
+                if member.isdir():
+                    continue
+                if not member.isreg() or member.issparse():
+                    raise BadSample(f"{member.name} is a link or a special file")
+                if keys[-1:] != [folder + slash + stem]:
+                    keys.append(folder + slash + stem)
+                    firsts.append(len(members))
+                members.append(
+                    (endings.setdefault(ending, len(endings)), member.offset_data, member.size)
+                )
+            if any(file.read(archive.offset, 512)):  # tarfile takes a damaged header for the end
+                raise BadSample(f"the header at offset {archive.offset:,} is damaged")
+    except (tarfile.TarError, BadSample, ValueError) as error:
+        raise SetupError(
+            f"{origin}, after sample {len(keys):,}: not a whole tar file: {error}"
+        ) from None
+    return {
+        **files.Names(keys).to_arrays(),
+        "endings": np.array(list(endings), str),
+        "members": np.array(members, np.int64).reshape(-1, 3),
+        "firsts": np.array([*firsts, len(members)], np.int64),
+    }
+
+
+def _remembered(state: State, shard: tuple[Path, PackedFile]) -> Arrays:
+    origin, file = shard
+    return state.remember("tar", [origin.resolve()], [file.size, file.time], lambda: _index(shard))
+
+
+def _inflate(data: bytes) -> bytes:
+    inflater = zlib.decompressobj(31)
+    try:
+        content = inflater.decompress(data, MAX_FILE_BYTES)
+    except zlib.error as error:
+        raise BadSample(f"a .gz member is damaged: {error}") from None
+    if not inflater.eof:
+        raise BadSample("a .gz member is cut short, or unpacks to over 1 GiB")
+    return content
+
+
+class Shards(FeatureSource):
+    def __init__(self, stored: Sequence[PackedFile], indexes: Sequence[Arrays]) -> None:
+        self._files, self._indexes = stored, indexes
+        self._endings = [
+            [(_field_name(e), e.lower()) for e in each["endings"].tolist()] for each in indexes
+        ]
+        self._parts = Parts([len(index["ends"]) for index in indexes])
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def verify(self, index: int) -> None:
+        self._files[self._parts.find(index)[0]].check()
+
+    def reads(self, index: int, fields: Collection[str]) -> list[Read]:
+        part, place = self._parts.find(index)
+        start, end = self._indexes[part]["firsts"][place : place + 2].tolist()
+        members = self._indexes[part]["members"][start:end].tolist()
+        return self._files[part].reads(
+            *((at, size) for n, at, size in members if self._endings[part][n][0] in fields)
+        )
+
+    def key(self, index: int) -> str:
+        part, place = self._parts.find(index)
+        return f"{self._files[part].name}/{files.Names.from_arrays(self._indexes[part])[place]}"
+
+    def values(self, index: int, names: Collection[str] | None) -> dict[str, Any]:
+        part, place = self._parts.find(index)
+        start, end = self._indexes[part]["firsts"][place : place + 2].tolist()
+        values: dict[str, Any] = {}
+        for number, offset, size in self._indexes[part]["members"][start:end].tolist():
+            name, ending = self._endings[part][number]
+            if names is not None and name not in names:
+                continue
+            if name in values:
+                raise BadSample(f"two of its members would both be {name!r}")
+            data = self._files[part].read(offset, size)
+            values[name] = data = _inflate(data) if ending.endswith(".gz") else data
+            if name == "label" or ending.endswith("cls"):
+                if not data.strip().removeprefix(b"-").isdigit() or len(data) > 18:
+                    raise BadSample(f"expected an integer in its .{ending}, found {data[:20]!r}")
+                values[name] = int(data)
+        return values
+
+
+class WebDatasetFormat(ShardedFormat[FeatureSettings]):
+    name = "webdataset"
+    settings = FeatureSettings
+    endings = (".tar", ".tgz", ".tar.gz")
+
+    def open_shards(self, paths: list[Path], settings: FeatureSettings, state: State) -> Source:
+        stored = [gunzipped(path, state) for path in paths]
+        index = functools.partial(_remembered, state)
+        shards = list(zip(paths, stored, strict=True))
+        indexes = list(parallel_map(index, shards, f"indexing {paths[0].parent}", "shards"))
+        source = Shards(stored, indexes)
+        source.describe(settings, paths[0])
+        layout = [fingerprint(each["text"], each["members"][:, 2]) for each in indexes]
+        source.fingerprint = fingerprint(layout, [file.probe() for file in stored], vars(settings))
+        source.stamp = fingerprint([file.time for file in stored])
+        return source

@@ -1,0 +1,90 @@
+"""Which sample stands at a position. Checkpoints rely on this, so fixed vectors pin it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire._core.draws import Words, hash_of, mix
+
+_ORDER, _BLOCKS, _STAND_INS = 0, 2, 3  # keep these hashes apart from other uses of the seed
+_ROUNDS = 6
+# A Feistel network over few values is visibly uneven, and sorting so few is as quick.
+_SORTED_UP_TO = 1024
+
+
+def sample_indices(positions: Words, samples: int, seed: int, shuffle: bool) -> NDArray[np.int64]:
+    passes, places = np.divmod(positions, np.uint64(samples))
+    if not shuffle:
+        return places.astype(np.int64)
+    return permute(places, samples, hash_of(seed, _ORDER, passes))
+
+
+def stand_ins(position: int, samples: int, seed: int) -> NDArray[np.int64]:
+    return (hash_of(seed, _STAND_INS, position, np.arange(64)) % np.uint64(samples)).astype(
+        np.int64
+    )
+
+
+class Buckets(NamedTuple):
+    window: int
+    block: int
+    across_passes: bool
+
+
+def bucketed(
+    at: Callable[[int, int], NDArray[np.int64]],
+    start: int,
+    count: int,
+    samples: int,
+    lengths: NDArray[np.int64],
+    seed: int | None,
+    buckets: Buckets,
+) -> NDArray[np.int64]:
+    """Reorder what `at(start, count)` gives, so that each block has similar lengths."""
+    window, block, across_passes = buckets
+    parts, end = [], start + count
+    while start < end:
+        pass_start = start - start % samples
+        origin = 0 if across_passes else pass_start
+        window_start = start - (start - origin) % window
+        first, last = (
+            max(window_start, pass_start),
+            min(window_start + window, pass_start + samples),
+        )
+        indices = at(first, last - first)
+        indices = indices[np.argsort(lengths[indices], kind="stable")]
+        lead = min((origin - first) % block, len(indices))  # completes the last pass's block
+        blocks = (len(indices) - lead) // block
+        if seed is not None and blocks:
+            whole = indices[lead : lead + blocks * block].reshape(blocks, block)
+            whole[:] = whole[np.argsort(hash_of(seed, _BLOCKS, first, np.arange(blocks)))]
+        parts.append(indices[start - first : end - first])
+        start = last
+    return np.concatenate(parts)
+
+
+def permute(places: Words, count: int, keys: Words) -> NDArray[np.int64]:
+    """Map each place below `count` through the permutation that its key chooses."""
+    if count <= _SORTED_UP_TO:
+        distinct, row = np.unique(keys, return_inverse=True)
+        ranking = np.argsort(hash_of(distinct[:, None], np.arange(count)), kind="stable")
+        return ranking[row, places].astype(np.int64)
+    result = _feistel(places, count, keys)
+    while (outside := np.flatnonzero(result >= count)).size:  # cycle walking
+        result[outside] = _feistel(result[outside], count, keys[outside])
+    return result.astype(np.int64)
+
+
+def _feistel(values: Words, count: int, keys: Words) -> Words:
+    """A permutation of a nearly square grid only just larger than `count`, so walks are rare."""
+    side = math.isqrt(count - 1) + 1
+    left_size, right_size = np.uint64(side), np.uint64(-(-count // side))
+    left, right = np.divmod(values, right_size)
+    for round_number in range(1, _ROUNDS + 1):
+        shift = mix(keys + right + np.uint64(round_number << 40)) % left_size
+        left, right = right, (left + shift) % left_size
+        left_size, right_size = right_size, left_size
+    return left * right_size + right

@@ -1,0 +1,64 @@
+"""Trying a job's Custom steps on a few samples, to learn what fields they give."""
+
+import functools
+import threading
+from dataclasses import replace
+
+import numpy as np
+
+from batchwire import transforms as T
+from batchwire._core.draws import Draws
+from batchwire_server.core import user_code
+from batchwire_server.core.failures import failed
+from batchwire_server.core.parallel import run_isolated
+from batchwire_server.errors import BadSample, Refused
+from batchwire_server.pipeline.planner import Recipe, apply_options, build_transforms, plan_stages
+from batchwire_server.sources import Source
+from batchwire_server.sources.inference import probe_indices
+from batchwire_server.transforms.custom import Outline, outline
+
+_lock = threading.Lock()
+
+
+def _outlines(source: Source, recipe: Recipe) -> tuple[tuple[int, Outline], ...]:
+    source = apply_options(source, recipe.options_json)
+    specs, found = build_transforms(recipe), dict[int, Outline]()
+    draws = Draws(0, 0, np.zeros(1, np.uint64))
+    for slot, spec in enumerate(specs):
+        if not isinstance(spec, T.Custom):
+            continue
+        stages, steps = plan_stages(source, specs[:slot], found, None)
+        probes, cause = [], None
+        try:
+            for index in probe_indices(len(source)):
+                try:
+                    samples = source.read(np.array([index]), source.schema)
+                    for planned in steps:
+                        samples.update(planned.step.apply(samples, draws))
+                    probes.append({name: samples[name] for name in stages[-1].schema})
+                except BadSample as error:
+                    cause = error
+            if not probes:
+                raise ValueError(f"no sample can be read to try it on: {cause}")
+            found[slot] = outline(spec, stages[-1], probes, draws)
+        except user_code.UserError as error:
+            failure = failed(f"Custom({spec.function!r}): {error}", error.__cause__)
+            raise Refused(failure.message, failure.traceback) from None
+        except (ValueError, BadSample) as error:
+            raise Refused(f"Custom (transform {slot + 1}) cannot work: {error}") from None
+    return tuple(found.items())
+
+
+@functools.lru_cache(256)
+def _remembered(source: Source, recipe: Recipe) -> tuple[tuple[int, Outline], ...]:
+    return run_isolated(functools.partial(_outlines, source), recipe, "trying Custom steps")
+
+
+def with_outlines(source: Source, recipe: Recipe) -> Recipe:
+    if not source.code.modules:
+        raise Refused(
+            "Custom needs `modules` in the server's configuration, and this dataset has none"
+        )
+    with _lock:  # a job's ranks all ask at once
+        outlines = _remembered(source, Recipe(recipe.options_json, recipe.transforms))
+    return replace(recipe, outlines=outlines)

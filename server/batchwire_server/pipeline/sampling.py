@@ -1,0 +1,78 @@
+"""Which sample stands at a position, once a job's subset, weights, repeats and buckets are in."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire._core.draws import Words, hash_of
+from batchwire_server.core.arrays import Indices
+from batchwire_server.pipeline import order
+
+_WEIGHTED, _SUBSET = 4, 5  # keep these hashes apart from other uses of the seed
+# Repeats come this far apart, so that MixUp never pairs a sample with itself.
+_REPEAT_SPACING = 16
+
+
+class Subset(NamedTuple):
+    """The samples that a job uses."""
+
+    size: int
+    among: int
+    start: int = 0
+    seed: int | None = None
+    """None: the first ones. Otherwise, a range of a fixed permutation of the first `among`."""
+
+    def indices(self, members: Indices) -> Indices:
+        if self.seed is None:
+            return members
+        keys = np.broadcast_to(hash_of(self.seed, _SUBSET), len(members))
+        return order.permute((members + self.start).astype(np.uint64), self.among, keys)
+
+
+class Sampling(NamedTuple):
+    subset: Subset
+    seed: int = 0
+    shuffle: bool = False
+    repeats: int = 1
+    buckets: order.Buckets | None = None
+
+    def at(self, positions: Words, cumulative: NDArray[np.float64] | None) -> Indices:
+        """`cumulative` is the running sum of the members' weights."""
+        size = np.uint64(self.subset.size)
+        if self.repeats > 1:
+            places = positions % size
+            rounds = places // np.uint64(self.repeats * _REPEAT_SPACING)
+            positions = (
+                positions
+                - places
+                + rounds * np.uint64(_REPEAT_SPACING)
+                + places % np.uint64(_REPEAT_SPACING)
+            )
+        if cumulative is None:
+            return self.subset.indices(
+                order.sample_indices(positions, int(size), self.seed, self.shuffle)
+            )
+        draws = (hash_of(self.seed, _WEIGHTED, positions) >> np.uint64(11)) * 2.0**-53
+        return self.subset.indices(cumulative.searchsorted(draws * cumulative[-1], "right"))
+
+    def run(
+        self,
+        start: int,
+        count: int,
+        lengths: Indices | None,
+        cumulative: NDArray[np.float64] | None,
+    ) -> Indices:
+        def at(first: int, size: int) -> Indices:
+            return self.at(np.arange(size, dtype=np.uint64) + np.uint64(first), cumulative)
+
+        if self.buckets is None or lengths is None:
+            return at(start, count)
+        seed = self.seed if self.shuffle else None
+        return order.bucketed(at, start, count, self.subset.size, lengths, seed, self.buckets)
+
+    def stand_ins(self, position: int) -> list[int]:
+        """The samples to try, in order, in the place of a bad one."""
+        return list(
+            self.subset.indices(order.stand_ins(position, self.subset.size, self.seed)).tolist()
+        )

@@ -1,0 +1,137 @@
+"""A contact sheet of a batch: images with their classes, clips as strips, flow in colour."""
+
+import io
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from batchwire._core.codec import Batch
+from batchwire._core.fields import Field, Schema
+from batchwire._core.text import printable
+
+Array = NDArray[Any]
+
+_WIDTH, _MOST_HEIGHT = 1240, 1000  # small enough for one gRPC message, even as noise
+_TILE, _GAP, _CAPTION = 146, 8, 20
+_MOST_FRAMES, _MOST_PANELS = 10, 8
+_BACKGROUND, _INK = (17, 21, 28), (214, 221, 230)
+
+
+def _levels(values: Array) -> Array:
+    if values.dtype == np.uint8:
+        return values
+    values = np.nan_to_num(np.real(values).astype(np.float64), posinf=0, neginf=0)
+    return np.asarray((values - values.min()) / (np.ptp(values) or 1) * 255, np.uint8)
+
+
+def _false_colour(levels: Array, palette: int) -> Array:
+    return cv2.applyColorMap(np.ascontiguousarray(levels), palette)[..., ::-1]
+
+
+def _flow_colours(flow: Array) -> Array:
+    """Hue is the direction, and saturation the speed."""
+    speed = np.hypot(flow[..., 0], flow[..., 1])
+    hue = np.arctan2(flow[..., 1], flow[..., 0]) % (2 * np.pi) * (179 / (2 * np.pi))
+    colours = np.dstack([hue, 255 * speed / (speed.max() or 1), np.full_like(hue, 255)])
+    return cv2.cvtColor(colours.astype(np.uint8), cv2.COLOR_HSV2RGB)
+
+
+def _pictures(value: Array, field: Field, bgr: bool) -> list[Array]:
+    if field.channels_first:
+        value = np.moveaxis(value, -3, -1)
+    if not value.size or (field.kind == "mask" and field.dtype == "bool"):
+        return []
+    if field.kind == "flow":
+        return [_flow_colours(value)]
+    if field.kind == "mask":
+        return [
+            _false_colour((value.astype(np.int64) * 47 % 256).astype(np.uint8), cv2.COLORMAP_TURBO)
+        ]
+    if field.kind == "padded":
+        return [_false_colour(_levels(value.reshape(value.shape[-2:])[::-1]), cv2.COLORMAP_MAGMA)]
+    if field.kind == "tensor" and value.ndim in (2, 3):
+        return [_levels(value.reshape(-1, *value.shape[-2:])[0])]
+    if field.kind not in ("image", "clip", "patches"):
+        return []
+    frames = _levels(value).reshape(-1, *value.shape[-3:])
+    frames = frames[:: -(-len(frames) // _MOST_FRAMES)]
+    if field.kind == "patches" or frames.shape[-1] < 3:
+        return list(frames[..., 0])
+    groups = [frames[..., :3], frames[..., 3:]] if frames.shape[-1] == 6 else [frames[..., :3]]
+    return [frame[..., ::-1] if bgr else frame for group in groups for frame in group]
+
+
+def _text(codes: Array, classes: Sequence[str]) -> str:
+    if classes:
+        return "".join(classes[code] for code in codes[:200])
+    return codes[:200].astype(np.uint8).tobytes().decode(errors="replace")
+
+
+def _caption(sample: dict[str, Any], classes: Sequence[str]) -> str:
+    label = sample.get("label")
+    if isinstance(label, np.integer):
+        return classes[int(label)] if 0 <= label < len(classes) else str(label)
+    return str(sample.get("text", sample.get("key", "")))
+
+
+def _cell(sample: dict[str, Any], schema: Schema, classes: Sequence[str], bgr: bool) -> Image.Image:
+    pictures = [
+        Image.fromarray(np.ascontiguousarray(picture)).convert("RGB")
+        for name, value in sample.items()
+        if isinstance(value, np.ndarray)
+        for picture in _pictures(value, schema[name], bgr)
+    ][: max(_MOST_PANELS, _MOST_FRAMES)]
+    is_wide = not pictures or any(field.kind == "padded" for field in schema.values())
+    side = min(_TILE, (_WIDTH - 2 * _GAP) // max(1, len(pictures)) - 2)
+    width = 2 * side + _GAP if is_wide else side
+    cell = Image.new("RGB", ((width + 2) * max(1, len(pictures)) - 2, side + _CAPTION), _BACKGROUND)
+    for place, picture in enumerate(pictures):
+        method = (
+            Image.Resampling.NEAREST if max(picture.size) < side / 2 else Image.Resampling.LANCZOS
+        )
+        if is_wide:
+            picture = picture.resize((width, side), method)
+        elif max(picture.size) < 50 * min(picture.size):
+            picture = ImageOps.pad(picture, (side, side), method, _BACKGROUND)
+        else:
+            picture = picture.resize((side, side), method)
+        cell.paste(picture, (place * (width + 2), 0))
+    pen, font = ImageDraw.Draw(cell), ImageFont.load_default(13)
+    if not pictures:
+        words = _text(sample["input"], classes) if "input" in sample else str(sample)
+        pen.text((0, 0), textwrap.fill(printable(words[:300]), 44), _INK, font)
+    stand_in = "" if sample.get("is_real", True) else "(not real) "
+    pen.text((0, side + 2), stand_in + printable(_caption(sample, classes)[:200]), _INK, font)
+    return cell
+
+
+def contact_sheet(
+    batch: Batch, count: int, schema: Schema, classes: Sequence[str], bgr: bool, encoding: str
+) -> bytes:
+    """As many of the samples as fit."""
+    sheet = Image.new("RGB", (_WIDTH, _MOST_HEIGHT), _BACKGROUND)
+    by_row = {
+        name: each
+        for name, each in batch.items()
+        if schema[name].kind not in ("flat", "collated") and len(each) == count
+    }
+    x = y = right = bottom = _GAP
+    for row in range(count):
+        cell = _cell({name: values[row] for name, values in by_row.items()}, schema, classes, bgr)
+        if x + cell.width > _WIDTH:
+            x, y = _GAP, bottom
+        if y + cell.height > _MOST_HEIGHT:
+            break
+        sheet.paste(cell, (x, y))
+        x += cell.width + _GAP
+        right, bottom = max(right, x), max(bottom, y + cell.height + _GAP // 2)
+    file = io.BytesIO()
+    sheet.crop((0, 0, min(right, _WIDTH), min(bottom, _MOST_HEIGHT))).save(
+        file, encoding, quality=90
+    )
+    return file.getvalue()

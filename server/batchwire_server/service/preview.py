@@ -1,0 +1,54 @@
+"""Computing a batch again, in order to draw it."""
+
+import numpy as np
+
+from batchwire._core.codec import Assembly
+from batchwire._core.span import Span
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.catalog.jobs import Prepared, prepare
+from batchwire_server.catalog.served import ServedSplit
+from batchwire_server.core.failures import Failed
+from batchwire_server.core.threads import in_thread
+from batchwire_server.engine.batches import Stream
+from batchwire_server.engine.scheduler import Scheduler
+from batchwire_server.errors import BadSample
+from batchwire_server.service.drawing import contact_sheet
+from batchwire_server.service.streaming import batch_header
+
+_MOST_SAMPLES, _MOST_BYTES = 32, 64 << 20
+
+
+def _drawable(split: ServedSplit, job: pb.Job) -> Prepared:
+    wanted = pb.Job()
+    wanted.CopyFrom(job)
+    wanted.client_runs_tail = True  # and nobody does, so the pixels stay as they look
+    plan = prepare(split, wanted).plan
+    del wanted.transforms[len(wanted.transforms) - len(plan.tail) :]
+    wanted.fields[:] = dict.fromkeys([*plan.schema, "key"])
+    varying = (name for name, field in plan.schema.items() if None in field.shape)
+    wanted.ragged[:] = [] if plan.whole_batch else varying
+    return prepare(split, wanted)
+
+
+async def draw_batch(
+    scheduler: Scheduler, split: ServedSplit, job: pb.Job, span: Span, encoding: str = "PNG"
+) -> bytes:
+    prepared = await in_thread(_drawable, split, job)
+    stream = Stream(prepared.job, prepared.plan)
+    count = min(span.size, _MOST_SAMPLES, max(1, _MOST_BYTES // max(1, stream.fixed_bytes)))
+    scheduler.open(stream)
+    try:
+        scheduler.ask(stream, Span(span.start, count, max(0, count - span.size + span.filler)))
+        while (result := stream.batches[0].result) is None:
+            await stream.changed.wait()
+            stream.changed.clear()
+        if isinstance(result, Failed):
+            raise BadSample(result.message)
+        assembly = Assembly(batch_header(stream, stream.batches[0], result), np.empty)
+        for offset, size in (extent for tensor in result for extent in tensor.extents):
+            assembly.add(scheduler.store.memory[offset : offset + size])
+    finally:
+        scheduler.close(stream)
+    plan = stream.plan
+    look = (plan.schema, plan.source.classes, plan.source.bgr, encoding)
+    return await in_thread(contact_sheet, assembly.batch(), count, *look)
