@@ -55,6 +55,7 @@ class Loader:
         transforms: Steps from `batchwire.transforms`.
         options: The format's experiment settings.
         fields: Which fields to deliver, in order. `"index"` and `"key"` come only when named.
+        kinds: What fields are, where the server cannot know, such as `{"depth": "dense"}`.
         as_tuple: Deliver tuples in the order of `fields`, not dicts.
         ragged: Fields to deliver as lists, whose samples may differ in shape.
         shuffle: By default on for `train`, and off for `val`, `valid`, `validation` and `test`.
@@ -88,6 +89,7 @@ class Loader:
         transforms: Sequence[Transform] = (),
         options: Mapping[str, Any] | None = None,
         fields: Sequence[str] | None = None,
+        kinds: Mapping[str, str] | None = None,
         as_tuple: bool = False,
         ragged: Sequence[str] = (),
         shuffle: bool | None = None,
@@ -127,6 +129,7 @@ class Loader:
                 for step in self._transforms
             ],
             fields=check.names("fields", fields or ()),
+            kinds=check.names_by_name("kinds", {} if kinds is None else kinds),
             ragged=check.names("ragged", ragged),
             seed=check.integer("seed", seed, 0, 2**64 - 1),
             mark_real=check.flag("pad_last", pad_last) or replace_bad,

@@ -12,7 +12,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,9 @@ from batchwire_server.errors import SetupError
 
 Arrays = dict[str, NDArray[Any]]
 
-FORMAT_VERSION = 1
+Value = TypeVar("Value")
+
+FORMAT_VERSION = 2
 _STAMP = "_stamp"
 
 log = logging.getLogger(__name__)
@@ -48,9 +50,9 @@ def written_atomically(path: Path) -> Iterator[IO[bytes]]:
             raise
 
 
-def stamp_of(*paths: Path) -> list[tuple[int, int]]:
-    """Changes when a file is rewritten, even to the same size."""
-    return [(status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)]
+def stamp_of(*paths: Path) -> list[tuple[int, int, int]]:
+    """Changes when a file is rewritten, even to the same size and modification time."""
+    return [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(os.stat, paths)]
 
 
 def _digest(value: Any) -> str:
@@ -81,6 +83,17 @@ class State:
             arrays = compute()
             self._save(path, stamp, arrays)
         return arrays
+
+    def remember_value(
+        self, kind: str, subject: Sequence[Any], stamp: Any, compute: Callable[[], Value]
+    ) -> Value:
+        """`remember` for a value that JSON keeps as it is: no tuples, and only strings as keys."""
+
+        def as_arrays() -> Arrays:
+            return {"json": np.frombuffer(json.dumps(compute()).encode(), np.uint8)}
+
+        value: Value = json.loads(self.remember(kind, subject, stamp, as_arrays)["json"].tobytes())
+        return value
 
     def unpacked(self, packed: Path, part: str, write: Callable[[IO[bytes]], None]) -> Path:
         """A copy with random access of a file that has none."""

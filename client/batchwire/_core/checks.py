@@ -1,7 +1,7 @@
 """Argument checks. Each returns the value in a plain form that survives JSON."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -77,3 +77,10 @@ def names(name: str, value: Any) -> tuple[str, ...]:
     if not isinstance(found, list | tuple) or not all(isinstance(item, str) for item in found):
         raise wrong(name, "a list of names", value)
     return tuple(found)
+
+
+def names_by_name(name: str, value: Any) -> dict[str, str]:
+    is_mapping = isinstance(value, Mapping)
+    if not is_mapping or not all(isinstance(text, str) for pair in value.items() for text in pair):
+        raise wrong(name, "a dict of names", value)
+    return dict(value)

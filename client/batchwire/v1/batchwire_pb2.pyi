@@ -24,6 +24,16 @@ class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DTYPE_COMPLEX64: _ClassVar[DType]
     DTYPE_COMPLEX128: _ClassVar[DType]
     DTYPE_STR: _ClassVar[DType]
+
+class FailureCode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FAILURE_CODE_UNSPECIFIED: _ClassVar[FailureCode]
+    FAILURE_CODE_BAD_SAMPLE: _ClassVar[FailureCode]
+    FAILURE_CODE_STORAGE: _ClassVar[FailureCode]
+    FAILURE_CODE_CHANGED: _ClassVar[FailureCode]
+    FAILURE_CODE_UNEQUAL_SHAPES: _ClassVar[FailureCode]
+    FAILURE_CODE_TOO_LARGE: _ClassVar[FailureCode]
+    FAILURE_CODE_CODE: _ClassVar[FailureCode]
 DTYPE_UNSPECIFIED: DType
 DTYPE_BOOL: DType
 DTYPE_UINT8: DType
@@ -40,6 +50,13 @@ DTYPE_FLOAT64: DType
 DTYPE_COMPLEX64: DType
 DTYPE_COMPLEX128: DType
 DTYPE_STR: DType
+FAILURE_CODE_UNSPECIFIED: FailureCode
+FAILURE_CODE_BAD_SAMPLE: FailureCode
+FAILURE_CODE_STORAGE: FailureCode
+FAILURE_CODE_CHANGED: FailureCode
+FAILURE_CODE_UNEQUAL_SHAPES: FailureCode
+FAILURE_CODE_TOO_LARGE: FailureCode
+FAILURE_CODE_CODE: FailureCode
 
 class ListDatasetsRequest(_message.Message):
     __slots__ = ()
@@ -81,10 +98,20 @@ class Selection(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., split: _Optional[str] = ..., options_json: _Optional[str] = ...) -> None: ...
 
 class DescribeDatasetRequest(_message.Message):
-    __slots__ = ("selection",)
+    __slots__ = ("selection", "functions", "limit", "subset", "fingerprint", "content_digest")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
+    FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    SUBSET_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_DIGEST_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ...) -> None: ...
+    functions: _containers.RepeatedScalarFieldContainer[str]
+    limit: int
+    subset: KeySubset
+    fingerprint: str
+    content_digest: str
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., functions: _Optional[_Iterable[str]] = ..., limit: _Optional[int] = ..., subset: _Optional[_Union[KeySubset, _Mapping]] = ..., fingerprint: _Optional[str] = ..., content_digest: _Optional[str] = ...) -> None: ...
 
 class DescribeDatasetResponse(_message.Message):
     __slots__ = ("split", "classes")
@@ -95,18 +122,24 @@ class DescribeDatasetResponse(_message.Message):
     def __init__(self, split: _Optional[_Union[Split, _Mapping]] = ..., classes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Split(_message.Message):
-    __slots__ = ("name", "format", "samples", "fingerprint", "fields")
+    __slots__ = ("name", "format", "samples", "fingerprint", "fields", "content_digest", "code_digest", "subset_samples")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CODE_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SUBSET_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     name: str
     format: str
     samples: int
     fingerprint: str
     fields: _containers.RepeatedCompositeFieldContainer[Field]
-    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., samples: _Optional[int] = ..., fingerprint: _Optional[str] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ...) -> None: ...
+    content_digest: str
+    code_digest: str
+    subset_samples: int
+    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., samples: _Optional[int] = ..., fingerprint: _Optional[str] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., subset_samples: _Optional[int] = ...) -> None: ...
 
 class Field(_message.Message):
     __slots__ = ("name", "kind", "dtype", "shape", "range", "channels_first", "widens")
@@ -137,7 +170,14 @@ class StreamBatchesRequest(_message.Message):
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., batch: _Optional[_Union[BatchRequest, _Mapping]] = ..., more_weights: _Optional[bytes] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer", "subset", "weights", "repeats", "draft", "rank")
+    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer", "subset", "weights", "repeats", "draft", "rank", "kinds", "content_digest", "code_digest", "key_subset")
+    class KindsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     TRANSFORMS_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
@@ -156,6 +196,10 @@ class Job(_message.Message):
     REPEATS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
+    KINDS_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CODE_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    KEY_SUBSET_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     transforms: _containers.RepeatedCompositeFieldContainer[Transform]
     fields: _containers.RepeatedScalarFieldContainer[str]
@@ -174,7 +218,21 @@ class Job(_message.Message):
     repeats: int
     draft: bool
     rank: int
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ..., subset: _Optional[_Union[Subset, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., repeats: _Optional[int] = ..., draft: bool = ..., rank: _Optional[int] = ...) -> None: ...
+    kinds: _containers.ScalarMap[str, str]
+    content_digest: str
+    code_digest: str
+    key_subset: KeySubset
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ..., subset: _Optional[_Union[Subset, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., repeats: _Optional[int] = ..., draft: bool = ..., rank: _Optional[int] = ..., kinds: _Optional[_Mapping[str, str]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., key_subset: _Optional[_Union[KeySubset, _Mapping]] = ...) -> None: ...
+
+class KeySubset(_message.Message):
+    __slots__ = ("low", "high", "seed")
+    LOW_FIELD_NUMBER: _ClassVar[int]
+    HIGH_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    low: float
+    high: float
+    seed: int
+    def __init__(self, low: _Optional[float] = ..., high: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class Subset(_message.Message):
     __slots__ = ("start", "count", "seed")
@@ -246,18 +304,24 @@ class StreamBatchesResponse(_message.Message):
     def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., header: _Optional[_Union[BatchHeader, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ("fields", "tail", "server_version", "notes", "statistics_digest")
+    __slots__ = ("fields", "tail", "server_version", "notes", "statistics_digest", "content_digest", "code_digest", "kinds_digest")
     FIELDS_FIELD_NUMBER: _ClassVar[int]
     TAIL_FIELD_NUMBER: _ClassVar[int]
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
     STATISTICS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CODE_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    KINDS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     fields: _containers.RepeatedCompositeFieldContainer[Field]
     tail: _containers.RepeatedCompositeFieldContainer[Transform]
     server_version: str
     notes: _containers.RepeatedScalarFieldContainer[str]
     statistics_digest: str
-    def __init__(self, fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., tail: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., server_version: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., statistics_digest: _Optional[str] = ...) -> None: ...
+    content_digest: str
+    code_digest: str
+    kinds_digest: str
+    def __init__(self, fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., tail: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., server_version: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., statistics_digest: _Optional[str] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., kinds_digest: _Optional[str] = ...) -> None: ...
 
 class BatchHeader(_message.Message):
     __slots__ = ("start", "count", "tensors", "replaced", "replaced_causes", "stages", "starved_seconds", "cached")
@@ -304,12 +368,16 @@ class Tensor(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., ragged: bool = ..., byte_count: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("message", "traceback")
+    __slots__ = ("message", "traceback", "code", "key")
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
     message: str
     traceback: str
-    def __init__(self, message: _Optional[str] = ..., traceback: _Optional[str] = ...) -> None: ...
+    code: FailureCode
+    key: str
+    def __init__(self, message: _Optional[str] = ..., traceback: _Optional[str] = ..., code: _Optional[_Union[FailureCode, str]] = ..., key: _Optional[str] = ...) -> None: ...
 
 class PreviewRequest(_message.Message):
     __slots__ = ("job", "batch", "jpeg")

@@ -71,8 +71,8 @@ class BatchwireServicer(object):
         what is outstanding and ends with OK.
 
         The call fails with NOT_FOUND (dataset or split), INVALID_ARGUMENT (a job that cannot work or
-        a malformed request), RESOURCE_EXHAUSTED (past a limit), FAILED_PRECONDITION (another
-        fingerprint) or UNAVAILABLE (ask again, here or elsewhere). Discard a batch that was cut short.
+        a malformed request), RESOURCE_EXHAUSTED (past a limit), FAILED_PRECONDITION (other
+        data or code) or UNAVAILABLE (ask again, here or elsewhere). Discard a batch that was cut short.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

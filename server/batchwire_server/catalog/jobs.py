@@ -41,6 +41,7 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
     recipe = Recipe(
         options_json=wanted.selection.options_json,
         transforms=tuple((each.name, each.arguments_json) for each in wanted.transforms),
+        kinds=tuple(sorted(wanted.kinds.items())),
         fields=tuple(wanted.fields),
         ragged=tuple(wanted.ragged),
         draft=wanted.draft,

@@ -9,6 +9,7 @@ from batchwire._core.text import unknown_name
 from batchwire_server.catalog.config import DatasetConfig
 from batchwire_server.catalog.statistics import Statistics
 from batchwire_server.catalog.weights import WeightTables
+from batchwire_server.core.arrays import fingerprint
 from batchwire_server.engine.memory.shared_objects import Handle, SharedObjects
 from batchwire_server.errors import BadSample, NotFound, SetupError, Unavailable, cannot_read
 from batchwire_server.sources import Source
@@ -55,6 +56,8 @@ def open_sources(config: DatasetConfig, state: State) -> dict[str, Source]:
         raise cannot_read(first, error) from None
     for name, source in sources.items():
         source.code = config.code
+        stored = [*source.files, *source.label_files]
+        source.stamp = fingerprint(source.stamp, [each.stamp for each in stored])
         if not len(source) and not source.takes_options:
             paths = config.splits.get(name, everywhere)
             raise SetupError(f"split {name!r} has no samples in {', '.join(map(str, paths))}")

@@ -4,7 +4,7 @@ import functools
 import importlib
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar, overload
 
 from batchwire_server.errors import BadSample
@@ -16,6 +16,7 @@ class Registered(NamedTuple):
     function: Callable[..., Any]
     collates: bool
     deterministic: bool
+    kinds: Mapping[str, str]
 
 
 class Code(NamedTuple):
@@ -32,9 +33,11 @@ class UserError(Exception):
 _registry: dict[tuple[str, str], Registered] = {}
 
 
-def _register(function: Function, collates: bool, deterministic: bool) -> Function:
+def _register(
+    function: Function, collates: bool, deterministic: bool, kinds: Mapping[str, str]
+) -> Function:
     _registry[function.__module__, function.__name__] = Registered(
-        function, collates, deterministic
+        function, collates, deterministic, dict(kinds)
     )
     return function
 
@@ -42,19 +45,26 @@ def _register(function: Function, collates: bool, deterministic: bool) -> Functi
 @overload
 def transform(function: Function, /) -> Function: ...
 @overload
-def transform(*, deterministic: bool) -> Callable[[Function], Function]: ...
-def transform(function: Any = None, /, *, deterministic: bool = False) -> Any:
+def transform(
+    *, deterministic: bool = False, kinds: Mapping[str, str] = {}
+) -> Callable[[Function], Function]: ...
+def transform(
+    function: Any = None, /, *, deterministic: bool = False, kinds: Mapping[str, str] = {}
+) -> Any:
     """Register `function(sample, **values) -> sample` under its own name, for `T.Custom`.
 
-    `deterministic` promises that it draws no random numbers, so its results may be cached.
+    `deterministic` promises that it draws no random numbers, so its results may be cached. `kinds`
+    says what the fields that it gives are, such as {"depth": "dense"}.
     """
-    register = functools.partial(_register, collates=False, deterministic=deterministic)
+    register = functools.partial(
+        _register, collates=False, deterministic=deterministic, kinds=kinds
+    )
     return register(function) if function else register
 
 
 def collate(function: Function, /) -> Function:
     """Register `function(samples, **values) -> batch` under its own name, for `T.Custom`."""
-    return _register(function, collates=True, deterministic=False)
+    return _register(function, collates=True, deterministic=False, kinds={})
 
 
 def import_from(folder: str, module: str) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.storage import journal
 from batchwire_server.storage.containers import protobufs
 from batchwire_server.storage.packed import PackedFile, open_npy
 
@@ -16,6 +17,7 @@ _LEGACY_AXES = ("num", "channels", "height", "width")
 def read_mean(path: Path) -> NDArray[np.float32]:
     """A `.binaryproto` or `.npy` mean as (H, W, C)."""
     file = PackedFile.at(path)
+    journal.note(file)
     if path.suffix.lower() == ".npy":
         mean = open_npy(file).take(...)
     else:

@@ -70,7 +70,7 @@ def _field(name: str, array: StoredArray, sizes: set[tuple[int, ...]], kind: str
     return Field(dtype, shape, kind, bounds, widens=kind == "mask" and is_integer)
 
 
-def _source(columns: Columns, settings: ArraySettings) -> Source:
+def _source(columns: Columns, settings: ArraySettings, state: State) -> Source:
     for name, arrays in columns.items():
         if len(arrays) != max(map(len, columns.values())) or not all(a.shape for a in arrays):
             raise SetupError(f"{arrays[0].file.shown}: {name!r} is not an array of every sample")
@@ -80,7 +80,7 @@ def _source(columns: Columns, settings: ArraySettings) -> Source:
     schema = {
         n: _field(n, arrays[0], sizes, settings.kinds.get(n)) for n, arrays in columns.items()
     }
-    return Records(columns, schema)
+    return Records(columns, schema, state)
 
 
 class ArraysFormat(Format[ArraySettings]):
@@ -96,7 +96,7 @@ class ArraysFormat(Format[ArraySettings]):
         splits: dict[str, Columns] = {}
         for split, name, array in (each for path in paths for each in _arrays_at(path, state)):
             splits.setdefault(split or "train", {}).setdefault(name, []).append(array)
-        return {split: _source(columns, settings) for split, columns in splits.items()}
+        return {split: _source(columns, settings, state) for split, columns in splits.items()}
 
     def open(self, splits: Splits, settings: ArraySettings, state: State) -> dict[str, Source]:
         sources = {}

@@ -22,7 +22,7 @@ from batchwire_server.storage.containers.tfrecords import (
     read_example,
     record_places,
 )
-from batchwire_server.storage.packed import PackedFile, Parts
+from batchwire_server.storage.packed import PackedFile, Parts, probes
 
 _FRAME_SHAPE, _FRAME_BYTES, _ACTION_SIZE = (64, 64, 3), 64 * 64 * 3, 4
 
@@ -50,11 +50,11 @@ def _trajectories(file: PackedFile) -> list[tuple[int, int, int]]:
 
 
 class Bair(Clips[BairOptions]):
-    def __init__(self, stored: Sequence[PackedFile], index: Arrays) -> None:
+    def __init__(self, stored: Sequence[PackedFile], index: Arrays, state: State) -> None:
         self._files, self._records = stored, index["records"]
         self._in_files = Parts(index["counts"])
-        self.stamp = fingerprint([file.time for file in stored])
-        content = fingerprint(self._records, [file.probe() for file in stored])
+        self.files = stored
+        content = fingerprint(self._records, probes(stored, state))
         super().__init__(content, BairOptions())
 
     def _cut(self) -> None:
@@ -146,5 +146,7 @@ class BairFormat(Format[NoKeys]):
             records = np.array([row for rows in each for row in rows], np.int64).reshape(-1, 3)
             return {"records": records, "counts": np.array([len(rows) for rows in each])}
 
-        stamp = [(file.path.name, file.size, file.time) for file in stored]
-        return Bair(stored, state.remember("bair", [p.resolve() for p in paths], stamp, compute))
+        stamp = [file.stamp for file in stored]
+        return Bair(
+            stored, state.remember("bair", [p.resolve() for p in paths], stamp, compute), state
+        )

@@ -15,7 +15,7 @@ from batchwire_server.core.arrays import Indices, Samples, fingerprint, stack
 from batchwire_server.decoders.caffe_mean import read_mean
 from batchwire_server.decoders.images import decode_like_opencv
 from batchwire_server.errors import BadSample, SetupError
-from batchwire_server.sources.base import Format, Source, Splits
+from batchwire_server.sources.base import Format, RecordStore, Source, Splits
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import State
 from batchwire_server.storage import files
@@ -56,38 +56,57 @@ def datum_image(datum: Any, settings: CaffeSettings) -> NDArray[Any]:
     return values.reshape(shape).transpose(1, 2, 0)
 
 
-class CaffeStores(Source):
-    def __init__(self, stores: Sequence[LMDB | LevelDB], settings: CaffeSettings) -> None:
+class CaffeStores(RecordStore):
+    def __init__(
+        self, stores: Sequence[LMDB | LevelDB], settings: CaffeSettings, state: State
+    ) -> None:
         self._stores, self._settings = stores, settings
         self._parts = Parts([len(store.keys) for store in stores])
         folder = stores[0].files[0].path.parent if stores[0].files else "the store"
         if not len(self):
             raise SetupError(f"{folder} holds no records")
-        try:
-            first = self._datum(0)
-            image = datum_image(first, settings)
-        except BadSample as error:
-            raise SetupError(f"{folder}: record {self.key(0)!r}: {error}") from None
-        probed, shapes = [], set()
-        for index in np.unique(np.linspace(0, len(self) - 1, _RECORDS_PROBED, dtype=np.int64)):
-            with contextlib.suppress(BadSample):
-                datum = self._datum(index)
-                probed.append(fingerprint(datum.SerializeToString()))
-                shapes.add(datum_image(datum, settings).shape[:2])
-        varies = settings.sizes_vary or first.encoded or len(shapes) > 1
-        shape = (None, None, image.shape[2]) if varies else image.shape
-        bounds = (0, 255) if image.dtype == np.uint8 else None
+        self.files = stored = [file for store in stores for file in store.files]
+        subject = [[file.path for file in stored], settings.force_color, settings.force_gray]
+        found = state.remember_value(
+            "caffe", subject, [file.stamp for file in stored], lambda: self._probe(folder)
+        )
+        varies = settings.sizes_vary or found["encoded"] or found["varies"]
+        shape = (None, None, found["shape"][2]) if varies else tuple(found["shape"])
+        bounds = (0, 255) if found["dtype"] == "uint8" else None
         self.schema = {
-            "image": Field(image.dtype.name, shape, "image", bounds),
+            "image": Field(found["dtype"], shape, "image", bounds),
             "label": Field("int64"),
         }
-        self.cacheable = first.encoded
-        self.bgr = first.encoded or settings.channel_order == "bgr"
+        self.cacheable = found["encoded"]
+        self.bgr = found["encoded"] or settings.channel_order == "bgr"
         self.mean = read_mean(settings.mean_file) if settings.mean_file else None
         reading = [settings.force_color, settings.force_gray, self.bgr]
         keys = [store.keys.text for store in stores]
-        self.fingerprint = fingerprint(*keys, probed, reading, self.mean)
-        self.stamp = fingerprint([file.time for store in stores for file in store.files])
+        self.fingerprint = fingerprint(*keys, found["digests"], reading, self.mean)
+
+    def _probe(self, folder: object) -> dict[str, Any]:
+        try:
+            first = self._datum(0)
+            image = datum_image(first, self._settings)
+        except BadSample as error:
+            raise SetupError(f"{folder}: record {self.key(0)!r}: {error}") from None
+        digests, shapes = [], set()
+        for index in np.unique(np.linspace(0, len(self) - 1, _RECORDS_PROBED, dtype=np.int64)):
+            with contextlib.suppress(BadSample):
+                datum = self._datum(index)
+                digests.append(fingerprint(datum.SerializeToString()))
+                shapes.add(datum_image(datum, self._settings).shape[:2])
+        return {
+            "encoded": first.encoded,
+            "dtype": image.dtype.name,
+            "shape": list(image.shape),
+            "varies": len(shapes) > 1,
+            "digests": digests,
+        }
+
+    def record(self, index: int) -> bytes:
+        part, place = self._parts.find(index)
+        return self._stores[part].value(place)
 
     def __len__(self) -> int:
         return len(self._parts)
@@ -101,8 +120,7 @@ class CaffeStores(Source):
         return self._stores[part].keys[place]
 
     def _datum(self, index: int) -> Any:
-        part, place = self._parts.find(index)
-        return protobufs.parse("Datum", self._stores[part].value(place))
+        return protobufs.parse("Datum", self.record(index))
 
     def _image(self, datum: Any) -> NDArray[Any]:
         image, field = datum_image(datum, self._settings), self.schema["image"]
@@ -145,4 +163,4 @@ class CaffeFormat(Format[CaffeSettings]):
             if not _is_store(folder):
                 raise SetupError(f"{path}: expected a folder with data.mdb or with CURRENT")
             stores.append((LMDB if (folder / "data.mdb").exists() else LevelDB)(folder, state))
-        return CaffeStores(stores, settings)
+        return CaffeStores(stores, settings, state)

@@ -17,7 +17,7 @@ from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import State
-from batchwire_server.storage import files, lists
+from batchwire_server.storage import files, journal, lists
 from batchwire_server.storage.containers import safe_pickle
 from batchwire_server.storage.packed import JoinedArrays, PackedFile, StoredArray
 
@@ -32,7 +32,11 @@ class CifarSettings:
 
 class Cifar(Source):
     def __init__(
-        self, records: JoinedArrays, shape: tuple[int, int, int], classes: Sequence[str]
+        self,
+        records: JoinedArrays,
+        shape: tuple[int, int, int],
+        classes: Sequence[str],
+        state: State,
     ) -> None:
         self._records, self._shape, self.classes = records, shape, classes
         self._label_bytes = records.sample_shape[0] - math.prod(shape)
@@ -42,10 +46,15 @@ class Cifar(Source):
         }
         if self._label_bytes == 2:
             self.schema["coarse_label"] = Field("int64")
-        labels = [array.take(np.s_[:, : self._label_bytes]) for array in records.arrays]
-        probes = [file.probe() for file in records.files]
-        self.fingerprint = fingerprint(shape, classes, probes, *labels)
-        self.stamp = fingerprint([file.time for file in records.files])
+        self.files = [array.part for array in records.arrays]
+
+        def compute() -> str:
+            labels = [array.take(np.s_[:, : self._label_bytes]) for array in records.arrays]
+            return fingerprint(shape, classes, [file.probe() for file in records.files], *labels)
+
+        subject = [shape, classes, self._label_bytes, *(file.path for file in records.files)]
+        stamp = [file.stamp for file in records.files]
+        self.fingerprint = state.remember_value("cifar", subject, stamp, compute)
 
     def __len__(self) -> int:
         return len(self._records)
@@ -74,6 +83,7 @@ class Cifar(Source):
 
 def _unpickle(path: Path) -> dict[str, Any]:
     file = PackedFile.at(path)
+    journal.note(file)
     try:
         entries = safe_pickle.load(file.read(0, file.size)).items()
         return {_text(key): value for key, value in entries}
@@ -159,4 +169,4 @@ class CifarFormat(Format[CifarSettings]):
 
     def open_split(self, paths: list[Path], settings: CifarSettings, state: State) -> Source:
         arrays = [_open(path, math.prod(settings.shape), state) for path in paths]
-        return Cifar(JoinedArrays(arrays), settings.shape, _classes(paths[0].parent))
+        return Cifar(JoinedArrays(arrays), settings.shape, _classes(paths[0].parent), state)

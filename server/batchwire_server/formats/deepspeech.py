@@ -13,7 +13,7 @@ from batchwire_server.sources.speech_fields import speech_schema
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import Arrays, State
 from batchwire_server.storage import files
-from batchwire_server.storage.packed import PackedFile, Parts
+from batchwire_server.storage.packed import PackedFile, Parts, probes
 
 # The columns of the index.
 _OFFSET, _BINS, _STORED_FRAMES, _FRAMES, _TARGET_OFFSET, _TARGET_SIZE = range(6)
@@ -53,7 +53,9 @@ def _index(file: PackedFile) -> Arrays:
 
 
 class Utterances(Source):
-    def __init__(self, stored: Sequence[PackedFile], indexes: Sequence[Indices]) -> None:
+    def __init__(
+        self, stored: Sequence[PackedFile], indexes: Sequence[Indices], state: State
+    ) -> None:
         self._files, self._rows = stored, np.concatenate(indexes)
         self._parts = Parts([len(rows) for rows in indexes])
         bins = np.unique(self._rows[:, _BINS])
@@ -61,8 +63,8 @@ class Utterances(Source):
             raise SetupError(f"{stored[0].path}: the batches differ in their bins: {bins.tolist()}")
         self.schema = speech_schema(int(bins[0]), "int32")
         self.lengths = self._rows[:, _FRAMES].copy()
-        self.fingerprint = fingerprint(self._rows, [file.probe() for file in stored])
-        self.stamp = fingerprint([file.time for file in stored])
+        self.fingerprint = fingerprint(self._rows, probes(stored, state))
+        self.files = stored
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -105,8 +107,8 @@ class DeepSpeechFormat(Format[NoKeys]):
 
     def open_split(self, paths: list[Path], settings: NoKeys, state: State) -> Source:
         def rows(file: PackedFile) -> Indices:
-            subject, stamp = [file.path.resolve()], [file.size, file.time]
+            subject, stamp = [file.path.resolve()], file.stamp
             return state.remember("deepspeech", subject, stamp, lambda: _index(file))["rows"]
 
         stored = [PackedFile.at(path) for path in paths]
-        return Utterances(stored, [rows(file) for file in stored])
+        return Utterances(stored, [rows(file) for file in stored], state)

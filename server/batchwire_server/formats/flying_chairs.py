@@ -73,7 +73,7 @@ class FlowPairs(Source):
             "valid": Field("bool", (None, None), "mask"),
         }
         self.fingerprint = fingerprint(self._table.names.text, self._table.sizes)
-        self.stamp = fingerprint(self._table.times)
+        self.files = [self._table]
 
     def __len__(self) -> int:
         return len(self._table) // 3

@@ -79,4 +79,4 @@ class IdxFormat(Format[NoKeys]):
         dtype, shape = images[0].dtype.name, (*images[0].shape[1:], 1)[:3]
         image_field = Field(dtype, shape, "image", (0, 255) if dtype == "uint8" else None)
         schema = {"image": image_field, "label": Field("int64")}
-        return Records({"image": images, "label": labels}, schema)
+        return Records({"image": images, "label": labels}, schema, state)

@@ -1,5 +1,6 @@
 """Image files in a folder per class, or in one flat folder without labels."""
 
+import errno
 import logging
 import os
 from collections import Counter
@@ -131,7 +132,8 @@ def _report_passed_over(path: Path, counts: Counter[str]) -> None:
 def _source(trees: list[_Tree], classes: list[str], settings: ImageSettings) -> ImageFiles:
     listings = [listing for tree in trees for listing in tree.listings]
     table = files.FileTable(listings)
-    open(table.path(0), "rb").close()  # folders are often listable by users who cannot read them
+    if not os.access(table.path(0), os.R_OK):  # a folder is often listable but not readable
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), table.path(0))
     flat = [tree.root for tree in trees if not tree.class_folders]
     if len(flat) == len(trees):
         return ImageFiles(table, None, (), settings)

@@ -13,11 +13,11 @@ from batchwire_server.core.parallel import parallel_map
 from batchwire_server.decoders.images import IMAGE_EXTENSIONS, Pixels, decode_rgb, to_grey
 from batchwire_server.decoders.video import frame_checksums, read_frames
 from batchwire_server.errors import SetupError
-from batchwire_server.sources.base import Count, Format, NoKeys, Source, Splits
+from batchwire_server.sources.base import Count, Format, NoKeys, Source, Splits, Stored
 from batchwire_server.sources.clips import Clips, Width, to_width
 from batchwire_server.state import Arrays, State
 from batchwire_server.storage import files
-from batchwire_server.storage.packed import PackedFile, Parts
+from batchwire_server.storage.packed import PackedFile, Parts, probes
 
 CATEGORIES = ("boxing", "handclapping", "handwaving", "walking", "jogging", "running")
 _FAST_CATEGORIES, _FAST_STRIDE = ("jogging", "running"), 3
@@ -45,7 +45,7 @@ class _FrameFolder:
             raise SetupError(f"{path} holds frame {repeated[0]} twice")
         self._table = files.FileTable([files.list_files(path, "", [name for _, name in numbered])])
         self.identity = fingerprint(self.numbers, self._table.sizes)
-        self.stamp = fingerprint(self._table.times)
+        self.stored: Stored = self._table
 
     def verify(self, start: int, count: int) -> None:
         self._table.verify(*range(start, start + count))
@@ -55,10 +55,11 @@ class _FrameFolder:
 
 
 class _VideoFile:
-    def __init__(self, file: PackedFile, checksums: Indices) -> None:
+    def __init__(self, file: PackedFile, checksums: Indices, probe: str) -> None:
         self.path, self._file, self._checksums = file.path, file, checksums.astype(np.uint32)
         self.numbers = np.arange(len(checksums))
-        self.identity, self.stamp = file.probe(), str(file.time)
+        self.identity = probe
+        self.stored: Stored = file
 
     def verify(self, start: int, count: int) -> None:
         self._file.check()
@@ -83,7 +84,7 @@ class Kth(Clips[KthOptions]):
 
     def __init__(self, videos: Sequence[_FrameFolder | _VideoFile]) -> None:
         self._videos = videos[::-1]
-        self.stamp = fingerprint([video.stamp for video in videos])
+        self.files = [video.stored for video in videos]
         named = [(video.path.parent.name, video.path.name, video.identity) for video in videos]
         super().__init__(fingerprint(named), KthOptions())
 
@@ -171,7 +172,10 @@ def _open_videos(paths: list[Path], state: State) -> list[_FrameFolder | _VideoF
         return {str(number): checksums for number, checksums in enumerate(found)}
 
     subject = [file.path.resolve() for file in stored]
-    stamp = [(file.size, file.time) for file in stored]
+    stamp = [file.stamp for file in stored]
     index = state.remember("video", subject, stamp, compute) if stored else {}
-    videos = {file.path: _VideoFile(file, index[str(n)]) for n, file in enumerate(stored)}
+    videos = {
+        file.path: _VideoFile(file, index[str(number)], probe)
+        for number, (file, probe) in enumerate(zip(stored, probes(stored, state), strict=True))
+    }
     return [videos.get(path) or _FrameFolder(path) for path in paths]

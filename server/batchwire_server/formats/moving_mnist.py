@@ -16,7 +16,14 @@ from batchwire_server.sources.clips import Clips, Width, to_width
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import State
 from batchwire_server.storage import files
-from batchwire_server.storage.packed import PackedFile, Parts, npz_names, open_npy, open_npz_member
+from batchwire_server.storage.packed import (
+    PackedFile,
+    Parts,
+    npz_names,
+    open_npy,
+    open_npz_member,
+    probes,
+)
 
 
 @dataclass(frozen=True)
@@ -28,13 +35,14 @@ class MovingOptions:
 class _Original:
     """(T, N, H, W), time first."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, state: State) -> None:
         self.path, self.frames = path, open_npy(PackedFile.at(path))
         if len(self.frames.shape) != 4 or 0 in self.frames.shape:
             raise SetupError(f"{path}: expected (T, N, H, W), found {self.frames.shape}")
         self.length, self.count, *size = self.frames.shape
         self.frame_shape, self.input_length = (*size, 1), self.length
-        self.identity = self.frames.file.probe()
+        (self.identity,) = probes([self.frames.file], state)
+        self.parts = [self.frames.part]
 
     def clip(self, number: int) -> NDArray[Any]:
         return self.frames.take(np.s_[:, number])[..., None]
@@ -76,9 +84,13 @@ class _Archive:
         self.count, self.input_length = clips.shape[1], int(input_lengths[0])
         self.length = self.input_length + int(self._clips[1, :, 1].max())
         self.frame_shape = (*self.frames.shape[2:], self.frames.shape[1])
-        self.identity = fingerprint(
-            self._clips, self.frames.take(np.s_[:: -(-len(self.frames) // 16)])
-        )
+        self.parts = list(dict.fromkeys(each.part for each in (self.frames, self._targets)))
+
+        def compute() -> str:
+            every = -(-len(self.frames) // 16)
+            return fingerprint(self._clips, self.frames.take(np.s_[::every]))
+
+        self.identity = state.remember_value("clips", [path], self.frames.file.stamp, compute)
 
     def clip(self, number: int) -> NDArray[Any]:
         sides = zip((self.frames, self._targets), self._clips[:, number].tolist(), strict=True)
@@ -87,7 +99,7 @@ class _Archive:
 
 
 class MovingMnist(Clips[MovingOptions]):
-    def __init__(self, stored: Sequence[_Original | _Archive]) -> None:
+    def __init__(self, stored: Sequence[_Original | _Archive], state: State) -> None:
         self._stored, first = stored, stored[0]
         kinds = [(each.frames.dtype.name, each.frame_shape, each.input_length) for each in stored]
         for each, kind in zip(stored, kinds, strict=True):
@@ -97,9 +109,11 @@ class MovingMnist(Clips[MovingOptions]):
                     f"{kind} and {kinds[0]}"
                 )
         self._parts = Parts([each.count for each in stored])
-        is_scaled = first.frames.dtype.kind == "f" and first.clip(0).max() <= 1
+        is_scaled = first.frames.dtype.kind == "f" and state.remember_value(
+            "scaled", [first.path], first.frames.file.stamp, lambda: bool(first.clip(0).max() <= 1)
+        )
         self._range = (0, 1) if is_scaled else (0, 255) if kinds[0][0] == "uint8" else None
-        self.stamp = fingerprint([each.frames.file.time for each in stored])
+        self.files = [part for each in stored for part in each.parts]
         super().__init__(fingerprint([each.identity for each in stored]), MovingOptions())
 
     def _cut(self) -> None:
@@ -152,5 +166,9 @@ class MovingMnistFormat(Format[NoKeys]):
 
     def open_split(self, paths: list[Path], settings: NoKeys, state: State) -> Source:
         return MovingMnist(
-            [_Archive(p, state) if p.suffix.lower() == ".npz" else _Original(p) for p in paths]
+            [
+                _Archive(p, state) if p.suffix.lower() == ".npz" else _Original(p, state)
+                for p in paths
+            ],
+            state,
         )

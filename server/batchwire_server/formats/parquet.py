@@ -17,7 +17,7 @@ from batchwire_server.sources.base import Source
 from batchwire_server.sources.features import FeatureSettings, FeatureSource
 from batchwire_server.sources.shards import ShardedFormat
 from batchwire_server.state import State
-from batchwire_server.storage.packed import PackedFile, Parts
+from batchwire_server.storage.packed import PackedFile, Parts, probes
 
 _ROWS_PER_PART = 256
 
@@ -145,8 +145,7 @@ class ParquetFormat(ShardedFormat[FeatureSettings]):
         stored = list(parallel_map(unpack, paths, f"unpacking {paths[0].parent}", "files"))
         source = Rows(stored)
         source.describe(settings, paths[0])
-        source.fingerprint = fingerprint(
-            [PackedFile.at(path).probe() for path in paths], vars(settings)
-        )
-        source.stamp = fingerprint([file.time for file in stored])
+        originals = [file.origin or file for file in stored]
+        source.fingerprint = fingerprint(probes(originals, state), vars(settings))
+        source.files = originals
         return source

@@ -4,24 +4,22 @@ import functools
 import json
 import secrets
 import traceback
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from batchwire._core.fields import Schema
 from batchwire._core.text import shorten
 from batchwire_server.core import user_code
 from batchwire_server.core.arrays import Indices, Samples, fingerprint
 from batchwire_server.core.parallel import run_isolated
 from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.formats.python_samples import as_sample, class_names, describe
 from batchwire_server.sources.base import Format, Source
 from batchwire_server.sources.inference import (
     Kind,
     Sample,
     conform,
-    infer_schema,
-    plain_sample,
     probe_indices,
 )
 from batchwire_server.state import State
@@ -73,15 +71,13 @@ class PythonDataset(Source):
                 continue
         if not probes:
             raise SetupError(f"{settings.factory} gives no usable sample for the split {split!r}")
-        self.schema: Schema = infer_schema(probes, settings.kinds)
-        label = getattr(dataset, "features", None)
-        names = getattr(label.get("label"), "names", None) if isinstance(label, Mapping) else None
-        self.classes = [str(name) for name in names or getattr(dataset, "classes", ())]
-        if self.classes and "label" in self.schema and not self.schema["label"].shape:
-            self.schema["label"] = replace(self.schema["label"], range=(0, len(self.classes) - 1))
-        described = {name: str(each) for name, each in self.schema.items()}
-        self.fingerprint = fingerprint(
-            settings.factory, split, self._length, described, self.classes, settings.revision
+        self.classes = class_names(dataset)
+        self.schema, descriptions = describe(probes, settings.kinds, self.classes)
+        *self.undeclared_fingerprints, self.fingerprint = (
+            fingerprint(
+                settings.factory, split, self._length, each, self.classes, settings.revision
+            )
+            for each in descriptions
         )
 
     def _open(self) -> Any:
@@ -98,17 +94,8 @@ class PythonDataset(Source):
         return self._length
 
     def _sample(self, index: int) -> Sample:
-        item, names = user_code.call(self._open().__getitem__, index), self._settings.fields
-        if isinstance(item, Mapping):
-            return plain_sample({name: item[name] for name in names or item})
-        items = item if isinstance(item, tuple | list) else (item,)
-        names = names or getattr(item, "_fields", ())
-        if len(names) != len(items):
-            raise user_code.UserError(
-                f"a sample has {len(items)} item(s). Name each, such as fields = "
-                '["image", "label"], in the configuration.'
-            )
-        return plain_sample(dict(zip(names, items, strict=True)))
+        item = user_code.call(self._open().__getitem__, index)
+        return as_sample(item, self._settings.fields)
 
     def read(self, indices: Indices, fields: Collection[str]) -> Samples:
         return conform(self._sample(int(indices[0])), {name: self.schema[name] for name in fields})
@@ -138,5 +125,5 @@ class PythonFormat(Format[PythonSettings]):
     ) -> dict[str, Source]:
         sources = run_isolated(_probe, settings, f"opening {settings.factory}")
         for source in sources.values():
-            source.stamp = _THIS_RUN
+            source.stamp = fingerprint(_THIS_RUN, repr(settings))
         return sources

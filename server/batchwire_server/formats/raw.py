@@ -62,4 +62,4 @@ class RawFormat(Format[RawSettings]):
             columns["data"].append(StoredArray(data, np.dtype("<f4"), (count, *settings.shape)))
             columns["label"].append(StoredArray(target, np.dtype("<i4"), (count,)))
         schema = {"data": Field("float32", settings.shape, "tensor"), "label": Field("int64")}
-        return Records(columns, schema)
+        return Records(columns, schema, state)

@@ -42,7 +42,7 @@ class MaskedImages(Source):
             "mask": Field("int32" if wide else "uint8", (None, None), "mask", widens=True),
         }
         self.fingerprint = fingerprint(images.names.text, images.sizes, masks.sizes, vars(settings))
-        self.stamp = fingerprint(images.times, masks.times)
+        self.files = [images, masks]
 
     def __len__(self) -> int:
         return len(self._images)

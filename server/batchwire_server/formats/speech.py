@@ -21,7 +21,7 @@ from batchwire_server.formats.speech_manifests import is_manifest, read_manifest
 from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import Arrays, State
-from batchwire_server.storage import files, lists
+from batchwire_server.storage import files, journal, lists
 from batchwire_server.storage.readahead import Read
 
 
@@ -53,7 +53,7 @@ class Recordings(Source):
         self.schema = {"audio": Field("float32", (None,), "audio"), "text": Field("str")}
         names = files.Names([Path(table.names[n]).name for n in range(len(table))])  # no root
         self.fingerprint = fingerprint(names.text, table.sizes, self._texts.text, sample_rate)
-        self.stamp = fingerprint(table.times)
+        self.files = [table]
 
     def __len__(self) -> int:
         return len(self._table)
@@ -66,6 +66,9 @@ class Recordings(Source):
 
     def key(self, index: int) -> str:
         return self._table.names[index]
+
+    def lasting_key(self, index: int) -> str:
+        return self._table.relative_name(index)
 
     def read(self, indices: Indices, fields: Collection[str]) -> Samples:
         samples: Samples = {"text": [self._texts[index] for index in indices.tolist()]}
@@ -123,7 +126,8 @@ def _open_manifest(path: Path, state: State) -> tuple[list[files.Listing], list[
             **files.Names(list(texts)).to_arrays(),
         }
 
-    stamp = [fingerprint(table.names.text, table.sizes, table.times) for table in (audio, written)]
+    stamp = [audio.stamp, written.stamp]
+    journal.note(written)
     index = state.remember("speech", [path.resolve()], stamp, compute)
     stored = files.Names.from_arrays(index)
     texts = manifest.transcripts if manifest.inline else [stored[n] for n in range(len(stored))]

@@ -20,7 +20,7 @@ from batchwire_server.sources.base import Count, Format, NoKeys, Source, Splits
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import Arrays, State
 from batchwire_server.storage import files
-from batchwire_server.storage.packed import PackedFile, Parts
+from batchwire_server.storage.packed import PackedFile, Parts, probes
 
 _LANTERN_ALPHABET = " " + string.ascii_lowercase
 _MARK_EVERY = 256
@@ -73,10 +73,12 @@ def _index(file: PackedFile) -> Arrays:
 class TextWindows(Source):
     takes_options = True
 
-    def __init__(self, stored: Sequence[PackedFile], indexes: Sequence[Arrays]) -> None:
+    def __init__(
+        self, stored: Sequence[PackedFile], indexes: Sequence[Arrays], state: State
+    ) -> None:
         self._files, self._indexes = stored, indexes
-        self._content = fingerprint([file.probe() for file in stored])
-        self.stamp = fingerprint([file.time for file in stored])
+        self._content = fingerprint(probes(stored, state))
+        self.files = stored
         self._configure(TextOptions())
 
     def with_options(self, options: Mapping[str, Any]) -> Source:
@@ -168,8 +170,8 @@ class TextFormat(Format[NoKeys]):
         def index(file: PackedFile) -> Arrays:
             if file.size < 2:
                 raise SetupError(f"{file.path} is too short for an input and a target")
-            subject, stamp = [file.path.resolve()], [file.size, file.time]
+            subject, stamp = [file.path.resolve()], file.stamp
             return state.remember("text", subject, stamp, lambda: _index(file))
 
         stored = [PackedFile.at(path) for path in paths]
-        return TextWindows(stored, [index(file) for file in stored])
+        return TextWindows(stored, [index(file) for file in stored], state)

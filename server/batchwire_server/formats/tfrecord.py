@@ -20,7 +20,7 @@ from batchwire_server.storage.containers.tfrecords import (
     read_example,
     record_places,
 )
-from batchwire_server.storage.packed import PackedFile, Parts, gunzipped
+from batchwire_server.storage.packed import PackedFile, Parts, gunzipped, probes
 from batchwire_server.storage.readahead import Read
 
 _NUMBERED = re.compile(r".*\.tfrecords?-\d+-of-\d+|(train|validation|test)-\d+-of-\d+")
@@ -103,12 +103,10 @@ class TFRecordFormat(ShardedFormat[FeatureSettings]):
             )
             return {"places": places, "counts": np.array([len(places) for places in each])}
 
-        stamp = [(file.size, file.time) for file in stored]
+        stamp = [file.stamp for file in stored]
         index = state.remember("tfrecord", [path.resolve() for path in paths], stamp, compute)
         source = Examples(stored, index, settings)
         source.describe(settings, paths[0])
-        source.fingerprint = fingerprint(
-            index["places"], [f.probe() for f in stored], vars(settings)
-        )
-        source.stamp = fingerprint(stamp)
+        source.fingerprint = fingerprint(index["places"], probes(stored, state), vars(settings))
+        source.files = stored
         return source

@@ -15,7 +15,7 @@ from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Count, Source
 from batchwire_server.sources.shards import ShardedFormat
 from batchwire_server.state import State
-from batchwire_server.storage.packed import PackedFile, Parts, StoredArray
+from batchwire_server.storage.packed import PackedFile, Parts, StoredArray, probes
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,12 @@ class TokenSettings(TokenOptions):
 class TokenWindows(Source):
     takes_options = True
 
-    def __init__(self, arrays: Sequence[StoredArray], defaults: TokenOptions) -> None:
+    def __init__(self, arrays: Sequence[StoredArray], defaults: TokenOptions, state: State) -> None:
         self._arrays, self._defaults = arrays, defaults
-        self._content = fingerprint(arrays[0].dtype.name, [array.file.probe() for array in arrays])
-        self.stamp = fingerprint([array.file.time for array in arrays])
+        self._content = fingerprint(
+            arrays[0].dtype.name, probes([array.file for array in arrays], state)
+        )
+        self.files = [array.part for array in arrays]
         self._cut(defaults)
 
     def with_options(self, options: Mapping[str, Any]) -> Source:
@@ -95,4 +97,4 @@ class TokensFormat(ShardedFormat[TokenSettings]):
                     f"{file.path}: {file.size:,} bytes are no whole run of {dtype.name}"
                 )
             arrays.append(StoredArray(file, dtype, (file.size // dtype.itemsize,)))
-        return TokenWindows(arrays, TokenOptions(settings.sequence_length, settings.stride))
+        return TokenWindows(arrays, TokenOptions(settings.sequence_length, settings.stride), state)

@@ -19,7 +19,7 @@ from batchwire_server.sources.features import FeatureSettings, FeatureSource
 from batchwire_server.sources.shards import ShardedFormat
 from batchwire_server.state import Arrays, State
 from batchwire_server.storage import files
-from batchwire_server.storage.packed import PackedFile, Parts, gunzipped
+from batchwire_server.storage.packed import PackedFile, Parts, gunzipped, probes
 from batchwire_server.storage.readahead import Read
 
 _FIELD_NAMES = {"cls": "label", "class": "label", "txt": "text"}
@@ -76,7 +76,7 @@ def _index(shard: tuple[Path, PackedFile]) -> Arrays:
 
 def _remembered(state: State, shard: tuple[Path, PackedFile]) -> Arrays:
     origin, file = shard
-    return state.remember("tar", [origin.resolve()], [file.size, file.time], lambda: _index(shard))
+    return state.remember("tar", [origin.resolve()], file.stamp, lambda: _index(shard))
 
 
 def _inflate(data: bytes) -> bytes:
@@ -116,6 +116,9 @@ class Shards(FeatureSource):
         part, place = self._parts.find(index)
         return f"{self._files[part].name}/{files.Names.from_arrays(self._indexes[part])[place]}"
 
+    def lasting_key(self, index: int) -> str:
+        return self.key(index).partition("/")[2]
+
     def values(self, index: int, names: Collection[str] | None) -> dict[str, Any]:
         part, place = self._parts.find(index)
         start, end = self._indexes[part]["firsts"][place : place + 2].tolist()
@@ -148,6 +151,6 @@ class WebDatasetFormat(ShardedFormat[FeatureSettings]):
         source = Shards(stored, indexes)
         source.describe(settings, paths[0])
         layout = [fingerprint(each["text"], each["members"][:, 2]) for each in indexes]
-        source.fingerprint = fingerprint(layout, [file.probe() for file in stored], vars(settings))
-        source.stamp = fingerprint([file.time for file in stored])
+        source.fingerprint = fingerprint(layout, probes(stored, state), vars(settings))
+        source.files = stored
         return source

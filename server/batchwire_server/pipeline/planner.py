@@ -44,6 +44,8 @@ class Recipe:
     options_json: str = ""
     transforms: tuple[tuple[str, str], ...] = ()
     """Names, and arguments as JSON."""
+    kinds: tuple[tuple[str, str], ...] = ()
+    """What the trainer says that the source's fields are."""
     fields: tuple[str, ...] = ()
     ragged: tuple[str, ...] = ()
     mark_real: bool = False

@@ -1,5 +1,6 @@
 """What a format and its sources must provide. They know nothing of processes or gRPC."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from batchwire_server.core.arrays import Indices, Samples, fingerprint, stack
 from batchwire_server.core.user_code import Code
 from batchwire_server.decoders.jpeg_window import Window
 from batchwire_server.state import State
+from batchwire_server.storage.files import FileTable
+from batchwire_server.storage.packed import FilePart, PackedFile
 from batchwire_server.storage.readahead import Read
 
 __all__ = [
@@ -23,10 +26,12 @@ __all__ = [
     "Format",
     "Indices",
     "NoKeys",
+    "RecordStore",
     "Samples",
     "Settings",
     "Source",
     "Splits",
+    "Stored",
     "fingerprint",
     "label_field",
     "stack",
@@ -34,6 +39,7 @@ __all__ = [
 
 Splits = dict[str, list[Path]]
 Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
+Stored = FileTable | PackedFile | FilePart
 Settings = TypeVar("Settings")
 
 
@@ -52,8 +58,15 @@ class Source(ABC):
     schema: Schema
     fingerprint: str
     """Covers names, sizes, labels and reader options, never the root path or timestamps."""
-    stamp: str
-    """Covers the files' modification times, for what is remembered about the data."""
+    undeclared_fingerprints: Sequence[str] = ()
+    """What it was, or would be, with fewer `kinds` lines in the configuration; first with none."""
+    files: Sequence[Stored] = ()
+    """What its samples are read from, in an order that is the same for every copy. If it names
+    none, all files at the split's paths count."""
+    label_files: Sequence[Stored] = ()
+    """Further ones, which the content digest covers whole however large the data is."""
+    stamp = ""
+    """Changes whenever its samples do, as far as its files do not show that."""
     classes: Sequence[str] = ()
     takes_options = False
     """Then it may have no samples under the default ones."""
@@ -110,10 +123,21 @@ class Source(ABC):
         """The sample's name."""
         return str(index)
 
+    def lasting_key(self, index: int) -> str:
+        """The part of its name that stays as the data is moved, added to or sharded anew."""
+        return re.sub(r"-of-\d+", "", self.key(index))
+
     def with_options(self, options: Mapping[str, Any]) -> "Source":
         """This split under a trainer's experiment settings. Raises ValueError for bad ones."""
         tables.convert(options, NoKeys, what="option")
         return self
+
+
+class RecordStore(Source):
+    """A database. Its copies differ as files, so they are compared by their records."""
+
+    @abstractmethod
+    def record(self, index: int) -> bytes: ...
 
 
 class Format(ABC, Generic[Settings]):

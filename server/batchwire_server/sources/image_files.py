@@ -38,7 +38,7 @@ class ImageFiles(Source):
         if table.names[0].startswith("/"):  # a list of absolute paths must survive a move
             names = files.Names([os.path.basename(table.names[n]) for n in range(len(table))]).text
         self.fingerprint = fingerprint(names, table.sizes, labels, classes, settings.exif)
-        self.stamp = fingerprint(table.times)
+        self.files = [table]
 
     def __len__(self) -> int:
         return len(self._table)
@@ -56,6 +56,9 @@ class ImageFiles(Source):
 
     def key(self, index: int) -> str:
         return self._table.names[index]
+
+    def lasting_key(self, index: int) -> str:
+        return self._table.relative_name(index)
 
     def read(self, indices: Indices, fields: Collection[str]) -> Samples:
         return self.read_window(indices, fields, None)

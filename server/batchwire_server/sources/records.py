@@ -8,11 +8,14 @@ from batchwire._core.fields import Schema
 from batchwire_server.core.arrays import Indices, Samples, fingerprint
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Source
-from batchwire_server.storage.packed import JoinedArrays, StoredArray
+from batchwire_server.state import State
+from batchwire_server.storage.packed import JoinedArrays, StoredArray, probes
 
 
 class Records(Source):
-    def __init__(self, columns: Mapping[str, Sequence[StoredArray]], schema: Schema) -> None:
+    def __init__(
+        self, columns: Mapping[str, Sequence[StoredArray]], schema: Schema, state: State
+    ) -> None:
         self.schema = schema
         self._columns = {name: JoinedArrays(arrays) for name, arrays in columns.items()}
         for arrays in zip(*columns.values(), strict=True):
@@ -20,11 +23,15 @@ class Records(Source):
                 counts = (f"{len(a):,} in {a.file.shown}" for a in arrays)
                 raise SetupError(f"the numbers of records disagree: {', '.join(counts)}")
         stored = [array for arrays in columns.values() for array in arrays]
+        probed = iter(probes([array.file for array in stored if len(array.shape) > 1], state))
         self.fingerprint = fingerprint(
             [(name, str(field)) for name, field in schema.items()],
-            *(array.take(...) if len(array.shape) == 1 else array.file.probe() for array in stored),
+            *(array.take(...) if len(array.shape) == 1 else next(probed) for array in stored),
         )
-        self.stamp = fingerprint([array.file.time for array in stored])
+        # The largest column is the data, and the others say what is known about it.
+        parts = [[array.part for array in arrays] for arrays in columns.values()]
+        *labels, self.files = sorted(parts, key=lambda column: sum(part.size for part in column))
+        self.label_files = [part for column in labels for part in column]
 
     def __len__(self) -> int:
         return len(next(iter(self._columns.values())))

@@ -2,16 +2,19 @@
 
 import errno
 import functools
+import itertools
 import os
 import stat
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from batchwire._core.text import byte_size
+from batchwire_server.core.arrays import Indices, fingerprint
 from batchwire_server.core.limits import MAX_FILE_BYTES
 from batchwire_server.core.parallel import in_ranges, parallel_map
 from batchwire_server.errors import BadSample, SetupError, cannot_read
@@ -27,6 +30,30 @@ class FileChanged(OSError):
     def __init__(self, path: Path | str) -> None:
         message = "it has changed since the server indexed it; reload the server with SIGHUP"
         super().__init__(errno.ESTALE, message, str(path))
+
+
+class FileTouched(FileChanged):
+    """Only its status time differs: it was moved, linked or given other permissions, or it was
+    rewritten and had its modification time put back."""
+
+
+class Version(NamedTuple):
+    """What tells a file from a later one at the same path."""
+
+    size: int
+    modified: int
+    touched: int
+    """The status time, which no program can put back. 0 means that it is not watched."""
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Version":
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def check(self, path: Path | str, status: os.stat_result) -> None:
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+            raise FileChanged(path)
+        if self.touched and status.st_ctime_ns != self.touched:
+            raise FileTouched(path)
 
 
 def is_litter(name: str) -> bool:
@@ -88,8 +115,8 @@ class Listing:
     folder: str
     """Below `root`, and the start of each file's key."""
     names: list[str] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=list)
-    times: list[int] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    """The three numbers of each file's Version, end to end."""
 
 
 def list_files(
@@ -106,8 +133,7 @@ def list_files(
                 raise OSError(error.errno, error.strerror, str(root / folder / name)) from None
             if stat.S_ISREG(status.st_mode):
                 listing.names.append(name)
-                listing.sizes.append(status.st_size)
-                listing.times.append(status.st_mtime_ns)
+                listing.versions += status.st_size, status.st_mtime_ns, status.st_ctime_ns
             elif passed_over is None:
                 raise OSError(errno.EINVAL, "not a regular file", str(root / folder / name))
             else:
@@ -173,20 +199,40 @@ class FileTable:
             [len(each.names) for each in listings],
         )
         self.names = Names([each.folder + name for each in listings for name in each.names])
-        self.sizes = np.array([size for each in listings for size in each.sizes], np.int64)
-        self.times = np.array([time for each in listings for time in each.times], np.int64)
+        numbers = itertools.chain.from_iterable(each.versions for each in listings)
+        self._versions = np.fromiter(numbers, np.int64).reshape(-1, 3)
 
     def __len__(self) -> int:
-        return len(self.sizes)
+        return len(self._versions)
+
+    @property
+    def sizes(self) -> Indices:
+        return self._versions[:, 0]
+
+    @property
+    def stamp(self) -> str:
+        """Changes when any of the files does, and differs between copies."""
+        roots = [os.path.realpath(root) for root in self._roots]
+        return fingerprint(roots, self._root_of, self.names.text, self._versions)
+
+    def version(self, index: int) -> Version:
+        return Version(*self._versions[index].tolist())
 
     def path(self, index: int) -> str:
         return os.path.join(self._roots[self._root_of[index]], self.names[index])
 
+    def relative_name(self, index: int) -> str:
+        """Its name, less the folders of an absolute path, which differ between copies."""
+        name = self.names[index]
+        return os.path.basename(name) if name.startswith("/") else name
+
     def verify(self, *indices: int) -> None:
         for index in indices:
-            status = os.stat(path := self.path(index))
-            if (status.st_size, status.st_mtime_ns) != (self.sizes[index], self.times[index]):
-                raise FileChanged(path)
+            path = self.path(index)
+            self.version(index).check(path, os.stat(path))
+
+    def check(self) -> None:
+        self.verify(*range(len(self)))
 
     def reads(self, *indices: int) -> list[readahead.Read]:
         return [(self._read, index) for index in indices]
@@ -195,14 +241,13 @@ class FileTable:
         return readahead.fetch(self._read, index)
 
     def _read(self, index: int) -> bytes:
-        path, size = self.path(index), int(self.sizes[index])
-        if size > MAX_FILE_BYTES:
+        path, version = self.path(index), self.version(index)
+        if version.size > MAX_FILE_BYTES:
             raise BadSample(
-                f"the file is {byte_size(size)}, and the limit is {byte_size(MAX_FILE_BYTES)}"
+                f"the file is {byte_size(version.size)}, and the limit is "
+                f"{byte_size(MAX_FILE_BYTES)}"
             )
         with open(path, "rb", buffering=0) as file:
             data = file.readall()
-            status = os.fstat(file.fileno())
-        if (len(data), status.st_mtime_ns) != (size, self.times[index]):
-            raise FileChanged(path)
+            version.check(path, os.fstat(file.fileno()))
         return data

@@ -8,6 +8,8 @@ from typing import TypeVar
 from batchwire._core.text import byte_size, shorten
 from batchwire_server.core.limits import MAX_LIST_BYTES
 from batchwire_server.errors import SetupError
+from batchwire_server.storage import journal
+from batchwire_server.storage.packed import PackedFile
 
 Row = TypeVar("Row")
 
@@ -16,7 +18,9 @@ _MOST_HEADING_LINES = 5
 
 
 def read_text(path: Path) -> str:
-    if path.stat().st_size > MAX_LIST_BYTES:
+    file = PackedFile.at(path)
+    journal.note(file)
+    if file.size > MAX_LIST_BYTES:
         raise SetupError(f"{path} is over the limit of {byte_size(MAX_LIST_BYTES)} for a list")
     try:
         text = path.read_text(encoding="utf-8-sig")

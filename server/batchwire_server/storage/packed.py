@@ -13,20 +13,21 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchwire._core.text import byte_size
 from batchwire_server.core import timers
-from batchwire_server.core.arrays import Indices
+from batchwire_server.core.arrays import Indices, fingerprint
 from batchwire_server.core.limits import MAX_FILE_BYTES
+from batchwire_server.core.parallel import parallel_map
 from batchwire_server.core.progress import progress
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.state import State
 from batchwire_server.storage import readahead
-from batchwire_server.storage.files import FileChanged
+from batchwire_server.storage.files import Version
 
 _MOST_NPY_HEADER_BYTES = 1 << 14
 _PROBES, _PROBE_BYTES = 32, 2048
@@ -37,8 +38,7 @@ class PackedFile:
     """A file as it was when indexed. Every read checks that it still is."""
 
     path: Path
-    size: int
-    time: int
+    version: Version
     origin: "PackedFile | None" = None
     """What it was unpacked from."""
 
@@ -48,8 +48,19 @@ class PackedFile:
             path.stat()
             raise OSError(errno.EINVAL, "not a regular file", str(path))
         with open(path, "rb") as file:
-            status = os.fstat(file.fileno())
-        return cls(path, status.st_size, status.st_mtime_ns, origin)
+            version = Version.of(os.fstat(file.fileno()))
+        # A replica that shares the state folder may write the same copy again.
+        return cls(path, version._replace(touched=0) if origin else version, origin)
+
+    @property
+    def size(self) -> int:
+        return self.version.size
+
+    @property
+    def stamp(self) -> str:
+        """Changes when the file does, and differs between copies."""
+        stored = self.origin or self
+        return fingerprint(os.path.realpath(stored.path), stored.version, self.size)
 
     @property
     def shown(self) -> Path:
@@ -63,9 +74,7 @@ class PackedFile:
     def check(self) -> None:
         if self.origin:
             self.origin.check()
-        status = os.stat(self.path)
-        if (status.st_size, status.st_mtime_ns) != (self.size, self.time):
-            raise FileChanged(self.path)
+        self.version.check(self.path, os.stat(self.path))
 
     def read(self, offset: int, size: int) -> bytes:
         """Raises BadSample, without allocating, if the file cannot hold what is asked for."""
@@ -102,12 +111,33 @@ class PackedFile:
         return digest.hexdigest()
 
 
+def probes(stored: Sequence[PackedFile], state: State) -> list[str]:
+    """Each file's probe, read only if the files are new to this server."""
+
+    def compute() -> list[str]:
+        what = f"indexing {stored[0].shown.parent}"
+        return list(parallel_map(PackedFile.probe, stored, what, "files"))
+
+    subject, stamp = [file.path for file in stored], [file.stamp for file in stored]
+    return state.remember_value("probes", subject, stamp, compute) if stored else []
+
+
 @functools.lru_cache(128)
 def _map(file: PackedFile, inode: int) -> NDArray[np.uint8]:
     if not file.size:
         return np.zeros(0, np.uint8)
     with open(file.path, "rb") as opened:
         return np.frombuffer(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+
+class FilePart(NamedTuple):
+    file: PackedFile
+    offset: int
+    size: int
+
+    @property
+    def stamp(self) -> str:
+        return fingerprint(self.file.stamp, self.offset, self.size)
 
 
 @dataclass(frozen=True)
@@ -130,6 +160,10 @@ class StoredArray:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    @property
+    def part(self) -> FilePart:
+        return FilePart(self.file, self.offset, math.prod(self.shape) * self.dtype.itemsize)
 
     def view(self) -> NDArray[Any]:
         order: Any = "F" if self.fortran_order else "C"

@@ -47,7 +47,7 @@ def outline(spec: T.Custom, before: Stage, probes: Sequence[Samples], draws: Dra
     known = user_code.call(user_code.registered, before.source.code)
     if spec.function not in known:
         raise ValueError(unknown_name("function", spec.function, sorted(known)))
-    _, collates, deterministic = known[spec.function]
+    _, collates, deterministic, _ = known[spec.function]
     samples = list(map(own_sample, probes))
     if collates:
         schema: Schema = {}

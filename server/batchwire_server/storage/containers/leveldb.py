@@ -238,7 +238,7 @@ _recent_block = functools.lru_cache(1)(_read_block)  # neighbours often share on
 class LevelDB:
     def __init__(self, folder: Path, state: State) -> None:
         self.files = _live_files(folder)
-        stamp = [(file.path.name, file.size, file.time) for file in self.files]
+        stamp = [file.stamp for file in self.files]
         index = state.remember(
             "leveldb", [folder.resolve()], stamp, lambda: _index(folder, self.files)
         )

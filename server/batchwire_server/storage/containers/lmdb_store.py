@@ -58,9 +58,7 @@ class LMDB:
             return run_isolated(_index, file, f"indexing {folder}")
 
         self.files = [file]
-        self.keys = Names.from_arrays(
-            state.remember("lmdb", [file.path], [file.size, file.time], compute)
-        )
+        self.keys = Names.from_arrays(state.remember("lmdb", [file.path], file.stamp, compute))
 
     def file_of(self, index: int) -> PackedFile:
         return self.files[0]
