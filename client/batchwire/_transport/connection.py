@@ -98,6 +98,12 @@ class Connection:
         details = printable(error.details() or code.name)
         # gRPC words some broken connections as INTERNAL or UNKNOWN; a handler's fault differs.
         if code in _PASSING or (code in _UNSPECIFIC and not details.startswith("Unexpected")):
+            if address.startswith("unix:") and "Permission denied" in details:
+                return AccessError(
+                    f"this user may not open {address}. A server admits only its own user and "
+                    "root. To share it, start it with --insecure, which admits everyone, or on "
+                    "a port with --secure, which admits those with a token."
+                )
             is_silent = any(word in details.lower() for word in ("refused", "timed out", "timeout"))
             if "failed to connect" in details and not is_silent and not address.startswith("unix:"):
                 try:
