@@ -2,10 +2,8 @@
 
 import argparse
 import contextlib
-import multiprocessing
 import re
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -16,6 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from batchwire_server.commands import demo_model as model
+from batchwire_server.core.interpreter import module_command, spawning
 from batchwire_server.errors import SetupError
 from batchwire_server.formats.demo_shapes import write_shapes
 
@@ -24,7 +23,7 @@ _TRAINERS = 2
 
 @contextlib.contextmanager
 def _server(data: Path) -> Iterator[str]:
-    command = [sys.executable, "-m", "batchwire_server", "serve", str(data)]
+    command = [*module_command("batchwire_server"), "serve", str(data)]
     command += ["--listen", "127.0.0.1:0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -41,12 +40,12 @@ def _server(data: Path) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _trainers(url: str) -> Iterator[list[Connection]]:
-    spawning = multiprocessing.get_context("spawn")
+    context = spawning()
     processes, pipes = [], []
     try:
         for rank in range(_TRAINERS):
-            ours, theirs = spawning.Pipe()
-            process = spawning.Process(target=model.train, args=(url, rank, _TRAINERS, theirs))
+            ours, theirs = context.Pipe()
+            process = context.Process(target=model.train, args=(url, rank, _TRAINERS, theirs))
             process.start()
             theirs.close()
             processes.append(process)

@@ -1,6 +1,5 @@
 """Spreading one-off work, such as indexing, over the CPUs, with progress."""
 
-import multiprocessing
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+from batchwire_server.core.interpreter import spawning
 from batchwire_server.core.process import die_with_parent
 from batchwire_server.core.progress import progress
 from batchwire_server.core.resources import usable_cpus
@@ -51,8 +51,7 @@ def parallel_map(
         rest = items[done:]
         if not rest:
             return
-        spawning = multiprocessing.get_context("spawn")
-        pool = ProcessPoolExecutor(min(cpus, len(rest)), spawning, _begin, (function,))
+        pool = ProcessPoolExecutor(min(cpus, len(rest)), spawning(), _begin, (function,))
         try:
             for result in pool.map(_call, rest, chunksize=max(1, len(rest) // (64 * cpus))):
                 yield result

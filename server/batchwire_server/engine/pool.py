@@ -6,11 +6,11 @@ import pickle
 import signal
 import socket
 import subprocess
-import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from batchwire_server.core.interpreter import module_command
 from batchwire_server.core.threads import in_thread
 from batchwire_server.engine.executor import Executor
 from batchwire_server.engine.memory.shared_objects import SharedObjects
@@ -94,7 +94,7 @@ class _Worker:
         with theirs:
             inherited = (theirs.fileno(), *descriptors)
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "batchwire_server.engine.worker", *map(str, inherited)],
+                [*module_command("batchwire_server.engine.worker"), *map(str, inherited)],
                 pass_fds=inherited,
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the server, which then ends its workers

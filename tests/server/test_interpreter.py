@@ -1,0 +1,81 @@
+"""What the server takes from the Python that runs it, and from where it is started."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from batchwire import transforms as T
+from batchwire_server.core import interpreter
+from harness import SERVER, digests, run_python, wait_until
+from writers import write
+
+# Modules that workers, helpers or the server import, and that `python -m` itself does not.
+SHADOWED = ["random", "secrets", "socket", "pickle", "signal", "typing", "multiprocessing", "numpy"]
+
+
+@pytest.fixture
+def littered(tmp_path):
+    """A working directory whose modules leave a mark if they are run."""
+    for name in SHADOWED:
+        write(tmp_path / f"cwd/{name}.py", f"open({str(tmp_path / 'was-run')!r}, 'w')")
+    yield tmp_path / "cwd"
+    assert not (tmp_path / "was-run").exists()
+
+
+def test_neither_the_server_nor_a_worker_imports_from_the_working_directory(serve, data, littered):
+    assert len(list(serve(data / "pets", cwd=littered).loader("pets"))) == 13
+
+
+def test_no_indexing_helper_imports_from_the_working_directory(littered):
+    code = """
+import sys
+del sys.path[0]
+from batchwire_server.core.parallel import run_isolated
+print(run_isolated(abs, -3, "testing"))
+"""
+    assert run_python(code, cwd=littered) == "3\n"
+
+
+@pytest.mark.slow
+def test_the_demo_imports_nothing_from_the_working_directory(littered):
+    result = subprocess.run([*SERVER, "demo"], capture_output=True, text=True, cwd=littered)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("how", ["-c", "-m"])
+def test_what_stands_in_for_the_safe_flag_on_python_3_10(littered, tmp_path, how):
+    code = "import random, sys; print(__name__, sys.argv[1:])"
+    write(tmp_path / "installed/program.py", code)
+    command = [sys.executable, "-c", interpreter._WITHOUT_WORKING_DIRECTORY]
+    command += [how, code if how == "-c" else "program", "a", "b"]
+    variables = {**os.environ, "PYTHONPATH": str(tmp_path / "installed")}
+    output = subprocess.check_output(command, text=True, cwd=littered, env=variables)
+    assert output == "__main__ ['a', 'b']\n"
+
+
+def test_another_program_that_imports_the_package_keeps_its_path(tmp_path):
+    write(tmp_path / "mine/__init__.py", "import batchwire_server")
+    write(tmp_path / "mine/__main__.py", "import beside")
+    write(tmp_path / "beside.py", "print('found')")
+    command = [sys.executable, "-m", "mine", "batchwire_server"]
+    assert subprocess.check_output(command, text=True, cwd=tmp_path) == "found\n"
+
+
+_NOT_IN_OS = "import os\nvars(os).pop('memfd_create', None)\n"
+_NOT_IN_LIBC = "import ctypes\nctypes.CDLL.memfd_create = None\n"
+
+
+@pytest.mark.parametrize("lacking", [_NOT_IN_OS, _NOT_IN_OS + _NOT_IN_LIBC], ids=["os", "libc"])
+def test_it_serves_and_caches_without_memfd_create(server, serve, data, tmp_path, lacking):
+    write(tmp_path / "sitecustomize.py", lacking)
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    limited = serve(data / "pets", env={**os.environ, "PYTHONPATH": paths})
+    loaders = [each.loader("pets", transforms=[T.Resize((8, 8))]) for each in (limited, server)]
+    for _ in range(3):
+        assert digests(loaders[0]) == digests(loaders[1])
+    wait_until(lambda: limited.stats().samples_cached >= 100)
+    maps = Path(f"/proc/{limited.process.pid}/maps").read_text()
+    assert ("memfd:batchwire-batches" in maps) == (lacking == _NOT_IN_OS)
