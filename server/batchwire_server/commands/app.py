@@ -26,6 +26,7 @@ from batchwire_server.service.access import Access, Tls
 from batchwire_server.service.handlers import SERVICE, Handlers
 from batchwire_server.service.keys import Keys
 from batchwire_server.service.listener import Address, listen
+from batchwire_server.service.own_user import OwnUser, OwnUserInterceptor
 from batchwire_server.service.streaming import WireBudget
 from batchwire_server.state import State
 
@@ -46,6 +47,8 @@ class Options:
     """A plain listener with nothing but the health check, for probes that cannot do TLS."""
     keys: Keys | None
     tls: Tls | None
+    own_user_only: bool
+    """Neither --secure nor --insecure is in force."""
     workers: int
     memory: int
     caches: Tiers
@@ -54,7 +57,7 @@ class Options:
     timers: bool
 
 
-def _grpc_server(peer_timeout: float, access: Access | None) -> grpc.aio.Server:
+def _grpc_server(peer_timeout: float, *guards: grpc.aio.ServerInterceptor) -> grpc.aio.Server:
     half_ms = int(500 * peer_timeout)
     options = {
         "grpc.so_reuseport": 0,  # or a second server would silently take half of the trainers
@@ -68,7 +71,7 @@ def _grpc_server(peer_timeout: float, access: Access | None) -> grpc.aio.Server:
     }
     return grpc.aio.server(
         options=list(options.items()),
-        interceptors=[access] if access and not access.is_open else [],
+        interceptors=guards,
         maximum_concurrent_rpcs=2 * MAX_STREAMS,
     )
 
@@ -86,6 +89,8 @@ class Server:
         self._scheduler = Scheduler(self._pool, store, shares=bool(options.caches.memory.budget))
         self._catalog = Catalog(objects, options.state)
         self._access = Access(options.keys)
+        uses_tcp = options.address.port is not None or options.monitor is not None
+        self._own_user = OwnUser() if options.own_user_only and uses_tcp else None
         self._handlers = Handlers(
             self._catalog,
             self._scheduler,
@@ -94,7 +99,9 @@ class Server:
             options.timers,
             options.caches,
         )
-        self._monitor = Monitor(self._catalog, self._scheduler, self._handlers, self._access)
+        self._monitor = Monitor(
+            self._catalog, self._scheduler, self._handlers, self._access, self._own_user
+        )
         self._health = health.aio.HealthServicer()
         self._started: list[grpc.aio.Server] = []
         self._reload_wanted = asyncio.Event()
@@ -106,14 +113,9 @@ class Server:
         try:
             await self._report_health(health_pb2.HealthCheckResponse.NOT_SERVING)
             if options.health:
-                probes = _grpc_server(options.peer_timeout, None)
-                log.info("health check on %s", await self._start(probes, options.health, None))
+                await self._start_probes(options.health)
             await asyncio.gather(self._load(), self._pool.start(self._scheduler.dispatch))
-            server = _grpc_server(options.peer_timeout, self._access)
-            server.add_generic_rpc_handlers([self._handlers.for_grpc()])
-            services = (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
-            reflection.enable_server_reflection(services, server)
-            address = await self._start(server, options.address, credentials)
+            address = await self._start_service(credentials)
             await self._start_monitor()
             await self._report_health(health_pb2.HealthCheckResponse.SERVING)
             if options.tls:
@@ -137,14 +139,33 @@ class Server:
             log.error("the tokens stay as they were: %s", error)
         self._reload_wanted.set()
 
-    async def _start(
-        self, server: grpc.aio.Server, address: Address, credentials: grpc.ServerCredentials | None
-    ) -> Address:
+    async def _start_probes(self, address: Address) -> None:
+        server = _grpc_server(self._options.peer_timeout)
+        address = listen(server, address, None, for_everyone=True)
+        await self._start(server)
+        log.info("health check on %s", address)
+
+    async def _start_service(self, credentials: grpc.ServerCredentials | None) -> Address:
+        options = self._options
+        guards: list[grpc.aio.ServerInterceptor] = [] if self._access.is_open else [self._access]
+        by_user = None
+        if self._own_user and options.address.port is not None:  # a Unix socket has its mode
+            by_user = OwnUserInterceptor(self._own_user)
+            guards.append(by_user)
+        server = _grpc_server(options.peer_timeout, *guards)
+        server.add_generic_rpc_handlers([self._handlers.for_grpc()])
+        services = (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(services, server)
+        address = listen(server, options.address, credentials, not options.own_user_only)
+        if by_user:
+            by_user.listens_on(address)
+        await self._start(server)
+        return address
+
+    async def _start(self, server: grpc.aio.Server) -> None:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        address = listen(server, address, credentials)
         await server.start()
         self._started.append(server)
-        return address
 
     async def _start_monitor(self) -> None:
         options = self._options

@@ -52,8 +52,12 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("--key", type=Path, metavar="FILE", help="the key of --certificate")
     add("--client-ca", type=Path, metavar="FILE", help="require client certificates from this CA")
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--secure", action="store_true", help="require TLS and a token on loopback too")
-    add("--insecure", action="store_true", help="require neither, even beyond loopback")
+    add(
+        "--secure",
+        action="store_true",
+        help="admit any user with a token, over TLS, on loopback too",
+    )
+    add("--insecure", action="store_true", help="admit everyone, even beyond loopback")
 
     add = parser.add_argument_group("resources").add_argument
     add(
@@ -159,6 +163,7 @@ def _run(arguments: argparse.Namespace) -> None:
         health=arguments.health,
         keys=keys,
         tls=tls,
+        own_user_only=not (tls or arguments.insecure),
         workers=default_workers() if arguments.workers is None else arguments.workers,
         memory=memory,
         caches=_caches(arguments),

@@ -13,12 +13,21 @@ from aiohttp.typedefs import Handler
 
 from batchwire_server.catalog.served import Catalog
 from batchwire_server.engine.scheduler import Scheduler
-from batchwire_server.errors import BadSample, Forbidden, Refused, SetupError, Unauthenticated
+from batchwire_server.errors import (
+    BadSample,
+    Forbidden,
+    Refused,
+    SetupError,
+    Unauthenticated,
+    Unavailable,
+)
 from batchwire_server.monitor.metrics import registry_for
 from batchwire_server.monitor.status import Status
 from batchwire_server.service.access import Access
 from batchwire_server.service.handlers import Handlers
 from batchwire_server.service.listener import Address
+from batchwire_server.service.own_user import OwnUser
+from batchwire_server.service.peers import end_at
 from batchwire_server.service.preview import draw_batch
 
 _FILES = {
@@ -56,9 +65,15 @@ def _is_our_name(request: web.Request) -> bool:
 
 class Monitor:
     def __init__(
-        self, catalog: Catalog, scheduler: Scheduler, handlers: Handlers, access: Access
+        self,
+        catalog: Catalog,
+        scheduler: Scheduler,
+        handlers: Handlers,
+        access: Access,
+        own_user: OwnUser | None,
     ) -> None:
         self._scheduler, self._handlers, self._access = scheduler, handlers, access
+        self._own_user = own_user
         self.status = Status(catalog, scheduler, handlers)
         self._registry = registry_for(catalog, scheduler, handlers.tiers)
         self._runner: web.AppRunner | None = None
@@ -66,7 +81,7 @@ class Monitor:
     async def start(self, address: Address, tls: ssl.SSLContext | None) -> Address:
         @web.middleware
         async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-            refusal = self._refusal(request)
+            refusal = await self._refusal(request)
             response = await handler(request) if refusal is None else refusal
             response.headers.update(_HEADERS)
             return response
@@ -90,10 +105,11 @@ class Monitor:
         if self._runner:
             await self._runner.cleanup()
 
-    def _refusal(self, request: web.Request) -> web.Response | None:
+    async def _refusal(self, request: web.Request) -> web.Response | None:
         if self._access.is_open and not _is_our_name(request):
             return web.Response(status=421, text="Use localhost, or this machine's address.\n")
         try:
+            await self._admit_user(request)
             self._access.grant(_token(request)).require_everything()
         except Unauthenticated:
             challenge = {"WWW-Authenticate": 'Basic realm="batchwire"'}
@@ -102,7 +118,17 @@ class Monitor:
             )
         except Forbidden as error:
             return web.Response(status=403, text=f"{error}\n")
+        except Unavailable as error:
+            return web.Response(status=503, text=f"{error}\n")
         return None
+
+    async def _admit_user(self, request: web.Request) -> None:
+        if self._own_user is None:
+            return
+        theirs, ours = request.get_extra_info("peername"), request.get_extra_info("sockname")
+        if not theirs or not ours:
+            raise Unavailable("the connection has closed")
+        await self._own_user.admit(end_at(*theirs[:2]), [end_at(*ours[:2])])
 
     async def _file(self, request: web.Request) -> web.Response:
         name, kind = _FILES[request.path]

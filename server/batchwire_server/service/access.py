@@ -12,7 +12,7 @@ import grpc
 from batchwire_server.errors import Forbidden, SetupError, Unauthenticated
 from batchwire_server.service.keys import Keys, read_file
 
-_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 Handler = Any
 
 
@@ -75,7 +75,7 @@ def _digest(secret: str) -> bytes:
 
 
 class Access(grpc.aio.ServerInterceptor):
-    """With no keys, everyone may see everything."""
+    """With no keys, everyone who is let in may see everything."""
 
     def __init__(self, keys: Keys | None) -> None:
         self._keys = keys
@@ -104,7 +104,7 @@ class Access(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[Any], Awaitable[Handler]], handler_call_details: Any
     ) -> Handler:
         try:
-            if handler_call_details.method != _HEALTH_CHECK:
+            if handler_call_details.method != HEALTH_CHECK:
                 self.grant(bearer_token(handler_call_details.invocation_metadata))
         except Unauthenticated as error:
             reason = str(error)

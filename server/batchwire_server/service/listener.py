@@ -1,6 +1,7 @@
 """The address that the server listens on."""
 
 import ipaddress
+import os
 import socket
 from dataclasses import dataclass
 
@@ -50,12 +51,30 @@ def _check_free(address: Address) -> None:
         socket.create_server((address.host, address.port), family=family).close()
 
 
+def _bind_socket_file(server: grpc.aio.Server, address: Address, for_everyone: bool) -> None:
+    usual = os.umask(0o077)  # so that it is never open to others, not even for a moment
+    try:
+        server.add_insecure_port(str(address))
+    finally:
+        os.umask(usual)
+    os.chmod(address.host, 0o666 if for_everyone else 0o600)
+
+
 def listen(
-    server: grpc.aio.Server, address: Address, credentials: grpc.ServerCredentials | None
+    server: grpc.aio.Server,
+    address: Address,
+    credentials: grpc.ServerCredentials | None,
+    for_everyone: bool,
 ) -> Address:
-    """Bind, and give the address with the port that was chosen."""
+    """Bind, and give the address with the port that was chosen.
+
+    A Unix socket is for the server's user alone, unless it is `for_everyone`.
+    """
     try:
         _check_free(address)
+        if address.port is None:
+            _bind_socket_file(server, address, for_everyone)
+            return address
         if credentials is None:
             port = server.add_insecure_port(str(address))
         else:
@@ -64,4 +83,4 @@ def listen(
         reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         reason = reason.replace("Address already in use", "address in use")
         raise SetupError(f"cannot listen on {address}: {reason}") from None
-    return address if address.port is None else Address(address.host, port)
+    return Address(address.host, port)
