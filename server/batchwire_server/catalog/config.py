@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from batchwire_server.core.user_code import Code
 from batchwire_server.errors import SetupError, cannot_read
 from batchwire_server.formats import find_format, recognise
 from batchwire_server.sources import Format, Splits
+from batchwire_server.sources.proposals import NeedsKeys, location, one_or_all
 
 FORMAT_VERSION = 1
 _COMMON_KEYS = ("format", "path", "splits")
@@ -36,6 +37,19 @@ class _File:
     version: int = FORMAT_VERSION
     modules: tuple[str, ...] = ()
     datasets: dict[str, Any] = field(default_factory=dict)
+
+
+def with_configuration(dataset: DatasetConfig, refusal: NeedsKeys) -> SetupError:
+    """The refusal, ending in the dataset's whole configuration with the keys that it lacks."""
+    chosen = find_format(refusal.keys.get("format", dataset.format.name))
+    keys: dict[str, Any] = {"format": chosen.name}
+    if chosen.has_paths and not refusal.keys.keys() & {"path", "splits"}:
+        keys |= location(dataset.splits) if dataset.splits else {"path": one_or_all(dataset.paths)}
+    for key in fields(chosen.settings):
+        default = key.default if key.default_factory is MISSING else key.default_factory()
+        if (value := getattr(dataset.settings, key.name, default)) != default:
+            keys[key.name] = value
+    return refusal.for_dataset(dataset.name, {**keys, **refusal.keys})
 
 
 def load(paths: Sequence[Path]) -> dict[str, DatasetConfig]:

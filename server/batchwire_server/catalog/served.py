@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from batchwire._core.text import unknown_name
-from batchwire_server.catalog.config import DatasetConfig
+from batchwire_server.catalog.config import DatasetConfig, with_configuration
 from batchwire_server.catalog.statistics import Statistics
 from batchwire_server.catalog.weights import WeightTables
 from batchwire_server.core.arrays import fingerprint
 from batchwire_server.engine.memory.shared_objects import Handle, SharedObjects
 from batchwire_server.errors import BadSample, NotFound, SetupError, Unavailable, cannot_read
 from batchwire_server.sources import Source
+from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.state import State
 
 INDEXING = "indexing"
@@ -50,6 +51,8 @@ def open_sources(config: DatasetConfig, state: State) -> dict[str, Source]:
             sources = config.format.open_paths(config.paths, config.settings, state)
         else:
             sources = config.format.open(config.splits, config.settings, state)
+    except NeedsKeys as refusal:
+        raise with_configuration(config, refusal) from None
     except BadSample as error:
         raise SetupError(f"{first}: {error}") from None
     except OSError as error:

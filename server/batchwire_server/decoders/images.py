@@ -25,7 +25,7 @@ IMAGE_EXTENSIONS = frozenset(
     | {".pnm", ".ppm", ".tif", ".tiff", ".webp"}
 )
 # Pillow knows more, but some of those run other programs on the file.
-_PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 # libjpeg's words for pixels that are lost. Pillow would fill most of them in silently.
 _JPEG_DAMAGE = (
     "premature end",
@@ -36,6 +36,7 @@ _JPEG_DAMAGE = (
 )
 _MOST_STRAY_BYTES = 8
 _ORIENTATION = 0x0112
+_FINGERPRINTED_KEYS = ("exif", "masks_drawn_on", "mask_fill", "fields", "kinds", "shapes")
 
 Image.MAX_IMAGE_PIXELS = None  # check_size is the guard
 warnings.filterwarnings("ignore", module=r"PIL\.")  # about damaged metadata, which is ignored
@@ -44,6 +45,12 @@ warnings.filterwarnings("ignore", module=r"PIL\.")  # about damaged metadata, wh
 @dataclass(frozen=True)
 class ImageSettings:
     exif: Literal["apply", "ignore"] = "apply"
+    pixels: Literal["rgb8"] | None = None
+    """Unset, a split is refused if 8-bit RGB would crush or cut its images."""
+
+    def fingerprinted(self) -> dict[str, Any]:
+        """The keys that a fingerprint covers. Checkpoints hold it, so later keys stay out."""
+        return {key: value for key, value in vars(self).items() if key in _FINGERPRINTED_KEYS}
 
 
 def check_size(width: int, height: int) -> None:
@@ -102,7 +109,7 @@ def is_image(data: bytes) -> bool:
 def stored_orientation(data: bytes) -> tuple[int, tuple[int, int]]:
     """The orientation, and the (height, width) before it is applied, from the header alone."""
     try:
-        with Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS) as image:
+        with Image.open(io.BytesIO(data), formats=PILLOW_FORMATS) as image:
             if not isinstance(image, TiffImagePlugin.TiffImageFile):
                 exif = (
                     _jpeg_exif(data) if image.format in ("JPEG", "MPO") else image.info.get("exif")
@@ -210,7 +217,7 @@ def _decode_with_pillow(data: bytes) -> tuple[Pixels, int]:
     if not data:
         raise BadSample("the file is empty")
     try:
-        with Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS) as image:
+        with Image.open(io.BytesIO(data), formats=PILLOW_FORMATS) as image:
             check_size(*image.size)
             if not isinstance(image, TiffImagePlugin.TiffImageFile):
                 return _to_rgb(image, 16), _orientation(image.info.get("exif"))

@@ -16,6 +16,7 @@ from batchwire_server.decoders.images import IMAGE_EXTENSIONS, ImageSettings
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.image_files import ImageFiles
+from batchwire_server.sources.pixels import check_image_files
 from batchwire_server.sources.splits import split_named
 from batchwire_server.state import State
 from batchwire_server.storage import files
@@ -69,7 +70,7 @@ class ImageFolderFormat(Format[ImageSettings]):
             deciding = [tree for split in trees.values() for tree in split]
         # Sorted as text, as torchvision does, so that its pretrained models' labels hold.
         classes = sorted({name for tree in deciding for name in tree.class_folders})
-        return {name: _source(split, classes, settings) for name, split in trees.items()}
+        return {name: _source(split, classes, settings, state) for name, split in trees.items()}
 
 
 def _has_classes(path: Path) -> bool:
@@ -129,11 +130,14 @@ def _report_passed_over(path: Path, counts: Counter[str]) -> None:
         log.warning("%s: passed over %s files: %s", path, f"{counts.total():,}", kinds)
 
 
-def _source(trees: list[_Tree], classes: list[str], settings: ImageSettings) -> ImageFiles:
+def _source(
+    trees: list[_Tree], classes: list[str], settings: ImageSettings, state: State
+) -> ImageFiles:
     listings = [listing for tree in trees for listing in tree.listings]
     table = files.FileTable(listings)
     if not os.access(table.path(0), os.R_OK):  # a folder is often listable but not readable
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), table.path(0))
+    check_image_files(table, settings, state)
     flat = [tree.root for tree in trees if not tree.class_folders]
     if len(flat) == len(trees):
         return ImageFiles(table, None, (), settings)

@@ -21,6 +21,7 @@ from batchwire_server.decoders.images import (
 from batchwire_server.decoders.jpeg_window import Window
 from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.image_files import ImageFiles
+from batchwire_server.sources.pixels import check_image_files
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import State
 from batchwire_server.storage import files, lists
@@ -106,4 +107,6 @@ class ImageListFormat(Format[ListSettings]):
             names = [name for name, _ in rows]
             listings += files.look_up_listed(path, settings.root_folder or path.parent, names)
             labels += [label for _, label in rows]
-        return ListedImages(files.FileTable(listings), labels, settings)
+        table = files.FileTable(listings)
+        check_image_files(table, settings, state)
+        return ListedImages(table, labels, settings)

@@ -16,6 +16,7 @@ from batchwire_server.decoders.images import IMAGE_EXTENSIONS, ImageSettings
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.image_files import ImageFiles
+from batchwire_server.sources.pixels import check_image_files
 from batchwire_server.sources.splits import split_named, splits_by_name
 from batchwire_server.state import State
 from batchwire_server.storage import files, lists
@@ -164,6 +165,7 @@ class ImageTableFormat(Format[TableSettings]):
         sources: dict[str, Source] = {}
         for name, tables in read.items():
             table = files.FileTable([listing for listings, _ in tables for listing in listings])
+            check_image_files(table, settings, state)
             cells = [cell for _, labels in tables for cell in labels or ()]
             if cells and len(cells) < len(table):
                 raise SetupError(f"{splits[name][0]} is joined with a table that has no labels")

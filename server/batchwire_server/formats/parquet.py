@@ -146,6 +146,6 @@ class ParquetFormat(ShardedFormat[FeatureSettings]):
         source = Rows(stored)
         source.describe(settings, paths[0])
         originals = [file.origin or file for file in stored]
-        source.fingerprint = fingerprint(probes(originals, state), vars(settings))
+        source.fingerprint = fingerprint(probes(originals, state), settings.fingerprinted())
         source.files = originals
         return source

@@ -13,6 +13,7 @@ from batchwire_server.decoders.images import IMAGE_EXTENSIONS, decode_rgb, store
 from batchwire_server.decoders.masks import MaskSettings, decode_mask
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.sources.base import Format, Source, Splits
+from batchwire_server.sources.pixels import check_image_files
 from batchwire_server.sources.splits import split_named
 from batchwire_server.state import State
 from batchwire_server.storage import files
@@ -41,7 +42,9 @@ class MaskedImages(Source):
             "image": Field("uint8", (None, None, 3), "image", (0, 255)),
             "mask": Field("int32" if wide else "uint8", (None, None), "mask", widens=True),
         }
-        self.fingerprint = fingerprint(images.names.text, images.sizes, masks.sizes, vars(settings))
+        self.fingerprint = fingerprint(
+            images.names.text, images.sizes, masks.sizes, settings.fingerprinted()
+        )
         self.files = [images, masks]
 
     def __len__(self) -> int:
@@ -142,6 +145,6 @@ class SegmentationFormat(Format[MaskSettings]):
             stems = sorted(masks)
             image_listings += files.look_up_listed(path, pair[0], [images[stem] for stem in stems])
             mask_listings += files.look_up_listed(path, pair[1], [masks[stem] for stem in stems])
-        return MaskedImages(
-            files.FileTable(image_listings), files.FileTable(mask_listings), settings
-        )
+        table = files.FileTable(image_listings)
+        check_image_files(table, settings, state)
+        return MaskedImages(table, files.FileTable(mask_listings), settings)

@@ -107,6 +107,8 @@ class TFRecordFormat(ShardedFormat[FeatureSettings]):
         index = state.remember("tfrecord", [path.resolve() for path in paths], stamp, compute)
         source = Examples(stored, index, settings)
         source.describe(settings, paths[0])
-        source.fingerprint = fingerprint(index["places"], probes(stored, state), vars(settings))
+        source.fingerprint = fingerprint(
+            index["places"], probes(stored, state), settings.fingerprinted()
+        )
         source.files = stored
         return source

@@ -151,6 +151,6 @@ class WebDatasetFormat(ShardedFormat[FeatureSettings]):
         source = Shards(stored, indexes)
         source.describe(settings, paths[0])
         layout = [fingerprint(each["text"], each["members"][:, 2]) for each in indexes]
-        source.fingerprint = fingerprint(layout, probes(stored, state), vars(settings))
+        source.fingerprint = fingerprint(layout, probes(stored, state), settings.fingerprinted())
         source.files = stored
         return source

@@ -1,0 +1,62 @@
+"""Refusals that end in the configuration which would be accepted."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from batchwire_server.errors import SetupError
+
+_BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
+
+
+class NeedsKeys(SetupError):
+    """The dataset can be served with these keys. The catalog adds those that it already has.
+
+    `advice` ends in a condition or purpose, such as "If that is meant".
+    """
+
+    def __init__(self, advice: str, keys: Mapping[str, Any]) -> None:
+        super().__init__(advice, keys)
+        self.advice, self.keys = advice, keys
+
+    def __str__(self) -> str:
+        return f"{self.advice}, set {_pairs(self.keys)}"
+
+    def for_dataset(self, name: str, keys: Mapping[str, Any]) -> SetupError:
+        """One line of TOML, as a log has no other kind."""
+        line = f"datasets.{_key(name)} = {toml(keys)}"
+        return SetupError(f"{self.advice}, serve a .toml file with this line: {line}")
+
+
+def one_or_all(paths: Sequence[Path]) -> Path | Sequence[Path]:
+    return paths[0] if len(paths) == 1 else paths
+
+
+def location(splits: Mapping[str, Sequence[Path]]) -> dict[str, Any]:
+    """The key `splits`."""
+    return {"splits": {name: one_or_all(paths) for name, paths in splits.items()}}
+
+
+def toml(value: Any) -> str:
+    if isinstance(value, str | Path):
+        return '"' + "".join(map(_escaped, str(value))) + '"'
+    if isinstance(value, Mapping):
+        return f"{{ {_pairs(value)} }}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(toml, value))}]"
+    return str(value).lower()  # a number or a boolean
+
+
+def _pairs(table: Mapping[str, Any]) -> str:
+    return ", ".join(f"{_key(key)} = {toml(value)}" for key, value in table.items())
+
+
+def _key(name: str) -> str:
+    return name if _BARE_KEY.fullmatch(name) else toml(name)
+
+
+def _escaped(character: str) -> str:
+    if character in '"\\':
+        return "\\" + character
+    return character if character.isprintable() else f"\\U{ord(character):08X}"
