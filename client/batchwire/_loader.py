@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import logging
 import socket
@@ -275,6 +276,25 @@ class Loader:
     def __repr__(self) -> str:
         name = self._job.selection.dataset
         return f"<batchwire.Loader {name!r} at {self._connection}>"
+
+    def _variant(
+        self,
+        shape: Schedule,
+        place: tuple[int, int],
+        device: Any = None,
+        shuffle: bool | None = None,
+    ) -> Loader:
+        """For adapters: a loader of its own at this cursor, dealt out anew, that gives tensors.
+
+        `device` and `shuffle` count only where this loader was not given its own.
+        """
+        self._whole_split()  # so that both read the same data
+        variant: Loader = copy.deepcopy(self)
+        variant._shape, variant._place, variant._shard, variant._as_torch = shape, place, True, True
+        variant._device = device if self._device is None else self._device
+        variant._shuffle = shuffle if self._shuffle is None else self._shuffle
+        variant._recorder = self._recorder
+        return variant
 
     def _whole_split(self) -> Dataset:
         if self._dataset is None:
