@@ -5,11 +5,15 @@ import sys
 
 from batchwire._core.errors import RequestError
 
-# Rank, size, and a variable that must be set for them to count. SLURM sets its pair in a batch
-# script too, where only one process runs.
+# Rank, size, and a variable that must be set for them to count. The innermost launcher comes first.
+# SLURM sets a rank in a batch script too, where only one process runs, and SLURM_NTASKS can be the
+# whole allocation's while a step, such as salloc's shell, has one task.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"),
     ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_STEP_NODELIST"),
 )
 
@@ -38,9 +42,16 @@ def find_rank() -> tuple[int, int]:
             )
         if (rank or 0) >= size:
             raise RequestError(f"{rank_name} is {rank}, but {size_name} is only {size}")
+        if rank_name == "SLURM_PROCID" and size > 1 and os.environ.get("SLURM_PTY_PORT"):
+            raise RequestError(
+                f"this is one of {size} tasks of `srun --pty`, whose other tasks do not run what "
+                "is typed in its shell. To run alone, set RANK=0 WORLD_SIZE=1. If all tasks do "
+                "run this program, pass rank and world_size to the Loader."
+            )
         return rank or 0, size
-    if _variable("RANK"):
-        raise RequestError(
-            "RANK is set, but WORLD_SIZE is not. Set both, or pass rank and world_size."
-        )
+    for rank_name, size_name in (("RANK", "WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")):
+        if _variable(rank_name):
+            raise RequestError(
+                f"{rank_name} is set, but {size_name} is not. Set both, or pass rank and world_size."
+            )
     return 0, 1
