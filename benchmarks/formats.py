@@ -17,7 +17,7 @@ import batchwire
 import rig
 from batchwire import transforms as T
 from batchwire_server.catalog import config
-from batchwire_server.catalog.served import open_sources
+from batchwire_server.catalog.opening import open_sources
 from batchwire_server.state import State
 
 sys.path.append(str(rig.HERE.parent / "tests"))

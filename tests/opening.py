@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from batchwire_server.catalog import config
-from batchwire_server.catalog.served import open_sources
+from batchwire_server.catalog.opening import open_sources
 from batchwire_server.state import State, default_folder
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchwire._core import checks as check
+from batchwire._core.errors import DataError
 from batchwire._core.fields import Field, schema_from_wire
-from batchwire._transport.connection import Connection
+from batchwire._transport.connection import Connection, Interrupted, Metadata, Wait
 from batchwire.v1 import batchwire_pb2 as pb
+from batchwire.v1.batchwire_pb2_grpc import BatchwireStub
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class Dataset:
     fields: dict[str, Field]
     classes: list[str] = field(repr=False)
     """Class names; a label is an index into this list."""
+    content_digest: str = ""
+    """Equal for copies that hold the same bytes."""
+    code_digest: str = ""
+    """Covers the server's own code that the job uses, if any."""
 
     def __len__(self) -> int:
         return self.samples
@@ -80,18 +86,86 @@ def select(
     return pb.Selection(dataset=dataset, split=split, options_json=options_json)
 
 
-def describe(connection: Connection, selection: pb.Selection) -> Dataset:
-    request = pb.DescribeDatasetRequest(selection=selection)
-    responses = connection.call(
-        lambda stub, metadata: list(stub.DescribeDataset(request, metadata=metadata))
-    )
+class Version(NamedTuple):
+    """Which data and code a job is on. An empty digest is one that is not known."""
+
+    fingerprint: str
+    content_digest: str
+    code_digest: str
+
+    def differences(self, other: Version) -> list[str]:
+        pairs = zip(self._fields, self, other, strict=True)
+        return [name.replace("_", " ") for name, a, b in pairs if a and b and a != b]
+
+
+class Description(NamedTuple):
+    dataset: Dataset
+    subset_samples: int
+
+    @property
+    def version(self) -> Version:
+        dataset = self.dataset
+        return Version(dataset.fingerprint, dataset.content_digest, dataset.code_digest)
+
+
+def describe(
+    connection: Connection, request: pb.DescribeDatasetRequest, saved: Version | None = None
+) -> Description:
+    """What all replicas that answer agree on, or what any has that is like `saved`.
+
+    Taking the first answer would let ranks that reach different replicas begin on different data.
+    """
+    if saved:
+        request.fingerprint, request.content_digest = saved.fingerprint, saved.content_digest
+
+    def ask(stub: BatchwireStub, metadata: Metadata) -> Description:
+        responses = list(stub.DescribeDataset(request, metadata=metadata))
+        return _description(request.selection.dataset, responses)
+
+    wait = Wait(connection)
+    while True:
+        answers, causes = connection.ask_each(ask, connection.addresses())
+        # One with digests comes first, so that the job is guarded by them.
+        found = sorted(answers.values(), key=lambda each: not each.dataset.content_digest)
+        if saved and (fitting := [each for each in found if not each.version.differences(saved)]):
+            return fitting[0]
+        if not found:
+            connection.give_up_if_due(causes, wait.seconds)
+            wait.pause(causes[0])
+        elif disagreement := _disagreement(found[0], answers):
+            if wait.is_over:
+                raise DataError(f"{disagreement}. Make them equal, or leave one out of the URL.")
+            wait.pause(disagreement)
+        elif saved and not wait.is_over and any(isinstance(c, Interrupted) for c in causes):
+            wait.pause("those that answer hold other data than the saved state")
+        else:
+            return found[0]
+
+
+def _disagreement(first: Description, answers: Mapping[str, Description]) -> str:
+    for what in (
+        name for each in answers.values() for name in each.version.differences(first.version)
+    ):
+        listed = ", ".join(
+            f"{address} has {getattr(each.version, what.replace(' ', '_')) or 'none'} "
+            f"({len(each.dataset):,} samples)"
+            for address, each in answers.items()
+        )
+        return f"the replicas of {first.dataset.name!r} differ in their {what}: {listed}"
+    return ""
+
+
+def _description(name: str, responses: list[pb.DescribeDatasetResponse]) -> Description:
     split = responses[0].split
-    return Dataset(
-        name=selection.dataset,
+    dataset = Dataset(
+        name=name,
         split=split.name,
         format=split.format,
         samples=split.samples,
         fingerprint=split.fingerprint,
         fields=schema_from_wire(list(split.fields)),
-        classes=[name for response in responses for name in response.classes],
+        classes=[each for response in responses for each in response.classes],
+        content_digest=split.content_digest,
+        code_digest=split.code_digest,
     )
+    return Description(dataset, split.subset_samples)

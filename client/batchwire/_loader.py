@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import json
 import logging
 import socket
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,16 +19,19 @@ from batchwire._core import checks as check
 from batchwire._core.errors import Error, RequestError, ResumeError
 from batchwire._core.limits import MAX_BATCH_SIZE, MAX_PREFETCH
 from batchwire._core.span import Span
-from batchwire._datasets import Dataset, describe, select
+from batchwire._datasets import Dataset, Description, Version, describe, select
 from batchwire._progress import Progress
 from batchwire._ranks import find_rank
 from batchwire._sampling import Sampling
 from batchwire._schedule import Cursor, Schedule
 from batchwire._stats import Recorder, Stats
+from batchwire._transport.agreement import Agreement
 from batchwire._transport.connection import Connection
 from batchwire._transport.feed import Feed
+from batchwire._transport.forks import claim_process
 from batchwire._transport.output import Output, TorchOutput
 from batchwire.transforms._base import Transform, check_pipeline
+from batchwire.transforms._containers import Custom, walk
 from batchwire.v1 import batchwire_pb2 as pb
 
 _BUCKET_STEPS = 50
@@ -71,6 +76,8 @@ class Loader:
         limit: Use only the first `limit` samples.
         subset, subset_seed: A random share of the samples, or (from, to) of them, such as (0, 0.9)
             for training and (0.9, 1) for validation.
+        subset_by: Needed with `subset`. "key" keeps each sample in its subset as the data grows.
+            "position" gives exact counts, and deals the samples anew if their number changes.
         weights: Draw with replacement: "balanced", a dict by class, or one number per sample.
         repeats: Each drawn sample comes this many times, with different augmentations.
         output, device: "torch" gives tensors; a device implies that.
@@ -103,6 +110,7 @@ class Loader:
         steps_per_epoch: int | None = None,
         limit: int | None = None,
         subset: float | tuple[float, float] | None = None,
+        subset_by: Literal["key", "position"] | None = None,
         subset_seed: int = 0,
         weights: Any = None,
         repeats: int = 1,
@@ -147,7 +155,7 @@ class Loader:
             if steps_per_epoch is None
             else check.integer("steps_per_epoch", steps_per_epoch, 1),
         )
-        self._sampling = Sampling(limit, subset, subset_seed, weights, repeats)
+        self._sampling = Sampling(limit, subset, subset_by, subset_seed, weights, repeats)
         output = output or ("numpy" if device is None else "torch")
         self._as_torch = check.choice("output", output, ["numpy", "torch"]) == "torch"
         if device is not None and not self._as_torch:
@@ -165,9 +173,11 @@ class Loader:
         self._buckets: dict[str, Any] | None = None  # fixed by the first pass or a loaded state
         self._progress = Progress()
         self._recorder = Recorder()
-        self._dataset: Dataset | None = None
+        self._described: Description | None = None
+        self._agreement = Agreement()
         self._feed: Feed | None = None
         self._passes = 0  # begun or cut off; tells an iterator whether it is still the live one
+        self._lock = threading.RLock()  # threads may share an iterator
 
     batch_sampler = None
     """Lightning looks for one on anything that has a `sampler`."""
@@ -179,7 +189,8 @@ class Loader:
     @property
     def dataset(self) -> Dataset:
         """The split's length, classes and fields. Every later batch comes from this same data."""
-        return replace(self._whole_split(), samples=self._sampling.count(len(self._whole_split())))
+        whole = self._whole_split()
+        return replace(whole.dataset, samples=self._sampling.count(whole))
 
     @property
     def sampler(self) -> Sampler:
@@ -195,8 +206,7 @@ class Loader:
 
     def forever(self) -> Iterator[Any]:
         """Batches of one epoch after another, without end."""
-        while True:
-            yield from self
+        return _Forever(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Naming a loaded state's epoch keeps its position."""
@@ -236,14 +246,17 @@ class Loader:
         is False. The position is then kept, or only the epoch if the number of samples differs.
         """
         saved, cursor = checkpoint.load(state)
+        if self._described is None or self._described.version.differences(saved.version):
+            found = self._describe(saved.version)
+            if self._described is None or not found.version.differences(saved.version):
+                self._described, self._agreement = found, Agreement()
         current = self._identity()
         if saved.buckets and current.buckets:  # the order depends on their sizes
             current = replace(current, buckets=saved.buckets)
         differences = "; ".join(saved.differences(current))
         if differences and strict:
             raise ResumeError(
-                f"cannot resume {self.dataset.name!r}: {differences}. Restore what the state was "
-                "saved with, or pass strict=False to go on with the change."
+                f"cannot resume {self.dataset.name!r}: {differences}. {saved.advice(current)}"
             )
         if differences:
             log.warning("resuming %r although %s", self.dataset.name, differences)
@@ -271,7 +284,16 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """For launchers that pickle a loader into processes that they spawn."""
-        return {**vars(self), "_feed": None}
+        return {**vars(self), "_feed": None, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Frameworks may set markers of their own. A setting would be taken and then ignored."""
+        if name in _SETTINGS:
+            raise _cannot_change("loader", name)
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         name = self._job.selection.dataset
@@ -296,14 +318,22 @@ class Loader:
         variant._recorder = self._recorder
         return variant
 
-    def _whole_split(self) -> Dataset:
-        if self._dataset is None:
-            self._dataset = describe(self._connection, self._job.selection)
-        return self._dataset
+    def _whole_split(self) -> Description:
+        with self._lock:
+            if self._described is None:
+                self._described = self._describe(None)
+            return self._described
+
+    def _describe(self, saved: Version | None) -> Description:
+        request = self._sampling.to_request()
+        request.selection.CopyFrom(self._job.selection)
+        steps = (step for _, step in walk(self._transforms))
+        request.functions.extend(step.function for step in steps if isinstance(step, Custom))
+        return describe(self._connection, request, saved)
 
     def _new_feed(self, job: pb.Job) -> Feed:
         output = TorchOutput(self._device) if self._as_torch else Output()
-        return Feed(self._connection, job, self._prefetch, output)
+        return Feed(self._connection, job, self._prefetch, output, self._agreement)
 
     def _span_at(self, step: int, epoch: int) -> Span:
         return self._schedule().span_at(
@@ -340,7 +370,8 @@ class Loader:
     def _identity(self) -> checkpoint.Identity:
         return checkpoint.Identity(
             samples=len(self.dataset),
-            fingerprint=self.dataset.fingerprint,
+            **self._whole_split().version._asdict(),
+            kinds=dict(self._job.kinds) or None,
             options=json.loads(self._job.selection.options_json),
             shuffle=self._shuffled(),
             seed=self._job.seed,
@@ -358,9 +389,9 @@ class Loader:
         return {"window": _BUCKET_STEPS * block, "block": block, "across_passes": across_passes}
 
     def _current_job(self) -> pb.Job:
-        job = pb.Job(shuffle=self._shuffled(), fingerprint=self.dataset.fingerprint)
+        job = pb.Job(shuffle=self._shuffled(), **self._whole_split().version._asdict())
         job.MergeFrom(self._job)
-        job.MergeFrom(self._sampling.to_wire(self._whole_split()))
+        job.MergeFrom(self._sampling.to_wire(self._whole_split().dataset))
         rank, world_size = self._schedule().rank, self._schedule().world_size
         job.rank = rank
         job.trainer = socket.gethostname() + f", rank {rank} of {world_size}" * (world_size > 1)
@@ -405,6 +436,11 @@ class _Pass:
         return self
 
     def __next__(self) -> Any:
+        claim_process()  # in a forked child, the lock may be held for ever
+        with self._loader._lock:
+            return self._next()
+
+    def _next(self) -> Any:
         loader = self._loader
         if self._number is None:
             self._feed, self._schedule, self._cursor = loader._begin_pass()
@@ -424,6 +460,25 @@ class _Pass:
         return batch
 
 
+class _Forever:
+    """Unlike a generator, it can be shared by threads, and goes on after an error or Ctrl-C."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._pass = loader, _Pass(loader)
+
+    def __iter__(self) -> _Forever:
+        return self
+
+    def __next__(self) -> Any:
+        claim_process()
+        with self._loader._lock:
+            while True:
+                try:
+                    return next(self._pass)
+                except StopIteration:
+                    self._pass = _Pass(self._loader)
+
+
 class Sampler:
     """Stands where PyTorch code expects a DistributedSampler."""
 
@@ -440,3 +495,23 @@ class Sampler:
 
     def set_epoch(self, epoch: int) -> None:
         self._loader.set_epoch(epoch)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS or name in _SAMPLER_SETTINGS:
+            raise _cannot_change("loader.sampler", name)
+        super().__setattr__(name, value)
+
+
+# With the names that PyTorch's loaders and samplers have for the same things.
+_SETTINGS = {*inspect.signature(Loader).parameters, "transform", "collate_fn", "sampler", "epoch"}
+_SAMPLER_SETTINGS = {"indices", "num_samples", "num_replicas", "replacement", "generator"}
+
+
+def _cannot_change(owner: str, name: str) -> AttributeError:
+    if name == "epoch":
+        return AttributeError(f"{owner}.epoch cannot be set; call {owner}.set_epoch(epoch)")
+    return AttributeError(
+        f"{owner}.{name} cannot be changed, since a Loader's settings are fixed. Make a new Loader "
+        "with the new value, and go on from where this one is with "
+        "new.load_state_dict(loader.state_dict(), strict=False)."
+    )

@@ -44,19 +44,39 @@ def test_repeats_bring_each_sample_several_times_with_other_draws(server):
 
 def test_subsets_with_one_seed_split_the_data_whatever_the_jobs_seed(server):
     train, val = (
-        set(drawn(server, "index", subset=part, seed=n)) for n, part in enumerate([0.9, (0.9, 1)])
+        set(drawn(server, "index", subset=part, subset_by="position", seed=n))
+        for n, part in enumerate([0.9, (0.9, 1)])
     )
     assert (len(train), len(val), len(train | val)) == (90, 10, 100)
     assert val != set(range(90, 100))
-    assert set(drawn(server, "index", subset=(0.9, 1), subset_seed=1)) != val
-    assert set(drawn(server, "index", subset=(0.9, 1), weights="balanced", repeats=2)) == val
+    assert set(drawn(server, "index", subset=(0.9, 1), subset_by="position", subset_seed=1)) != val
+    assert (
+        set(
+            drawn(
+                server,
+                "index",
+                subset=(0.9, 1),
+                subset_by="position",
+                weights="balanced",
+                repeats=2,
+            )
+        )
+        == val
+    )
 
 
 @pytest.mark.parametrize("change", [{"weights": None}, {"repeats": 3}, {"subset_seed": 1}])
 def test_sampling_resumes_and_is_part_of_the_state(server, change):
     def loader(**changes):
         return server.loader(
-            "pets", **{"weights": "balanced", "repeats": 2, "subset": 0.5, **changes}
+            "pets",
+            **{
+                "weights": "balanced",
+                "repeats": 2,
+                "subset": 0.5,
+                "subset_by": "position",
+                **changes,
+            },
         )
 
     first, resumed = loader(), loader()
@@ -75,7 +95,7 @@ def test_sampling_resumes_and_is_part_of_the_state(server, change):
         ({"weights": [0] * 100}, "not all 0"),
         ({"weights": {"cow": 1}}, "unknown class 'cow'"),
         ({"weights": "balanced", "split": "val"}, "shuffle=True"),
-        ({"subset": 0.001}, "empty"),
+        ({"subset": 0.001, "subset_by": "position"}, "empty"),
         ({"transforms": [T.MixUp()]}, "after ToFloat"),
         ({"transforms": [T.CutMix(), T.CenterCrop(4)]}, "among the last steps"),
         ({"transforms": [T.RandomApply([T.Grayscale()])]}, "would be"),

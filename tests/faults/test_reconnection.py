@@ -113,8 +113,11 @@ def test_failover_takes_one_log_line(server, serve, data, number, caplog):
 
 def test_a_replica_with_other_data_is_refused(server, serve, data, tmp_path, caplog):
     write_images(tmp_path / "pets/train", {"cat": 40, "dog": 35, "fox": 25}, size=(13, 16))
-    right, wrong = serve(data / "pets"), serve(tmp_path / "pets")
-    batches, seen = pets(right, wrong).forever(), []
+    right, gone = serve(data / "pets"), serve(data / "pets")
+    gone.stop()
+    batches = pets(right, gone, timeout=2).forever()
+    seen = digests([next(batches)])
+    wrong = serve(tmp_path / "pets", listen=gone.url)
     wait_until(lambda: seen.extend(digests(islice(batches, 5))) or "other data" in caplog.text)
     right.process.kill()
     with pytest.raises(batchwire.DataError, match="other data for pets/train: its fingerprint"):

@@ -203,7 +203,9 @@ def test_a_small_network_learns_mnist_over_the_wire(serve):
     def digits(subset, *steps, **arguments):
         pipeline = [*steps, T.Normalize(), T.ChannelsFirst()]
         common = {"batch_size": 64, "output": "torch", "as_tuple": True}
-        return server.loader("mnist", subset=subset, transforms=pipeline, **common, **arguments)
+        return server.loader(
+            "mnist", subset=subset, subset_by="position", transforms=pipeline, **common, **arguments
+        )
 
     torch.manual_seed(0)
     convolutions = [nn.Conv2d(1, 16, 5, 2), nn.ReLU(), nn.Conv2d(16, 32, 5, 2), nn.ReLU()]

@@ -12,6 +12,7 @@ from batchwire._core.text import printable
 from batchwire._datasets import datasets, describe, select
 from batchwire._loader import Loader
 from batchwire._transport.connection import Connection
+from batchwire.v1 import batchwire_pb2 as pb
 
 _CLASSES_SHOWN = 10
 
@@ -44,12 +45,14 @@ def _describe(arguments: argparse.Namespace) -> None:
                 splits = list(summary.splits)
     connection = Connection(arguments.url, arguments.timeout)
     for split in splits:
-        dataset = describe(connection, select(arguments.dataset, split, None))
+        request = pb.DescribeDatasetRequest(selection=select(arguments.dataset, split, None))
+        dataset = describe(connection, request).dataset
         print(printable(f"{dataset.name}/{dataset.split}"))
         rows = [
             ["format", dataset.format],
             ["samples", f"{len(dataset):,}"],
             ["fingerprint", dataset.fingerprint],
+            ["content digest", dataset.content_digest or "none"],
             *([f"field {name}", str(field)] for name, field in dataset.fields.items()),
         ]
         shown = dataset.classes if arguments.classes else dataset.classes[:_CLASSES_SHOWN]

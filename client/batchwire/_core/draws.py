@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,19 @@ Words = NDArray[np.uint64]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ONE = np.uint64(1)
-_DRAWS = 1  # keeps these hashes apart from other uses of the seed
+
+
+class Purpose(IntEnum):
+    """Goes into each hash, which keeps the uses of one seed apart."""
+
+    ORDER = 0
+    TRANSFORMS = 1
+    BUCKET_BLOCKS = 2
+    STAND_INS = 3
+    WEIGHTS = 4
+    SUBSET = 5
+    SOURCE = 6
+    KEY_SUBSET = 7
 
 
 def mix(words: Words) -> Words:
@@ -38,7 +51,7 @@ class Draws:
     """One transform's random numbers, a row for each sample."""
 
     def __init__(self, seed: int, slot: int, positions: Words) -> None:
-        self._parts: tuple[Any, ...] = (seed, _DRAWS, slot, positions[:, None])
+        self._parts: tuple[Any, ...] = (seed, Purpose.TRANSFORMS, slot, positions[:, None])
         self._rows: Any = slice(None)
         self._made: dict[tuple[int, ...], NDArray[np.float64]] = {}
 
@@ -65,16 +78,17 @@ class Draws:
         """Each sample's first `count` draws, from 0 up to but not including 1."""
         key = (*self._parts[4:], count)
         if key not in self._made:
-            self._made[key] = _unit(hash_of(*self._parts, np.arange(count)))
+            self._made[key] = unit(hash_of(*self._parts, np.arange(count)))
         return np.asarray(self._made[key][self._rows])
 
 
-def _unit(words: Words) -> NDArray[np.float64]:
+def unit(words: Words) -> NDArray[np.float64]:
+    """From 0 up to but not including 1."""
     return (words >> np.uint64(11)) * 2.0**-53
 
 
 def normal(seed: int, shape: tuple[int, ...]) -> NDArray[np.float64]:
-    radius, angle = _unit(hash_of(seed, np.arange(2 * math.prod(shape)))).reshape(2, *shape)
+    radius, angle = unit(hash_of(seed, np.arange(2 * math.prod(shape)))).reshape(2, *shape)
     return np.asarray(np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * angle))
 
 

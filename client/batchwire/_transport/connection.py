@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import logging
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import grpc
@@ -17,6 +18,7 @@ from batchwire._core.text import printable
 from batchwire._transport import tls
 from batchwire._transport.forks import claim_process
 from batchwire._transport.resolver import Resolver
+from batchwire._transport.threads import each_in_a_thread
 from batchwire._transport.url import parse_url
 from batchwire.v1.batchwire_pb2_grpc import BatchwireStub
 
@@ -36,6 +38,7 @@ _ERRORS: dict[grpc.StatusCode, type[Error]] = {
 log = logging.getLogger("batchwire")
 Result = TypeVar("Result")
 Metadata = tuple[tuple[str, str], ...]
+Ask = Callable[[BatchwireStub, Metadata], Result]
 
 
 class Interrupted(Exception):
@@ -64,7 +67,6 @@ class Connection:
 
     def open_channel(self, address: str) -> grpc.Channel:
         """A channel of its own, which shares neither a socket nor a back-off with another."""
-        claim_process()
         patience_ms = int(1000 * self._patience)
         options: dict[str, Any] = {
             "grpc.use_local_subchannel_pool": 1,
@@ -120,34 +122,85 @@ class Connection:
         outlook = "using the other replicas" if several else f"trying for {self.timeout:g} s"
         log.warning("cannot use %s (%s); %s", address, cause, outlook)
 
-    def unavailable(self, waited: float, cause: Exception) -> UnavailableError:
-        return UnavailableError(
-            f"no batchwire server answered at {self} in {waited:.1f} s: {cause}"
-        )
-
-    def call(self, ask: Callable[[BatchwireStub, Metadata], Result]) -> Result:
+    def call(self, ask: Ask[Result]) -> Result:
         """Make a short call to the first replica that answers it, trying for the timeout."""
-        began = time.monotonic()
-        for round_number in itertools.count():
+        wait = Wait(self)
+        while True:
             causes: list[Exception] = []
             for address in self.addresses():
-                try:
-                    with self.open_channel(address) as channel:
-                        return ask(BatchwireStub(channel), self.metadata)
-                except grpc.RpcError as error:
-                    causes.append(self.translate(error, address))
-                except (Interrupted, AccessError) as error:
-                    causes.append(error)
-            for cause in causes:
-                if not isinstance(cause, Interrupted):
-                    raise cause
-            waited = time.monotonic() - began
-            if waited >= self.timeout:
+                answers, more = self.ask_each(ask, [address])
+                if answers:
+                    return answers[address]
+                causes += more
+            self.give_up_if_due(causes, wait.seconds)
+            wait.pause(causes[0])
+
+    def ask_each(
+        self, ask: Ask[Result], addresses: Sequence[str]
+    ) -> tuple[dict[str, Result], list[Exception]]:
+        """The answers by address, and why the others gave none.
+
+        Once one has answered, the others have as long as a connection may take.
+        """
+        claim_process()
+        outcomes: dict[str, Result | Exception] = {}
+        deadline = math.inf
+        for outcome in each_in_a_thread(functools.partial(self._ask_one, ask), addresses, 0.1):
+            if outcome is not None:
+                outcomes[outcome[0]] = outcome[1]
+                if not isinstance(outcome[1], Exception):
+                    deadline = min(deadline, time.monotonic() + self._patience)
+            elif time.monotonic() > deadline:
                 break
-            if not round_number:
-                log.warning("waiting for %s (%s), for up to %g s", self, causes[0], self.timeout)
-            time.sleep(min(pause_after(round_number), self.timeout - waited))
-        raise self.unavailable(waited, causes[0])
+        ordered = {each: outcomes.get(each, Interrupted("no answer")) for each in addresses}
+        return (
+            {each: got for each, got in ordered.items() if not isinstance(got, Exception)},
+            [got for got in ordered.values() if isinstance(got, Exception)],
+        )
+
+    def _ask_one(self, ask: Ask[Result], address: str) -> Result:
+        try:
+            with self.open_channel(address) as channel:
+                return ask(BatchwireStub(channel), self.metadata)
+        except grpc.RpcError as error:
+            raise self.translate(error, address) from None
+
+    def give_up_if_due(self, causes: Sequence[Exception], waited: float) -> None:
+        """A replica with faulty data is no reason to stop waiting for one that is away."""
+        refusals = [cause for cause in causes if not isinstance(cause, Interrupted)]
+        for refusal in refusals:
+            if len(refusals) == len(causes) or not isinstance(refusal, DataError):
+                raise refusal
+        if waited >= self.timeout and refusals:
+            raise DataError(f"{refusals[0]} (no other replica answered in {waited:.1f} s)")
+        if waited >= self.timeout:
+            raise UnavailableError(
+                f"no batchwire server answered at {self} in {waited:.1f} s: {causes[0]}"
+            )
+
+
+class Wait:
+    """The pauses between the tries at one call."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._began, self._tries = connection, time.monotonic(), 0
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    @property
+    def is_over(self) -> bool:
+        return self.seconds >= self._connection.timeout
+
+    def pause(self, cause: object) -> None:
+        connection = self._connection
+        if not self._tries:
+            log.warning(
+                "waiting for %s (%s), for up to %g s", connection, cause, connection.timeout
+            )
+        time.sleep(max(0, min(pause_after(self._tries), connection.timeout - self.seconds)))
+        self._tries += 1
 
 
 def pause_after(failures: int) -> float:

@@ -6,10 +6,9 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from batchwire._core.errors import DataError
 from batchwire._core.span import Span
 from batchwire._transport.connection import Interrupted, pause_after
-from batchwire._transport.stream import Delivery, Stream
+from batchwire._transport.stream import Delivery, Failure, Stream
 
 _REFUSED_PAUSE_SECONDS = 5
 _FORGIVING_SECONDS = 5
@@ -20,8 +19,10 @@ class Slot:
     """One batch that the trainer is expected to want."""
 
     span: Span
-    answer: Delivery | DataError | None = None
+    answer: Delivery | None = None
     asked_of: list[Replica] = field(default_factory=list)
+    failures: dict[Replica, Failure] = field(default_factory=dict)
+    """Those that could not make it. Each of the others is asked before that is an error."""
 
 
 class Replica:
@@ -32,7 +33,8 @@ class Replica:
         self.owed: deque[Slot] = deque()
         self.failure: Exception | None = None
         """Why its last stream ended, until another one opens."""
-        self.retry_at = 0.0
+        self.retry_at = self._faulty_until = 0.0
+        self.was_reported_faulty = False
         self._failures = 0
         self._pace: float | None = None
         self._since = time.monotonic()  # its last answer, or when it was last given work
@@ -45,12 +47,21 @@ class Replica:
         slot.asked_of.append(self)
         self.stream.ask(slot.span)
 
-    def answered(self) -> Slot:
-        now = time.monotonic()
-        latest = now - self._since
+    def answered(self, now: float) -> Slot:
+        latest = max(0, now - self._since)
         self._pace = 0.8 * (self._pace or latest) + 0.2 * latest
         self._since, self._failures = now, 0
-        return self.owed.popleft()
+        slot = self.owed.popleft()
+        slot.asked_of.remove(self)
+        return slot
+
+    def found_faulty(self) -> None:
+        """Failing is quick, and must not make it look like the fastest."""
+        self._faulty_until = time.monotonic() + _REFUSED_PAUSE_SECONDS
+
+    @property
+    def is_faulty(self) -> bool:
+        return time.monotonic() < self._faulty_until
 
     @property
     def silence(self) -> float:

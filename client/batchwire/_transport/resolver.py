@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import socket
-import threading
 import time
 from collections.abc import Sequence
+
+from batchwire._transport.threads import start_thread
 
 _FRESH_SECONDS = 5
 
@@ -22,7 +23,7 @@ class Resolver:
             self._look_up()
         elif time.monotonic() - self._looked_up_at > _FRESH_SECONDS:
             self._looked_up_at = float("inf")
-            threading.Thread(target=self._look_up, name="batchwire-dns", daemon=True).start()
+            start_thread("batchwire-dns", self._look_up)
         return list(dict.fromkeys(address for found in self._found.values() for address in found))
 
     def host_of(self, address: str) -> str | None:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import queue
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -22,11 +24,13 @@ from batchwire._tail.tail import Tail
 from batchwire._transport.buffers import shared_buffers
 from batchwire._transport.connection import Connection, Interrupted
 from batchwire._transport.output import Output
+from batchwire._transport.threads import next_from, start_thread
 from batchwire.transforms._base import build
 from batchwire.v1 import batchwire_pb2 as pb
 
 _METHOD = "/batchwire.v1.Batchwire/StreamBatches"
 _WEIGHTS_PER_MESSAGE = 1 << 19
+_SERVERS_FAULTS = (pb.FAILURE_CODE_STORAGE, pb.FAILURE_CODE_CHANGED)
 
 
 @dataclass(frozen=True)
@@ -42,13 +46,32 @@ class Delivery:
         return sum(tensor.byte_count for tensor in self.header.tensors)
 
 
-class Listener(Protocol):
-    """Called on the reader thread."""
+@dataclass(frozen=True)
+class Failure:
+    """A batch that the server could not make."""
 
-    def connected(self, stream: Stream) -> None: ...
-    def opened(self, stream: Stream, opened: pb.Opened) -> None: ...
-    def answered(self, stream: Stream, answer: Delivery | DataError) -> None: ...
-    def ended(self, stream: Stream, cause: Exception) -> None: ...
+    error: DataError
+    is_the_servers: bool
+    """The fault lies in that server's storage, not in the sample."""
+
+
+class Connected:
+    """The server has taken the call."""
+
+
+class Event(NamedTuple):
+    stream: Stream
+    what: Connected | pb.Opened | Delivery | Failure | Exception
+    """An exception is why the stream has ended."""
+    time: float
+
+
+class Mailbox:
+    """Where streams report. They end once it is closed, or dropped."""
+
+    def __init__(self) -> None:
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.is_closed = False
 
 
 def _opening(job: pb.Job) -> Iterator[pb.StreamBatchesRequest]:
@@ -61,20 +84,22 @@ def _opening(job: pb.Job) -> Iterator[pb.StreamBatchesRequest]:
 
 
 class Stream:
+    """`start`, `ask` and `close` never wait, and never call gRPC; see threads.py."""
+
     def __init__(
-        self, connection: Connection, address: str, job: pb.Job, output: Output, listener: Listener
+        self, connection: Connection, address: str, job: pb.Job, output: Output, mailbox: Mailbox
     ) -> None:
         self.address = address
-        self._connection, self._listener = connection, listener
+        self._connection, self._mailbox = connection, weakref.ref(mailbox)
         self._unanswered: deque[Span] = deque()
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._closing: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._job, self._output, self._traceback = job, output, ""
         for request in _opening(job):
             self._requests.put(request.SerializeToString())
-        self._channel = connection.open_channel(address)
-        method: grpc.StreamStreamMultiCallable[bytes, bytes] = self._channel.stream_stream(_METHOD)
-        self._call = method(iter(self._requests.get, None), metadata=connection.metadata)
-        threading.Thread(target=self._read, name="batchwire-reader", daemon=True).start()
+
+    def start(self) -> None:
+        start_thread("batchwire-call", self._hold_call)
 
     def ask(self, span: Span) -> None:
         self._unanswered.append(span)
@@ -82,17 +107,43 @@ class Stream:
         self._requests.put(pb.StreamBatchesRequest(batch=batch).SerializeToString())
 
     def close(self) -> None:
-        self._call.cancel()
-        self._requests.put(None)
+        self._closing.put(True)
 
-    def _read(self) -> None:
+    def _report(self, what: Any) -> None:
+        if (mailbox := self._mailbox()) and not mailbox.is_closed:
+            mailbox.events.put(Event(self, what, time.monotonic()))
+
+    def _is_wanted(self) -> bool:
+        mailbox = self._mailbox()
+        return mailbox is not None and not mailbox.is_closed
+
+    def _hold_call(self) -> None:
+        try:
+            with self._connection.open_channel(self.address) as channel:
+                method: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(
+                    _METHOD
+                )
+                call = method(iter(self._requests.get, None), metadata=self._connection.metadata)
+                reader = threading.Thread(target=self._read, args=[call], name="batchwire-reader")
+                try:
+                    reader.start()
+                    while not next_from(self._closing, math.inf) and self._is_wanted():
+                        pass
+                finally:
+                    call.cancel()
+                    self._requests.put(None)
+                reader.join()
+        except Exception as error:
+            self._report(error)
+
+    def _read(self, call: Any) -> None:
         cause: Exception = Interrupted("the server ended the stream")
         try:
-            if self._call.initial_metadata():
-                self._listener.connected(self)
-            for answer in self._receive():
+            if call.initial_metadata():
+                self._report(Connected())
+            for answer in self._receive(call):
                 self._unanswered.popleft()
-                self._listener.answered(self, answer)
+                self._report(answer)
                 del answer  # so that its buffers are free as soon as the trainer lets go
         except grpc.RpcError as error:
             cause = self._connection.translate(error, self.address)
@@ -103,29 +154,30 @@ class Stream:
         except Exception as error:
             cause = Error(f"could not read the answer from {self.address}: {error!r}")
             cause.__cause__ = error
-        self._listener.ended(self, cause)
-        self._requests.put(None)
-        self._channel.close()
+        self._report(cause)
+        self.close()
 
-    def _receive(self) -> Iterator[Delivery | DataError]:
+    def _receive(self, call: Any) -> Iterator[Delivery | Failure]:
         buffers = shared_buffers()
         tail = None
         assembly = None
-        for message in self._call:
+        for message in call:
             response, data = unframe(message)
             if response.HasField("opened"):
                 steps = [build(t.name, json.loads(t.arguments_json)) for t in response.opened.tail]
                 schema = schema_from_wire(list(response.opened.fields))
                 first_slot = len(self._job.transforms) - len(steps)
                 tail = Tail(schema, steps, first_slot, self._job.seed, buffers.empty)
-                self._listener.opened(self, response.opened)
+                self._report(response.opened)
                 continue
             if tail is None:
                 self._traceback = response.failure.traceback
                 continue
             if response.HasField("failure"):
                 assembly = None
-                yield DataError(f"{response.failure.message}\n{response.failure.traceback}".strip())
+                failure = response.failure
+                error = DataError(f"{failure.message}\n{failure.traceback}".strip())
+                yield Failure(error, failure.code in _SERVERS_FAULTS)
                 continue
             if response.HasField("header"):
                 header = self._checked(response.header)

@@ -10,8 +10,8 @@ import msgspec
 
 from batchwire._core.text import byte_size, unknown_name
 from batchwire_server.core import tables
+from batchwire_server.core.code_versions import Code
 from batchwire_server.core.limits import MAX_CONFIG_BYTES
-from batchwire_server.core.user_code import Code
 from batchwire_server.errors import SetupError, cannot_read
 from batchwire_server.formats import find_format, recognise
 from batchwire_server.sources import Format, Splits
@@ -36,6 +36,7 @@ class DatasetConfig:
 class _File:
     version: int = FORMAT_VERSION
     modules: tuple[str, ...] = ()
+    code_revision: str = ""
     datasets: dict[str, Any] = field(default_factory=dict)
 
 
@@ -101,12 +102,18 @@ def _from_file(path: Path) -> list[DatasetConfig]:
     for name, entry in file.datasets.items():
         try:
             base = Path(os.path.abspath(path)).parent
-            datasets.append(
-                replace(_dataset(name, entry, base), code=Code(str(base), file.modules))
-            )
+            code = Code(str(base), file.modules, _take_code_revision(entry) or file.code_revision)
+            datasets.append(replace(_dataset(name, entry, base), code=code))
         except ValueError as error:
             raise SetupError(f"{path}: [datasets.{name}]: {error}") from None
     return datasets
+
+
+def _take_code_revision(entry: Any) -> str:
+    revision = entry.pop("code_revision", "") if isinstance(entry, dict) else ""
+    if not isinstance(revision, str):
+        raise ValueError(f"code_revision must be text in quotes, got {revision!r}")
+    return revision
 
 
 def _dataset(name: str, entry: Any, base: Path) -> DatasetConfig:

@@ -1,5 +1,6 @@
 """From a trainer's description of a job to something that workers can run."""
 
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -8,18 +9,27 @@ import cv2
 from batchwire import transforms as T
 from batchwire._core.limits import MAX_REPEATS
 from batchwire._core.text import shorten
+from batchwire.transforms._containers import walk
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.catalog.served import ServedSplit
+from batchwire_server.catalog.shared_arrays import SharedArray
+from batchwire_server.catalog.splits import ServedSplit
 from batchwire_server.catalog.statistics import Statistics
-from batchwire_server.catalog.weights import Table
 from batchwire_server.core.arrays import fingerprint
+from batchwire_server.core.code_reading import code_digest
 from batchwire_server.core.limits import MAX_BUCKET_WINDOW
 from batchwire_server.engine.messages import Job
 from batchwire_server.errors import OtherData, OverLimit, Refused
 from batchwire_server.pipeline.order import Buckets
-from batchwire_server.pipeline.planner import Plan, Recipe, build_transforms, make_plan
+from batchwire_server.pipeline.planner import (
+    Plan,
+    Recipe,
+    apply_options,
+    build_transforms,
+    make_plan,
+)
 from batchwire_server.pipeline.probing import with_outlines
 from batchwire_server.pipeline.sampling import Sampling, Subset
+from batchwire_server.sources import Source
 
 _DECODERS = [
     version(name) for name in ("batchwire", "pillow", "simplejpeg", "cykooz.resizer", "numpy")
@@ -30,8 +40,38 @@ class Prepared(NamedTuple):
     job: Job
     plan: Plan
     statistics_digest: str
-    weights: Table | None
+    code_digest: str
+    tables: list[SharedArray]
     """To be held while the job runs."""
+
+
+def check_same_data(split: ServedSplit, source: Source, job: pb.Job) -> None:
+    """Raises OtherData unless this is what the job began on. `source` has the job's options."""
+    if job.fingerprint and not has_fingerprint(source, job.fingerprint):
+        what, own, theirs = "fingerprint", source.fingerprint, job.fingerprint
+    elif job.content_digest and job.content_digest != split.identity.content:
+        what, own, theirs = "content digest", split.identity.content, job.content_digest
+    else:
+        return
+    raise OtherData(
+        f"this server holds other data for {split.label}: its {what} is {own}, and the job "
+        f"began on {shorten(theirs, 64)}"
+    )
+
+
+def has_fingerprint(source: Source, wanted: str) -> bool:
+    return wanted == source.fingerprint or wanted in source.undeclared_fingerprints
+
+
+def _checked_code_digest(split: ServedSplit, specs: Sequence[T.Transform], job: pb.Job) -> str:
+    functions = [spec.function for _, spec in walk(specs) if isinstance(spec, T.Custom)]
+    digest = code_digest(split.source.code, functions)
+    if job.code_digest and job.code_digest != digest:
+        raise OtherData(
+            f"this server has other code, or other arguments, for {split.label}: its code digest "
+            f"is {digest}, and the job began on {shorten(job.code_digest, 64)}"
+        )
+    return digest
 
 
 def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
@@ -49,6 +89,8 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
         client_runs_tail=wanted.client_runs_tail,
     )
     specs = build_transforms(recipe)
+    check_same_data(split, apply_options(split.source, recipe.options_json), wanted)
+    code = _checked_code_digest(split, specs, wanted)
     if T.Normalize() in specs:
         recipe = _statistics(split).fill_in_normalize(split.source, recipe)
     if any(isinstance(spec, T.Custom) for spec in specs):
@@ -58,41 +100,61 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
     if needs_mean and split.source.mean is None:
         handle, mean = _statistics(split).mean_image()
     plan = make_plan(split.source, recipe, mean)
-    if wanted.fingerprint and wanted.fingerprint != plan.source.fingerprint:
-        raise OtherData(
-            f"this server holds other data for {split.label}: its fingerprint is "
-            f"{plan.source.fingerprint}, and the job began on {shorten(wanted.fingerprint, 64)}"
-        )
-    sampling, table = _sampling(wanted, plan), None
+    sampling, picked = _sampling(split, wanted, plan)
+    weights = None
     if wanted.HasField("weights"):
-        table = split.weights.get(plan.source, sampling.subset, wanted.weights)
-    weights = table.handle if table else None
-    job = Job(split.label, split.handle, recipe, sampling, weights, handle, wanted.replace_bad)
-    computed = T.Normalize() in specs or handle
-    return Prepared(job, plan, fingerprint(recipe.transforms, mean) if computed else "", table)
-
-
-def cache_key(job: Job, plan: Plan) -> str:
-    """Equal for jobs whose samples are the same after their fixed steps."""
-    fixed = [job.recipe.transforms[planned.slot] for planned in plan.steps[: plan.fixed_steps]]
-    draft = job.recipe.draft and job.recipe.transforms[:1]
-    described = {name: str(field) for name, field in plan.cached.items()}
-    source = plan.source
-    return fingerprint(
-        source.fingerprint, source.stamp, source.code, fixed, draft, described, _DECODERS
+        subset = sampling.subset._replace(picked=picked.values if picked else None)
+        weights = split.weights.get(plan.source, subset, wanted.weights)
+    job = Job(
+        split.label,
+        split.handle,
+        recipe,
+        sampling,
+        weights=weights.handle if weights else None,
+        picked=picked.handle if picked else None,
+        mean=handle,
+        replace_bad=wanted.replace_bad,
     )
+    statistics = fingerprint(recipe.transforms, mean) if T.Normalize() in specs or handle else ""
+    return Prepared(job, plan, statistics, code, [each for each in (weights, picked) if each])
 
 
-def may_outlast_the_server(job: Job, plan: Plan) -> bool:
-    """Not if the user's code had a hand in it: that may be edited."""
+def kinds_digest(job: Job, plan: Plan) -> str:
+    """Declaring a field `plain` changes no batch of a job that could run before."""
+    kinds = {name: field.kind for name, field in plan.source.schema.items() if name in plan.read}
+    kinds |= {name: kind for name, kind in job.recipe.kinds if name in plan.read}
+    touched = {name: kind for name, kind in kinds.items() if kind not in ("plain", "undeclared")}
+    return fingerprint(touched if job.recipe.transforms else {})
+
+
+def cache_key(split: ServedSplit, job: Job, plan: Plan) -> str:
+    """Equal for jobs whose samples are the same after their fixed steps."""
+    recipe, source = job.recipe, plan.source
+    fixed = [recipe.transforms[planned.slot] for planned in plan.steps[: plan.fixed_steps]]
+    draft = recipe.draft and recipe.transforms[:1]
+    described = {name: repr(field) for name, field in plan.cached.items()}
+    code = "" if is_disk_cacheable(job, plan) else source.code.key
+    data = [split.identity.local, source.fingerprint, recipe.options_json, recipe.kinds]
+    return fingerprint(data, code, fixed, draft, described, _DECODERS)
+
+
+def is_disk_cacheable(job: Job, plan: Plan) -> bool:
+    """Not if the user's code had a hand in it: what that reads cannot be watched."""
     slots = {planned.slot for planned in plan.steps[: plan.fixed_steps]}
     return not plan.source.runs_user_code and slots.isdisjoint(dict(job.recipe.outlines))
 
 
-def _sampling(wanted: pb.Job, plan: Plan) -> Sampling:
+def _sampling(
+    split: ServedSplit, wanted: pb.Job, plan: Plan
+) -> tuple[Sampling, SharedArray | None]:
     samples = min(len(plan.source), wanted.limit or len(plan.source))
-    subset = Subset(samples, samples)
-    if wanted.HasField("subset"):
+    subset, picked = Subset(samples, samples), None
+    if wanted.HasField("key_subset"):
+        picked = split.subsets.members(plan.source, wanted.limit, wanted.key_subset)
+        subset = Subset(len(picked.values), samples)
+        if wanted.HasField("subset") or not subset.size:
+            raise Refused("key_subset must pick some sample, and cannot go with subset")
+    elif wanted.HasField("subset"):
         subset = Subset(wanted.subset.count, samples, wanted.subset.start, wanted.subset.seed)
         if not subset.size or subset.start + subset.size > samples:
             raise Refused(f"the subset must be a range of 1 to {samples:,} samples")
@@ -101,7 +163,7 @@ def _sampling(wanted: pb.Job, plan: Plan) -> Sampling:
     if not wanted.shuffle and (wanted.HasField("weights") or wanted.repeats > 1):
         raise Refused("weights and repeats leave samples out, so they need shuffle=True")
     buckets = _buckets(wanted.buckets, plan) if wanted.HasField("buckets") else None
-    return Sampling(subset, wanted.seed, wanted.shuffle, wanted.repeats or 1, buckets)
+    return Sampling(subset, wanted.seed, wanted.shuffle, wanted.repeats or 1, buckets), picked
 
 
 def _statistics(split: ServedSplit) -> Statistics:

@@ -8,7 +8,8 @@ from pathlib import Path
 from batchwire_server.catalog import config
 from batchwire_server.catalog.config import DatasetConfig
 from batchwire_server.catalog.discovery import discover
-from batchwire_server.catalog.served import INDEXING, Catalog, ServedSplits
+from batchwire_server.catalog.served import INDEXING, Catalog
+from batchwire_server.catalog.splits import ServedSplits
 from batchwire_server.core.threads import in_thread
 from batchwire_server.errors import SetupError
 

@@ -1,109 +1,77 @@
 """The datasets being served."""
 
+import asyncio
 import logging
+import time
 import weakref
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from batchwire._core.text import unknown_name
-from batchwire_server.catalog.config import DatasetConfig, with_configuration
+from batchwire_server.catalog.config import DatasetConfig
+from batchwire_server.catalog.opening import OpenedDataset, open_dataset
+from batchwire_server.catalog.splits import IndexedFiles, ServedSplit, ServedSplits
 from batchwire_server.catalog.statistics import Statistics
+from batchwire_server.catalog.subsets import KeySubsets
 from batchwire_server.catalog.weights import WeightTables
-from batchwire_server.core.arrays import fingerprint
-from batchwire_server.engine.memory.shared_objects import Handle, SharedObjects
-from batchwire_server.errors import BadSample, NotFound, SetupError, Unavailable, cannot_read
+from batchwire_server.core.threads import in_thread
+from batchwire_server.engine.memory.shared_objects import SharedObjects
+from batchwire_server.errors import NotFound, OtherData, SetupError, Unavailable
 from batchwire_server.sources import Source
-from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.state import State
 
 INDEXING = "indexing"
+# A file system whose status times never hold still must end in an error, not in an endless loop.
+_MOST_RECHECKS, _RECHECK_SECONDS = 100, 600
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, eq=False)
-class ServedSplit:
-    config: DatasetConfig
-    name: str
-    source: Source
-    handle: Handle
-    """What a worker needs to find the same source."""
-    statistics: Statistics | None
-    """Of the dataset's training split, if it has one."""
-    weights: WeightTables
-
-    @property
-    def label(self) -> str:
-        return f"{self.config.name}/{self.name}"
-
-
-ServedSplits = dict[str, ServedSplit]
-
-
-def open_sources(config: DatasetConfig, state: State) -> dict[str, Source]:
-    """Index a dataset's splits."""
-    everywhere = [*config.paths, *(path for paths in config.splits.values() for path in paths)]
-    first = everywhere[0] if everywhere else config.name
-    try:
-        for path in everywhere:
-            path.stat()
-        if not config.splits:
-            sources = config.format.open_paths(config.paths, config.settings, state)
-        else:
-            sources = config.format.open(config.splits, config.settings, state)
-    except NeedsKeys as refusal:
-        raise with_configuration(config, refusal) from None
-    except BadSample as error:
-        raise SetupError(f"{first}: {error}") from None
-    except OSError as error:
-        raise cannot_read(first, error) from None
-    for name, source in sources.items():
-        source.code = config.code
-        stored = [*source.files, *source.label_files]
-        source.stamp = fingerprint(source.stamp, [each.stamp for each in stored])
-        if not len(source) and not source.takes_options:
-            paths = config.splits.get(name, everywhere)
-            raise SetupError(f"split {name!r} has no samples in {', '.join(map(str, paths))}")
-    return sources
-
-
-def _versions(sources: dict[str, Source]) -> dict[str, tuple[str, str]]:
-    return {name: (source.fingerprint, source.stamp) for name, source in sources.items()}
 
 
 class Catalog:
     def __init__(self, objects: SharedObjects, state: State) -> None:
         self._objects, self._state = objects, state
-        self._weights = WeightTables(objects, state)
         self.datasets: dict[str, ServedSplits] = {}
         self.problems: dict[str, str] = {}
         """Why each of the other datasets is not served."""
+        self._rechecks: weakref.WeakKeyDictionary[IndexedFiles, asyncio.Task[None]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._recheck_times: deque[float] = deque(maxlen=_MOST_RECHECKS)
 
     def prepare(self, config: DatasetConfig) -> ServedSplits:
         """Index a dataset, off the event loop. Gives what is being served if nothing changed."""
-        opened = open_sources(config, self._state)
+        opened = open_dataset(config, self._state)
         served = self.datasets.get(config.name, {})
-        same_files = _versions(opened) == _versions({n: s.source for n, s in served.items()})
-        if same_files and all(split.config == config for split in served.values()):
-            return served
-        handles = {name: self._objects.put(source) for name, source in opened.items()}
+        before = {n: (s.config, s.identity, s.source.code.key) for n, s in served.items()}
+        now = {n: (config, opened.identities[n], s.code.key) for n, s in opened.sources.items()}
+        return served if now == before else self._share(config, opened)
+
+    def _share(self, config: DatasetConfig, opened: OpenedDataset) -> ServedSplits:
+        objects, state = self._objects, self._state
+        handles = {name: objects.put(source) for name, source in opened.sources.items()}
         # The mapped sources, so that the server keeps no second copy.
-        sources: dict[str, Source] = {
-            name: self._objects.get(each) for name, each in handles.items()
-        }
+        sources: dict[str, Source] = {name: objects.get(each) for name, each in handles.items()}
         training = next(iter(sources)) if len(sources) == 1 else "train"
         statistics = None
         if training in sources:
-            label = f"{config.name}/{training}"
-            statistics = Statistics(label, sources[training], self._state, self._objects)
-        splits = {}
+            label, identity = f"{config.name}/{training}", opened.identities[training]
+            statistics = Statistics(label, sources[training], identity, state, objects)
+        splits, indexed = {}, IndexedFiles(opened.indexed)
         for name, source in sources.items():
-            weakref.finalize(source, self._objects.remove, handles[name]).atexit = False
+            weakref.finalize(source, objects.remove, handles[name]).atexit = False
+            identity = opened.identities[name]
             splits[name] = ServedSplit(
-                config, name, source, handles[name], statistics, self._weights
+                config=config,
+                name=name,
+                source=source,
+                identity=identity,
+                handle=handles[name],
+                indexed=indexed,
+                steps=opened.steps,
+                statistics=statistics,
+                weights=WeightTables(identity, objects, state),
+                subsets=KeySubsets(identity, objects, state),
             )
-            classes = f", {len(source.classes):,} classes" if source.classes else ""
-            log.info("%s: %s samples%s", splits[name].label, f"{len(source):,}", classes)
         return splits
 
     def find(self, dataset: str, split: str, may_see: Callable[[str], bool]) -> ServedSplit:
@@ -123,8 +91,60 @@ class Catalog:
     def check_still_served(self, split: ServedSplit, may_see: Callable[[str], bool]) -> None:
         """Raises if a reload should end the streams on this split.
 
-        Where its samples changed, a running job keeps the index that it began on.
+        Where its samples or its code changed, a running job keeps what it began on.
         """
         now = self.find(split.config.name, split.name, may_see)
-        if now is not split and now.source.fingerprint == split.source.fingerprint:
+        if now.source.outdates(split.source):
+            raise OtherData(f"the data of {split.label} has changed since the job began")
+        if _takes_over_from(now, split):
             raise Unavailable(f"{split.label} was indexed again")
+
+    async def recheck(self, split: ServedSplit) -> None:
+        """For files that were touched, perhaps only by chmod or a link.
+
+        The dataset is indexed again. Raises Unavailable, so that the trainer asks anew, if the
+        data is the same.
+        """
+        if split.indexed not in self._rechecks and self._may_recheck():
+            self._rechecks[split.indexed] = asyncio.create_task(self._index_again(split))
+        if task := self._rechecks.get(split.indexed):
+            await asyncio.shield(task)
+        now = self.datasets.get(split.config.name, {}).get(split.name)
+        if now and _takes_over_from(now, split):
+            raise Unavailable(f"{split.label} was indexed again")
+
+    def _may_recheck(self) -> bool:
+        times, now = self._recheck_times, time.monotonic()
+        if len(times) == _MOST_RECHECKS and now - times[0] < _RECHECK_SECONDS:
+            return False
+        times.append(now)
+        return True
+
+    async def _index_again(self, split: ServedSplit) -> None:
+        config = split.config
+        served = self.datasets.get(config.name, {})
+        if served.get(split.name) is not split:
+            return
+        try:
+            opened = await in_thread(open_dataset, config, self._state, split.steps)
+        except SetupError as error:
+            log.warning("%s has changed, and cannot be indexed again: %s", config.name, error)
+            return
+        if opened.identities.keys() == served.keys() and all(
+            identity.holds_same_bytes(served[name].identity)
+            for name, identity in opened.identities.items()
+        ):
+            renewed = await in_thread(self._share, config, opened)
+            if self.datasets.get(config.name) is served:  # no reload came in between
+                self.datasets[config.name] = renewed
+                log.info("files of %s were touched, but hold the same data", config.name)
+
+
+def _takes_over_from(now: ServedSplit, earlier: ServedSplit) -> bool:
+    """The same job on the same bytes, in files whose stamps the earlier index would refuse."""
+    return (
+        now.identity.local != earlier.identity.local
+        and now.identity.holds_same_bytes(earlier.identity)
+        and now.config == earlier.config
+        and now.source.code.key == earlier.source.code.key
+    )

@@ -1,7 +1,6 @@
 """Means and deviations of a training split, computed on first use and kept in the state folder."""
 
 import functools
-import json
 import logging
 import threading
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire._core.fields import VALUE_KINDS
 from batchwire.transforms._containers import walk
+from batchwire_server.catalog.identity import Identity
 from batchwire_server.core.arrays import Indices
 from batchwire_server.core.parallel import in_ranges, parallel_map
 from batchwire_server.core.user_code import seed_everything
@@ -81,8 +81,11 @@ def _pixel_sums(source: Source, shape: tuple[int, ...], indices: range) -> tuple
 
 
 class Statistics:
-    def __init__(self, label: str, source: Source, state: State, objects: SharedObjects) -> None:
+    def __init__(
+        self, label: str, source: Source, identity: Identity, state: State, objects: SharedObjects
+    ) -> None:
         self._label, self._source, self._state, self._objects = label, source, state, objects
+        self._identity = identity
         self._lock = threading.Lock()  # a job's ranks all ask at once
         self._mean: tuple[Handle, NDArray[np.float32]] | None = None
         self._known: dict[Recipe, tuple[Array, Array]] = {}
@@ -108,8 +111,8 @@ class Statistics:
             log.info("computed the mean image of %s", self._label)
             return {"mean": (total / count).astype(np.float32)}
 
-        subject = [self._source.fingerprint]
-        return self._state.remember("mean", subject, self._source.stamp, compute)["mean"]
+        subject = [self._identity.place]
+        return self._state.remember("mean", subject, self._identity.local, compute)["mean"]
 
     def fill_in_normalize(self, served: Source, recipe: Recipe) -> Recipe:
         """The recipe with figures in place of every bare `Normalize()`."""
@@ -173,6 +176,6 @@ class Statistics:
             log.info("computed the statistics of %s: mean %s, std %s", self._label, mean, std)
             return {"mean": mean, "std": std}
 
-        subject = [source.fingerprint, json.loads(recipe.options_json or "{}"), recipe.transforms]
-        found = self._state.remember("statistics", subject, source.stamp, compute)
+        subject = [self._identity.place, recipe]
+        found = self._state.remember("statistics", subject, self._identity.local, compute)
         return found["mean"], found["std"]

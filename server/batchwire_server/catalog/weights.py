@@ -1,12 +1,12 @@
 """Turning a job's weights into a table that workers draw from."""
 
 import functools
-import threading
-import weakref
 
 import numpy as np
 
 from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.catalog.identity import Identity
+from batchwire_server.catalog.shared_arrays import SharedArray, SharedArrays
 from batchwire_server.core.arrays import Indices, fingerprint
 from batchwire_server.core.parallel import in_ranges, parallel_map
 from batchwire_server.engine.memory.shared_objects import SharedObjects
@@ -28,32 +28,24 @@ def _read_labels(source: Source, indices: range) -> Indices:
     return np.concatenate([_read_labels(source, range(index, index + 1)) for index in indices])
 
 
-class Table:
-    """It leaves shared memory with the last stream that holds it."""
-
-    def __init__(self, objects: SharedObjects, weights: object) -> None:
-        self.handle = objects.put(weights)
-        weakref.finalize(self, objects.remove, self.handle).atexit = False
-
-
 class WeightTables:
-    def __init__(self, objects: SharedObjects, state: State) -> None:
-        self._objects, self._state = objects, state
-        self._tables: weakref.WeakValueDictionary[str, Table] = weakref.WeakValueDictionary()
-        self._lock = threading.Lock()  # a job's ranks all ask at once
+    def __init__(self, identity: Identity, objects: SharedObjects, state: State) -> None:
+        self._identity, self._state = identity, state
+        self._arrays = SharedArrays(objects)
 
-    def get(self, source: Source, subset: Subset, wanted: pb.Weights) -> Table:
+    def get(self, source: Source, subset: Subset, wanted: pb.Weights) -> SharedArray:
+        """The running sum of the members' weights. `source` has the job's options."""
+
+        def compute() -> np.typing.NDArray[np.float64]:
+            weights = self._weights(source, subset.indices(np.arange(subset.size)), wanted)
+            if not (
+                np.isfinite(weights).all() and weights.min() >= 0 and 0 < weights.sum() < np.inf
+            ):
+                raise Refused("weights must be finite and at least 0, and not all 0")
+            return weights.cumsum()
+
         described = wanted.SerializeToString(deterministic=True)
-        key = fingerprint(source.fingerprint, source.stamp, subset, described)
-        with self._lock:
-            if (table := self._tables.get(key)) is None:
-                weights = self._weights(source, subset.indices(np.arange(subset.size)), wanted)
-                if not (
-                    np.isfinite(weights).all() and weights.min() >= 0 and 0 < weights.sum() < np.inf
-                ):
-                    raise Refused("weights must be finite and at least 0, and not all 0")
-                table = self._tables[key] = Table(self._objects, weights.cumsum())
-            return table
+        return self._arrays.get(fingerprint(source.fingerprint, *subset, described), compute)
 
     def _weights(
         self, source: Source, members: Indices, wanted: pb.Weights
@@ -87,4 +79,5 @@ class WeightTables:
             )
             return {"labels": np.concatenate(list(found))}
 
-        return self._state.remember("labels", [source.fingerprint], source.stamp, compute)["labels"]
+        subject = [self._identity.place, source.fingerprint]
+        return self._state.remember("labels", subject, self._identity.local, compute)["labels"]

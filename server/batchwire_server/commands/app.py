@@ -14,6 +14,7 @@ from grpc_reflection.v1alpha import reflection
 
 from batchwire_server.catalog.loading import DataRoot, NamedPaths
 from batchwire_server.catalog.served import Catalog
+from batchwire_server.catalog.splits import summary
 from batchwire_server.core.limits import MAX_REQUEST_BYTES, MAX_STREAMS
 from batchwire_server.engine.memory.cache import Tiers
 from batchwire_server.engine.memory.shared_objects import SharedObjects
@@ -105,6 +106,8 @@ class Server:
         self._health = health.aio.HealthServicer()
         self._started: list[grpc.aio.Server] = []
         self._reload_wanted = asyncio.Event()
+        self._announced: dict[str, str] | None = None
+        """What the log has said of each dataset; None until the server is ready."""
 
     async def run(self) -> None:
         """Until it is cancelled."""
@@ -122,7 +125,7 @@ class Server:
                 log.info("TLS and a token are required; `batchwire-server url` prints the URL")
             elif not address.is_local:
                 log.warning("anyone who can reach this server can read its data")
-            log.info("ready on %s with %d workers", address, self._pool.size)
+            self._announce_ready(address)
             await asyncio.gather(self._keep_time(), self._reload_on_request())
         finally:
             await self._health.enter_graceful_shutdown()
@@ -186,7 +189,24 @@ class Server:
             await self._health.set(service, status)
 
     async def _load(self) -> None:
-        await self._options.data.load(self._catalog, self._handlers.review_streams)
+        await self._options.data.load(self._catalog, self._on_change)
+
+    def _on_change(self) -> None:
+        self._handlers.review_streams()
+        if self._announced is not None:
+            for line in self._new_summaries():
+                log.info("serving %s", line)
+
+    def _new_summaries(self) -> list[str]:
+        before = self._announced or {}
+        self._announced = {name: summary(each) for name, each in self._catalog.datasets.items()}
+        return [line for name, line in self._announced.items() if line != before.get(name)]
+
+    def _announce_ready(self, address: Address) -> None:
+        *others, last = self._new_summaries()
+        for line in others:
+            log.info("serving %s", line)
+        log.info("ready on %s with %d workers, serving %s", address, self._pool.size, last)
 
     async def _reload_on_request(self) -> None:
         while await self._reload_wanted.wait():

@@ -10,7 +10,7 @@ import numpy as np
 
 from batchwire._core.text import printable
 from batchwire_server.catalog import config
-from batchwire_server.catalog.served import open_sources
+from batchwire_server.catalog.opening import open_sources
 from batchwire_server.commands import arguments as shared
 from batchwire_server.core.parallel import in_ranges, parallel_map
 from batchwire_server.sources import Source

@@ -4,9 +4,12 @@ import functools
 import importlib
 import random
 import sys
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, overload
 
+from batchwire_server.core.code_versions import Code as Code
+from batchwire_server.core.code_versions import activate
 from batchwire_server.errors import BadSample
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -19,26 +22,20 @@ class Registered(NamedTuple):
     kinds: Mapping[str, str]
 
 
-class Code(NamedTuple):
-    """Where a configuration's code is."""
-
-    folder: str = ""
-    modules: tuple[str, ...] = ()
-
-
 class UserError(Exception):
     """Wraps what the user's code raised, so that it is not taken for one of ours."""
 
 
-_registry: dict[tuple[str, str], Registered] = {}
+_REGISTERED = "__batchwire_functions__"
 
 
 def _register(
     function: Function, collates: bool, deterministic: bool, kinds: Mapping[str, str]
 ) -> Function:
-    _registry[function.__module__, function.__name__] = Registered(
-        function, collates, deterministic, dict(kinds)
-    )
+    # Kept in its module, since a worker may hold several versions of that.
+    if module := sys.modules.get(function.__module__):
+        entry = Registered(function, collates, deterministic, dict(kinds))
+        vars(module).setdefault(_REGISTERED, {})[function.__name__] = entry
     return function
 
 
@@ -67,25 +64,35 @@ def collate(function: Function, /) -> Function:
     return _register(function, collates=True, deterministic=False, kinds={})
 
 
-def import_from(folder: str, module: str) -> Any:
-    sys.dont_write_bytecode = True  # the folder may be the data's
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-    if module not in sys.modules:
+def import_module(name: str) -> Any:
+    if name.partition(".")[0] in sys.stdlib_module_names:
+        raise ImportError(f"{name!r} is a module of Python's own; give yours another name")
+    if name not in sys.modules:
         seed_everything(0)  # so that whatever it draws as it loads is the same in every worker
-    return importlib.import_module(module)
+    return importlib.import_module(name)
 
 
-@functools.cache
+def import_all(code: Code) -> None:
+    for name in code.modules:
+        import_module(name)
+
+
+def functions_in(modules: Sequence[str]) -> Iterator[tuple[str, str, Registered]]:
+    """Each function of these modules and of the packages' submodules, with its module and name."""
+    prefixes = tuple(f"{listed}." for listed in modules)
+    for module in sorted(name for name in list(sys.modules) if f"{name}.".startswith(prefixes)):
+        for name, entry in vars(sys.modules[module]).get(_REGISTERED, {}).items():
+            yield module, name, entry
+
+
 def registered(code: Code) -> dict[str, Registered]:
-    """The functions of these modules and of the packages' submodules."""
-    for module in code.modules:
-        import_from(code.folder, module)
-    return {
-        name: entry
-        for (module, name), entry in _registry.items()
-        if any(f"{module}.".startswith(f"{listed}.") for listed in code.modules)
-    }
+    """The functions of this version of the code, which becomes the active one."""
+    made = activate(code).made
+    if _REGISTERED not in made:
+        import_all(code)
+        made[_REGISTERED] = {name: entry for _, name, entry in functions_in(code.modules)}
+    functions: dict[str, Registered] = made[_REGISTERED]
+    return functions
 
 
 def seed_everything(seed: int) -> None:
@@ -123,3 +130,10 @@ def call(function: Callable[..., Any], /, *arguments: Any, **values: Any) -> Any
         if isinstance(error, BadSample):
             raise
         raise UserError(f"{type(error).__name__}: {error}") from error
+
+
+def described(error: BaseException) -> str:
+    """What went wrong and where, in one line."""
+    cause = error.__cause__ or error
+    origin = traceback.extract_tb(cause.__traceback__)[-1]
+    return f"{error} ({type(cause).__name__} at {origin.filename}, line {origin.lineno})"

@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from batchwire._core.span import Span
-from batchwire_server.core.failures import Failed, failed
+from batchwire_server.core.failures import Failed, Fault, failed
 from batchwire_server.core.timers import StageTimes
 from batchwire_server.engine.layout import UnequalShapes, fixed_sizes, room_for
 from batchwire_server.engine.memory.store import Block
@@ -136,7 +136,7 @@ class Stream:
                 if column.shape[1:] != shape:
                     unequal = UnequalShapes(name, shape, column.shape[1:])
                     cause = unequal.explain(runs[0].first_key, run.first_key)
-                    return failed(f"{self.job.label}: {cause}")
+                    return failed(Fault.UNEQUAL_SHAPES, f"{self.job.label}: {cause}")
             extents = itertools.chain((c.table for c in columns), (c.values for c in columns))
             length = sum(column.shape[0] for column in columns)
             tensors.append(Tensor(name, (length, *shape), [e for e in extents if e.size]))

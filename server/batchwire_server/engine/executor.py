@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from batchwire._core.draws import Draws, hash_of
+from batchwire._core.draws import Draws, Purpose, hash_of
 from batchwire._core.fields import Field
 from batchwire._core.text import shorten
 from batchwire_server.core import timers
 from batchwire_server.core.arrays import Samples
-from batchwire_server.core.failures import Failed, failed
+from batchwire_server.core.failures import Failed, Fault, failed
 from batchwire_server.core.user_code import UserError, registered, seed_everything
 from batchwire_server.engine.layout import RunWriter, UnequalShapes
 from batchwire_server.engine.memory.cache_file import CacheFile, Place
@@ -25,12 +25,11 @@ from batchwire_server.pipeline.planner import IS_REAL, Plan, Recipe, make_plan
 from batchwire_server.pipeline.sampling import Subset
 from batchwire_server.sources.base import Source
 from batchwire_server.storage import readahead
-from batchwire_server.storage.files import FileChanged
+from batchwire_server.storage.files import FileChanged, FileTouched
 from batchwire_server.transforms.custom import own_sample
 
 _HEARTBEAT_SECONDS = 0.5
 _SAMPLES_PROBED = 64
-_SOURCE = 6  # keeps these hashes apart from other uses of the seed
 # For how long a read is tried again. A file that is missing is less likely to come back.
 _FAULT_SECONDS, _MISSING_SECONDS = 60, 4
 
@@ -42,9 +41,11 @@ class _Run:
         self._memory, self._tell = executor.memory, executor.tell
         self._caches = executor.caches(job.caches, tuple(plan.cached.items()))
         weights = job.weights and executor.shared(job.weights)
+        picked = job.picked and executor.shared(job.picked)
+        self._sampling = job.sampling._replace(subset=job.sampling.subset._replace(picked=picked))
         self._positions = np.arange(task.length, dtype=np.uint64) + np.uint64(task.start)
         self._real = np.arange(task.length) < task.real
-        self._indices = task.job.sampling.run(task.start, task.length, plan.source.lengths, weights)
+        self._indices = self._sampling.run(task.start, task.length, plan.source.lengths, weights)
         self._collator = plan.steps[-1].step.collate if plan.steps else None
         self._to_collate: list[dict[str, Any]] = []
         self._cached = 0
@@ -107,8 +108,8 @@ class _Run:
     def _replace(self, row: int, cause: str) -> Failed | None:
         plan = self._plan
         try:
-            if not _is_mostly_bad(plan.source, self._task.job.sampling.subset, plan.read):
-                for index in self._task.job.sampling.stand_ins(int(self._positions[row])):
+            if not _is_mostly_bad(plan.source, _evenly_spaced(self._sampling.subset), plan.read):
+                for index in self._sampling.stand_ins(int(self._positions[row])):
                     self._indices[row] = index
                     try:
                         self._write(slice(row, row + 1))
@@ -119,7 +120,9 @@ class _Run:
                     return None
         except Exception as error:
             return self._explain(error, row)
-        return failed(f"most samples are bad, so none is replaced. One of them: {cause}")
+        return failed(
+            Fault.BAD_SAMPLE, f"most samples are bad, so none is replaced. One of them: {cause}"
+        )
 
     def _write(self, rows: slice) -> None:
         plan = self._plan
@@ -161,7 +164,7 @@ class _Run:
         plan, indices = self._plan, self._indices[rows]
         timers.switch("decode")
         if plan.source.is_random:
-            seed = hash_of(self._task.job.sampling.seed, _SOURCE, self._positions[rows])
+            seed = hash_of(self._task.job.sampling.seed, Purpose.SOURCE, self._positions[rows])
             seed_everything(int(seed[0]))
         if len(indices) == 1 and not whole and plan.steps and (window := plan.steps[0].step.window):
             looked_at = functools.partial(window, self._draws[0][rows])
@@ -198,35 +201,45 @@ class _Run:
     def _explain(self, error: Exception, row: int) -> Failed:
         label, key = self._task.job.label, self._key(row)
         if isinstance(error, UnequalShapes):
-            return failed(f"{label}: {error.explain(self._key(0), key)}")
-        if isinstance(error, UserError):
-            return failed(f"{label}: {key}: {self._doing}{error}", error.__cause__)
-        if isinstance(error, OSError):
-            return failed(f"{label}: {key}: {error}")._replace(patience=_patience(error))
-        if isinstance(error, BadSample) or (type(error) is ValueError and self._doing):
-            return failed(f"{label}: {key}: {self._doing}{error}")
-        return failed(f"{label}: {key}: {self._doing}{type(error).__name__}: {error}", error)
+            return failed(Fault.UNEQUAL_SHAPES, f"{label}: {error.explain(self._key(0), key)}")
+        if type(error) is ValueError and self._doing:
+            error = BadSample(str(error))
+        return failure_of(error, f"{label}: {key}", self._doing)._replace(key=key)
 
 
-def _patience(error: OSError) -> float:
+def failure_of(error: Exception, where: str, doing: str = "") -> Failed:
+    if isinstance(error, UserError):
+        return failed(Fault.CODE, f"{where}: {doing}{error}", error.__cause__)
     if isinstance(error, FileChanged):
-        return 0
-    return _MISSING_SECONDS if error.errno in (errno.ENOENT, errno.EACCES, None) else _FAULT_SECONDS
+        fault = Fault.TOUCHED if isinstance(error, FileTouched) else Fault.CHANGED
+        return failed(fault, f"{where}: {error}")
+    if isinstance(error, OSError):
+        is_missing = error.errno in (errno.ENOENT, errno.EACCES, None)
+        patience = _MISSING_SECONDS if is_missing else _FAULT_SECONDS
+        return failed(Fault.STORAGE, f"{where}: {error}")._replace(patience=patience)
+    if isinstance(error, BadSample):
+        return failed(Fault.BAD_SAMPLE, f"{where}: {doing}{error}")
+    return failed(Fault.CODE, f"{where}: {doing}{type(error).__name__}: {error}", error)
+
+
+def _evenly_spaced(subset: Subset) -> tuple[int, ...]:
+    count = min(subset.size, _SAMPLES_PROBED)
+    members = np.array([number * subset.size // count for number in range(count)])
+    return tuple(subset.indices(members).tolist())
 
 
 @functools.lru_cache(64)
-def _is_mostly_bad(source: Source, subset: Subset, fields: frozenset[str]) -> bool:
+def _is_mostly_bad(source: Source, indices: tuple[int, ...], fields: frozenset[str]) -> bool:
     """Judged from fixed samples, so that the answer is the same in every worker."""
-    count = min(subset.size, _SAMPLES_PROBED)
     bad = 0
-    for number in range(count):
+    for index in indices:
         try:
-            source.read(subset.indices(np.array([number * subset.size // count])), fields)
+            source.read(np.array([index]), fields)
         except BadSample:
             bad += 1
         except UserError:
             continue  # it is named when a trainer reaches it
-    return 2 * bad > count
+    return 2 * bad > len(indices)
 
 
 def _open_caches(
@@ -268,7 +281,7 @@ class Executor:
             try:
                 outcome = _Run(task, self).execute()
             except Exception as error:
-                outcome = failed(f"{task.job.label}: {type(error).__name__}: {error}", error)
+                outcome = failure_of(error, task.job.label)
         if readahead.active:
             readahead.active.forget(task[1:])
         return Report(outcome, timers.own_time() - began, times)

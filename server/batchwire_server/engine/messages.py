@@ -18,6 +18,8 @@ class Job(NamedTuple):
     sampling: Sampling
     weights: Handle | None = None
     """The running sum of the samples' weights."""
+    picked: Handle | None = None
+    """For `Subset.picked`."""
     mean: Handle | None = None
     """A computed mean image."""
     replace_bad: bool = False

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from batchwire_server.core.failures import Failed, failed
+from batchwire_server.core.failures import Failed, Fault, failed
 from batchwire_server.engine.messages import Lost, Task
 
 _STRIKES = 3
@@ -26,7 +26,8 @@ class Attempts:
             self.strikes[position] += 2 if lost.hung else 1
             if self.strikes[position] >= _STRIKES:
                 sample = lost.at.key if lost.at else "setting up the job"
-                return failed(f"{task.job.label}: {sample}: each time, the worker {lost.cause}")
+                message = f"{task.job.label}: {sample}: each time, the worker {lost.cause}"
+                return failed(Fault.CODE, message)._replace(key=lost.at.key if lost.at else "")
         return task._replace(careful=True)
 
     def pause_after(self, failure: Failed) -> float | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from batchwire._core.limits import MAX_PREFETCH
 from batchwire._core.span import Span
 from batchwire._core.text import byte_size
-from batchwire_server.core.failures import Failed, failed
+from batchwire_server.core.failures import Failed, Fault, failed
 from batchwire_server.core.limits import MAX_STREAMS
 from batchwire_server.core.timers import StageTimes, add_times
 from batchwire_server.engine.batches import Batch, Stream
@@ -232,7 +232,7 @@ class Scheduler:
             batch.result, batch.cached = stream.join(runs), sum(run.cached for run in runs)
             batch.replaced = [cause for run in runs for cause in run.replaced]
         elif needed > self.store.largest_block:
-            batch.result = failed(self._too_large(stream, needed))
+            batch.result = failed(Fault.TOO_LARGE, self._too_large(stream, needed))
         else:
             batch.exact_runs = [
                 (task.length, run.needed) for run, task in zip(runs, batch.tasks, strict=True)

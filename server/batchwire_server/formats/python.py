@@ -1,17 +1,21 @@
 """Any map-style Python dataset, made in each worker by a factory that the configuration names."""
 
+import contextlib
 import functools
 import json
 import secrets
-import traceback
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from batchwire._core.text import shorten
 from batchwire_server.core import user_code
 from batchwire_server.core.arrays import Indices, Samples, fingerprint
+from batchwire_server.core.code_reading import Reach
+from batchwire_server.core.code_versions import Code, activate, begin_reading
 from batchwire_server.core.parallel import run_isolated
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.formats.python_samples import as_sample, class_names, describe
@@ -39,36 +43,39 @@ class PythonSettings:
     kinds: dict[str, Kind] = field(default_factory=dict)
     deterministic: bool = False
     revision: str = ""
-    """Goes into the fingerprint, which cannot see the data itself."""
+    """Goes into the fingerprint, which cannot see the files behind the dataset."""
 
     def __post_init__(self) -> None:
         if self.factory.count(":") != 1 or not self.splits:
             raise ValueError('factory must be "module:function", and splits cannot be empty')
 
 
-@functools.cache
-def _dataset(folder: Path, factory: str, arguments_json: str) -> Any:
-    module, _, name = factory.partition(":")
-    make = functools.reduce(getattr, name.split("."), user_code.import_from(str(folder), module))
-    user_code.seed_everything(0)  # a random split must be the same in every worker
-    return make(**json.loads(arguments_json))
+def _witnesses(probes: dict[int, Sample]) -> dict[str, str]:
+    """Digests by which a worker can tell that it sees the same data.
+
+    Lone numbers and text other than the label are left out, as they may be about the reading, such
+    as how long it took.
+    """
+    return {
+        f"{name!r} in sample {index}": fingerprint(value)
+        for index, sample in probes.items()
+        for name, value in sample.items()
+        if name == "label" or np.ndim(value)
+    }
 
 
 class PythonDataset(Source):
     one_at_a_time = runs_user_code = True
 
-    def __init__(self, settings: PythonSettings, split: str) -> None:
+    def __init__(self, settings: PythonSettings, split: str, code: Code) -> None:
         """Runs the user's code, so it is called in a process of its own."""
         self._settings, self._arguments = settings, json.dumps(settings.splits[split], default=str)
+        self.code = code
         self.is_random, self.cacheable = not settings.deterministic, settings.deterministic
         dataset = self._open()
         self._length = len(dataset)
-        probes = []
-        for index in probe_indices(self._length) if self._length else ():
-            try:
-                probes.append(self._sample(index))
-            except BadSample:
-                continue
+        probed = self._probe()
+        probes = list(probed.values())
         if not probes:
             raise SetupError(f"{settings.factory} gives no usable sample for the split {split!r}")
         self.classes = class_names(dataset)
@@ -80,14 +87,46 @@ class PythonDataset(Source):
             for each in descriptions
         )
 
+        # What comes out differently a moment later, such as from an unseeded generator, proves
+        # nothing about the data.
+        self.witnesses = dict(_witnesses(probed).items() & _witnesses(self._probe()).items())
+
     def _open(self) -> Any:
-        return _dataset(self._settings.folder, self._settings.factory, self._arguments)
+        made = activate(self.code).made
+        if self._arguments not in made:
+            module, _, name = self._settings.factory.partition(":")
+            make = functools.reduce(getattr, name.split("."), user_code.import_module(module))
+            user_code.seed_everything(0)  # a random split must be the same in every worker
+            made[self._arguments] = make(**json.loads(self._arguments))
+        return made[self._arguments]
+
+    def _probe(self) -> dict[int, Sample]:
+        samples = {}
+        for index in probe_indices(self._length) if self._length else ():
+            with contextlib.suppress(BadSample):
+                user_code.seed_everything(index)
+                samples[index] = self._sample(index)
+        return samples
+
+    def outdates(self, earlier: Source) -> bool:
+        if not isinstance(earlier, PythonDataset):
+            return False
+        made_alike = (self.code.files, self._arguments) == (earlier.code.files, earlier._arguments)
+        revised = self._settings.revision != earlier._settings.revision
+        return revised or (made_alike and self.witnesses != earlier.witnesses)
 
     def set_up(self) -> None:
         if (length := len(user_code.call(self._open))) != self._length:
             raise user_code.UserError(
                 f"{self._settings.factory} gave {self._length:,} samples at the start, and now "
-                f"gives {length:,}; restart the server"
+                f"gives {length:,}; reload the server"
+            )
+        now = _witnesses(self._probe())
+        if changed := [name for name, was in self.witnesses.items() if now.get(name) != was]:
+            raise user_code.UserError(
+                f"{self._settings.factory} now gives another {min(changed)} than at the start. If "
+                "its data has changed, change `revision` and reload the server. If it draws from a "
+                "generator of its own, seed that."
             )
 
     def __len__(self) -> int:
@@ -101,15 +140,29 @@ class PythonDataset(Source):
         return conform(self._sample(int(indices[0])), {name: self.schema[name] for name in fields})
 
 
-def _probe(settings: PythonSettings) -> dict[str, Source]:
+def _open_splits(settings: PythonSettings) -> dict[str, Source]:
+    unread = Code(str(settings.folder), factory=settings.factory)
+    namespace = begin_reading(unread)
     try:
-        return {split: PythonDataset(settings, split) for split in settings.splits}
+        sources = {split: PythonDataset(settings, split, unread) for split in settings.splits}
     except SetupError:
         raise
     except Exception as error:
-        origin = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1]
-        where = f"{type(error).__name__} at {origin.filename}, line {origin.lineno}"
-        raise SetupError(f"{settings.factory}: {shorten(str(error), 1000)} ({where})") from None
+        cause = shorten(user_code.described(error), 1500)
+        raise SetupError(f"{settings.factory}: {cause}") from None
+    module = settings.factory.partition(":")[0]
+    syntax = Reach(namespace, [module]).digest(module)
+    witnesses = [source.witnesses for source in sources.values()]
+    data_version = fingerprint(repr(settings), witnesses)
+    for split, source in sources.items():
+        arguments = json.dumps(settings.splits[split], default=str, sort_keys=True)
+        source.code = replace(
+            unread,
+            files=namespace.files,
+            factory_digest=fingerprint(settings.factory, arguments, settings.fields, syntax),
+            data_version=data_version,
+        )
+    return dict(sources)
 
 
 class PythonFormat(Format[PythonSettings]):
@@ -123,7 +176,7 @@ class PythonFormat(Format[PythonSettings]):
     def open_paths(
         self, paths: list[Path], settings: PythonSettings, state: State
     ) -> dict[str, Source]:
-        sources = run_isolated(_probe, settings, f"opening {settings.factory}")
+        sources = run_isolated(_open_splits, settings, f"opening {settings.factory}")
         for source in sources.values():
-            source.stamp = fingerprint(_THIS_RUN, repr(settings))
+            source.stamp = fingerprint(_THIS_RUN, source.code.key)
         return sources

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire._core.draws import Words, hash_of, mix
+from batchwire._core.draws import Purpose, Words, hash_of, mix
 
-_ORDER, _BLOCKS, _STAND_INS = 0, 2, 3  # keep these hashes apart from other uses of the seed
 _ROUNDS = 6
 # A Feistel network over few values is visibly uneven, and sorting so few is as quick.
 _SORTED_UP_TO = 1024
@@ -19,11 +18,11 @@ def sample_indices(positions: Words, samples: int, seed: int, shuffle: bool) -> 
     passes, places = np.divmod(positions, np.uint64(samples))
     if not shuffle:
         return places.astype(np.int64)
-    return permute(places, samples, hash_of(seed, _ORDER, passes))
+    return permute(places, samples, hash_of(seed, Purpose.ORDER, passes))
 
 
 def stand_ins(position: int, samples: int, seed: int) -> NDArray[np.int64]:
-    return (hash_of(seed, _STAND_INS, position, np.arange(64)) % np.uint64(samples)).astype(
+    return (hash_of(seed, Purpose.STAND_INS, position, np.arange(64)) % np.uint64(samples)).astype(
         np.int64
     )
 
@@ -60,7 +59,9 @@ def bucketed(
         blocks = (len(indices) - lead) // block
         if seed is not None and blocks:
             whole = indices[lead : lead + blocks * block].reshape(blocks, block)
-            whole[:] = whole[np.argsort(hash_of(seed, _BLOCKS, first, np.arange(blocks)))]
+            whole[:] = whole[
+                np.argsort(hash_of(seed, Purpose.BUCKET_BLOCKS, first, np.arange(blocks)))
+            ]
         parts.append(indices[start - first : end - first])
         start = last
     return np.concatenate(parts)

@@ -9,7 +9,7 @@ import numpy as np
 from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire_server.core import user_code
-from batchwire_server.core.failures import failed
+from batchwire_server.core.failures import Fault, failed
 from batchwire_server.core.parallel import run_isolated
 from batchwire_server.errors import BadSample, Refused
 from batchwire_server.pipeline.planner import Recipe, apply_options, build_transforms, plan_stages
@@ -42,7 +42,7 @@ def _outlines(source: Source, recipe: Recipe) -> tuple[tuple[int, Outline], ...]
                 raise ValueError(f"no sample can be read to try it on: {cause}")
             found[slot] = outline(spec, stages[-1], probes, draws)
         except user_code.UserError as error:
-            failure = failed(f"Custom({spec.function!r}): {error}", error.__cause__)
+            failure = failed(Fault.CODE, f"Custom({spec.function!r}): {error}", error.__cause__)
             raise Refused(failure.message, failure.traceback) from None
         except (ValueError, BadSample) as error:
             raise Refused(f"Custom (transform {slot + 1}) cannot work: {error}") from None

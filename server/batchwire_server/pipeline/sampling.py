@@ -5,11 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire._core.draws import Words, hash_of
+from batchwire._core.draws import Purpose, Words, hash_of, unit
 from batchwire_server.core.arrays import Indices
 from batchwire_server.pipeline import order
 
-_WEIGHTED, _SUBSET = 4, 5  # keep these hashes apart from other uses of the seed
 # Repeats come this far apart, so that MixUp never pairs a sample with itself.
 _REPEAT_SPACING = 16
 
@@ -22,11 +21,15 @@ class Subset(NamedTuple):
     start: int = 0
     seed: int | None = None
     """None: the first ones. Otherwise, a range of a fixed permutation of the first `among`."""
+    picked: Indices | None = None
+    """Instead, their numbers. It is filled in where it is used, and never crosses a pipe."""
 
     def indices(self, members: Indices) -> Indices:
+        if self.picked is not None:
+            return self.picked[members]
         if self.seed is None:
             return members
-        keys = np.broadcast_to(hash_of(self.seed, _SUBSET), len(members))
+        keys = np.broadcast_to(hash_of(self.seed, Purpose.SUBSET), len(members))
         return order.permute((members + self.start).astype(np.uint64), self.among, keys)
 
 
@@ -53,7 +56,7 @@ class Sampling(NamedTuple):
             return self.subset.indices(
                 order.sample_indices(positions, int(size), self.seed, self.shuffle)
             )
-        draws = (hash_of(self.seed, _WEIGHTED, positions) >> np.uint64(11)) * 2.0**-53
+        draws = unit(hash_of(self.seed, Purpose.WEIGHTS, positions))
         return self.subset.indices(cumulative.searchsorted(draws * cumulative[-1], "right"))
 
     def run(

@@ -14,8 +14,16 @@ from google.protobuf.message import DecodeError
 from batchwire._core.fields import schema_to_wire
 from batchwire._core.text import printable, shorten
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.catalog.jobs import Prepared, cache_key, may_outlast_the_server, prepare
-from batchwire_server.catalog.served import Catalog, ServedSplit
+from batchwire_server.catalog.describing import describe
+from batchwire_server.catalog.jobs import (
+    Prepared,
+    cache_key,
+    is_disk_cacheable,
+    kinds_digest,
+    prepare,
+)
+from batchwire_server.catalog.served import Catalog
+from batchwire_server.catalog.splits import ServedSplit
 from batchwire_server.core.limits import MAX_SECONDS_TO_JOB, MAX_WEIGHTS
 from batchwire_server.core.threads import in_thread
 from batchwire_server.engine.batches import Stream
@@ -33,7 +41,6 @@ from batchwire_server.errors import (
     Unauthenticated,
     Unavailable,
 )
-from batchwire_server.pipeline.planner import apply_options
 from batchwire_server.service.access import Access, Grant, bearer_token
 from batchwire_server.service.preview import draw_batch
 from batchwire_server.service.streaming import (
@@ -177,23 +184,26 @@ class Handlers:
             response.datasets.add(name=name, problem=shorten(self._catalog.problems[name], 500))
         return response
 
-    async def _describe(self, request: bytes, context: Context) -> None:
+    async def _describe(self, data: bytes, context: Context) -> None:
         async with _refusals(context):
-            selection = pb.DescribeDatasetRequest.FromString(request).selection
-            split = self._find(selection, context)
-            source = await in_thread(apply_options, split.source, selection.options_json)
-            described = pb.Split(
-                name=split.name,
-                format=split.config.format.name,
-                samples=len(source),
-                fingerprint=source.fingerprint,
-                fields=schema_to_wire(source.schema),
-            )
+            request = pb.DescribeDatasetRequest.FromString(data)
+            split = self._find(request.selection, context)
+            described, source = await in_thread(describe, split, request)
+            if request.fingerprint != described.fingerprint:
+                await self._check_index_is_fresh(split)
             await context.write(pb.DescribeDatasetResponse(split=described))
             for start in range(0, len(source.classes), _CLASSES_PER_MESSAGE):
                 names = source.classes[start : start + _CLASSES_PER_MESSAGE]
                 classes = [shorten(name, 1000) for name in names]
                 await context.write(pb.DescribeDatasetResponse(classes=classes))
+
+    async def _check_index_is_fresh(self, split: ServedSplit) -> None:
+        """For a new job. One that has begun keeps the labels that it began with."""
+        try:
+            await in_thread(split.indexed.check)
+        except OSError:
+            await self._catalog.recheck(split)
+            raise
 
     async def _stream(self, requests: object, context: Context) -> None:
         async with _refusals(context):
@@ -204,6 +214,8 @@ class Handlers:
                 bearer_token(context.invocation_metadata()),
             )
             await _read_weights(context, job)
+            if not job.fingerprint:
+                await self._check_index_is_fresh(split)
             try:
                 prepared = await in_thread(prepare, split, job)
             except Refused as error:
@@ -213,10 +225,8 @@ class Handlers:
                 raise
             self._check_may_stream(split, token)
             trainer = Trainer(printable(job.trainer[:100]) or context.peer(), token, split, job)
-            key, lasting = (
-                cache_key(prepared.job, prepared.plan),
-                may_outlast_the_server(prepared.job, prepared.plan),
-            )
+            key = cache_key(split, prepared.job, prepared.plan)
+            lasting = is_disk_cacheable(prepared.job, prepared.plan)
             samples = len(prepared.plan.source) if prepared.plan.cached else 0
             with self.tiers.lease(key, samples, lasting) as places:
                 await self._serve(
@@ -240,7 +250,7 @@ class Handlers:
             "seed": job.sampling.seed,
         }
         self._scheduler.open(stream)
-        session = Session(context, self._scheduler, self._wire, stream, trainer)
+        session = Session(context, self._scheduler, self._wire, self._catalog, stream, trainer)
         self.sessions[session] = None
         log.info(_OPENED, facts, extra={"facts": {"event": "stream_opened", **facts}})
         try:
@@ -249,6 +259,9 @@ class Handlers:
                 tail=[pb.Transform(name=name, arguments_json=text) for name, text in plan.tail],
                 notes=[note for each in plan.steps for note in each.step.notes],
                 statistics_digest=prepared.statistics_digest,
+                content_digest=trainer.split.identity.content,
+                code_digest=prepared.code_digest,
+                kinds_digest=kinds_digest(job, plan),
                 server_version=VERSION,
             )
             await context.write(_serialise(pb.StreamBatchesResponse(opened=opened)))

@@ -6,7 +6,7 @@ from batchwire._core.codec import Assembly
 from batchwire._core.span import Span
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.jobs import Prepared, prepare
-from batchwire_server.catalog.served import ServedSplit
+from batchwire_server.catalog.splits import ServedSplit
 from batchwire_server.core.failures import Failed
 from batchwire_server.core.threads import in_thread
 from batchwire_server.engine.batches import Stream

@@ -13,8 +13,9 @@ from batchwire._core.fields import dtype_code
 from batchwire._core.limits import MAX_BATCH_SIZE
 from batchwire._core.span import Span
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.catalog.served import ServedSplit
-from batchwire_server.core.failures import Failed
+from batchwire_server.catalog.served import Catalog
+from batchwire_server.catalog.splits import ServedSplit
+from batchwire_server.core.failures import Failed, Fault
 from batchwire_server.core.timers import StageTimes, add_times
 from batchwire_server.engine.batches import Batch, Stream, Tensor
 from batchwire_server.engine.scheduler import Scheduler
@@ -74,6 +75,16 @@ def batch_header(stream: Stream, batch: Batch, tensors: list[Tensor]) -> pb.Batc
     return header
 
 
+def _to_wire(failure: Failed) -> pb.Failure:
+    fault = Fault.CHANGED if failure.fault is Fault.TOUCHED else failure.fault
+    return pb.Failure(
+        message=failure.message,
+        traceback=failure.traceback,
+        code=f"FAILURE_CODE_{fault.name}",
+        key=failure.key,
+    )
+
+
 def checked_span(batch: pb.BatchRequest, job: pb.Job) -> Span:
     if batch.count > MAX_BATCH_SIZE:
         raise OverLimit(f"a batch of {batch.count:,} samples; the limit is {MAX_BATCH_SIZE:,}")
@@ -90,10 +101,12 @@ class Session:
         context: Context,
         scheduler: Scheduler,
         wire: WireBudget,
+        catalog: Catalog,
         stream: Stream,
         trainer: Trainer,
     ) -> None:
         self._context, self._scheduler, self._wire, self.stream = context, scheduler, wire, stream
+        self._catalog = catalog
         self.name, self.token, self.split, self.job = trainer
         self.number = scheduler.totals.streams
         self.opened_at = time.monotonic()
@@ -151,10 +164,12 @@ class Session:
         """False if its memory was taken back halfway. It is then made and sent again."""
         totals = self._scheduler.totals
         if isinstance(result, Failed):
+            if result.fault is Fault.TOUCHED:
+                await self._catalog.recheck(self.split)
             self._note_bad_sample(result.message)
             totals.batches_failed += 1
-            failure = pb.Failure(message=result.message, traceback=result.traceback)
-            await self._write(pb.StreamBatchesResponse(failure=failure).SerializeToString())
+            response = pb.StreamBatchesResponse(failure=_to_wire(result))
+            await self._write(response.SerializeToString())
             return True
         header, began = batch_header(self.stream, batch, result), time.perf_counter()
         header.starved_seconds = began - max(self._idle_since, batch.asked_at)

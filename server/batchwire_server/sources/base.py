@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from batchwire._core.fields import Field, Schema
 from batchwire_server.core import tables
 from batchwire_server.core.arrays import Indices, Samples, fingerprint, stack
-from batchwire_server.core.user_code import Code
+from batchwire_server.core.code_versions import Code
 from batchwire_server.decoders.jpeg_window import Window
 from batchwire_server.state import State
 from batchwire_server.storage.files import FileTable
@@ -79,7 +79,7 @@ class Source(ABC):
     is_random = False
     """Reading may draw from the global generators, so they are seeded for each sample."""
     code = Code()
-    """Where Custom steps are looked for."""
+    """The operator's, for its Custom steps."""
     mask_fill = 0
     bgr = False
     """The channels of its colour images are blue, green, red."""
@@ -111,6 +111,10 @@ class Source(ABC):
     def reads(self, index: int, fields: Collection[str]) -> list[Read]:
         """What `read` will fetch for this sample, so that it can be read ahead."""
         return []
+
+    def outdates(self, earlier: "Source") -> bool:
+        """Whether the data has changed under an earlier index in a way that it would not notice."""
+        return False
 
     def drafted(self, side: int) -> "Source":
         """This source, free to shrink JPEGs as long as both sides stay at least `side`."""

@@ -210,6 +210,10 @@ class FileTable:
         return self._versions[:, 0]
 
     @property
+    def times(self) -> Indices:
+        return self._versions[:, 1]
+
+    @property
     def stamp(self) -> str:
         """Changes when any of the files does, and differs between copies."""
         roots = [os.path.realpath(root) for root in self._roots]
@@ -239,6 +243,12 @@ class FileTable:
 
     def read(self, index: int) -> bytes:
         return readahead.fetch(self._read, index)
+
+    def read_part(self, index: int, offset: int, size: int) -> bytes:
+        with open(path := self.path(index), "rb", buffering=0) as file:
+            data = os.pread(file.fileno(), size, offset)
+            self.version(index).check(path, os.fstat(file.fileno()))
+        return data
 
     def _read(self, index: int) -> bytes:
         path, version = self.path(index), self.version(index)

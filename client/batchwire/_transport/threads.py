@@ -1,0 +1,49 @@
+"""gRPC is used only on threads of our own.
+
+Ctrl-C can stop the trainer's thread between any two bytecodes, and inside gRPC or `threading` that
+leaves a lock held or a call open. So that thread only starts threads and uses SimpleQueues.
+"""
+
+import _thread
+import functools
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+TICK_SECONDS = 1  # on Windows, only a timed wait sees Ctrl-C
+
+
+def start_thread(name: str, work: Callable[[], None]) -> None:
+    # Thread.start waits on a lock, so even that is left to another thread.
+    _thread.start_new_thread(threading.Thread(target=work, name=name, daemon=True).start, ())
+
+
+def next_from(items: "queue.SimpleQueue[Item]", seconds: float) -> Item | None:
+    try:
+        return items.get(timeout=min(max(seconds, 0), TICK_SECONDS))
+    except queue.Empty:
+        return None
+
+
+def each_in_a_thread(
+    function: Callable[[str], Result], addresses: Sequence[str], tick: float = TICK_SECONDS
+) -> Iterator[tuple[str, Result | Exception] | None]:
+    """Each address with its outcome, as they come; and None at every tick without one."""
+    outcomes: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+
+    def work(address: str) -> None:
+        try:
+            outcomes.put((address, function(address)))
+        except Exception as error:
+            outcomes.put((address, error))
+
+    for address in addresses:
+        start_thread("batchwire-call", functools.partial(work, address))
+    for _ in addresses:
+        while (outcome := next_from(outcomes, tick)) is None:
+            yield None
+        yield outcome

@@ -1,0 +1,187 @@
+"""A job's next batches, and which replica each is asked of."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+from batchwire._core.errors import DataError
+from batchwire._core.limits import MAX_PREFETCH
+from batchwire._core.span import Span
+from batchwire._transport.connection import Connection, Interrupted
+from batchwire._transport.replica import Replica, Slot
+from batchwire._transport.stream import Connected, Delivery, Event, Failure, Mailbox, Stream
+from batchwire._transport.threads import next_from
+from batchwire.v1 import batchwire_pb2 as pb
+
+MAX_BYTES_AHEAD = 1 << 30
+_TICK_SECONDS = 0.05
+_LEAST_STUCK_SECONDS = 0.1
+
+
+class Window:
+    """The trainer's thread makes every decision, inside `take`. Streams only report."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        upcoming: Iterator[Span],
+        prefetch: int,
+        new_stream: Callable[[str, Mailbox], Stream],
+        check_opened: Callable[[str, pb.Opened], None],
+    ) -> None:
+        self._connection, self._upcoming, self._prefetch = connection, upcoming, prefetch
+        self._new_stream, self._check_opened = new_stream, check_opened
+        self._mailbox = Mailbox()
+        self._replicas: dict[str, Replica] = {}
+        self._slots: deque[Slot] = deque()
+        self._batch_bytes: int | None = None
+
+    @property
+    def next_span(self) -> Span | None:
+        return self._slots[0].span if self._slots else None
+
+    def take(self) -> Delivery:
+        delivery = self._wait_for_head()
+        self._slots.popleft()
+        self._batch_bytes = _bytes_in(list(delivery.batch.values()))
+        self._ask_ahead()
+        return delivery
+
+    def close(self) -> None:
+        """Safe from any thread."""
+        self._mailbox.is_closed = True
+        for replica in list(self._replicas.values()):
+            if stream := replica.stream:
+                stream.close()
+
+    def _wait_for_head(self) -> Delivery:
+        last_contact, seconds = time.monotonic(), 0.0
+        while True:
+            while event := next_from(self._mailbox.events, seconds):
+                self._apply(event)
+                seconds = 0
+            if self._slots and (answer := self._slots[0].answer):
+                return answer
+            self._ask_ahead()
+            self._ask_again_if_stuck()
+            failures = self._slots[0].failures
+            hopes = [replica for replica in self._replicas.values() if replica not in failures]
+            # One that has refused the job connects again now and then, only to refuse it again.
+            if any(r.connected and isinstance(r.failure, Interrupted | None) for r in hopes):
+                last_contact = time.monotonic()
+            elif all(replica.failure for replica in hopes):
+                self._give_up_if_due(hopes, time.monotonic() - last_contact)
+            is_settled = len(self._replicas) == 1 and all(replica.stream for replica in hopes)
+            seconds = math.inf if is_settled else _TICK_SECONDS
+
+    def _give_up_if_due(self, hopes: list[Replica], waited: float) -> None:
+        failures = list(self._slots[0].failures.values())
+        for failure in failures:
+            if not failure.is_the_servers:
+                raise failure.error
+        causes = [replica.failure for replica in hopes if replica.failure]
+        self._connection.give_up_if_due([*(each.error for each in failures), *causes], waited)
+
+    def _apply(self, event: Event) -> None:
+        replica, what = self._replicas.get(event.stream.address), event.what
+        if replica is None or replica.stream is not event.stream:
+            return  # it has been dropped since
+        if isinstance(what, Connected):
+            replica.connected = True
+        elif isinstance(what, pb.Opened):
+            try:
+                self._check_opened(replica.address, what)
+                replica.opened, replica.failure = True, None
+            except DataError as error:
+                self._ended(replica, error)
+        elif isinstance(what, Delivery):
+            slot = replica.answered(event.time)
+            slot.answer = slot.answer or what
+        elif isinstance(what, Failure):
+            replica.answered(event.time).failures[replica] = what
+            if what.is_the_servers and len(self._replicas) > 1:
+                replica.found_faulty()
+                if not replica.was_reported_faulty:
+                    replica.was_reported_faulty = True
+                    self._connection.report(replica.address, what.error)
+        else:
+            self._ended(replica, what)
+
+    def _ended(self, replica: Replica, cause: Exception) -> None:
+        is_news = type(replica.failure) is not type(cause)
+        replica.failed(cause)
+        if is_news and (len(self._replicas) > 1 or isinstance(cause, Interrupted)):
+            self._connection.report(replica.address, cause)
+
+    def _connect(self) -> None:
+        if self._mailbox.is_closed:
+            raise Closed
+        addresses = self._connection.addresses()
+        for address in self._replicas.keys() - addresses:
+            self._replicas.pop(address).drop()
+        for address in addresses:
+            if address not in self._replicas:
+                self._replicas[address] = Replica(address)
+            replica = self._replicas[address]
+            if replica.stream is None and time.monotonic() >= replica.retry_at:
+                replica.stream = self._new_stream(address, self._mailbox)
+                replica.stream.start()
+
+    def _ask_ahead(self) -> None:
+        self._connect()
+        streaming = [replica for replica in self._replicas.values() if replica.stream]
+        # A lone server is asked before it has opened the stream, which saves a round trip.
+        usable = [r for r in streaming if r.opened or len(self._replicas) == 1]
+        missing = max(0, self._depth(len(usable)) - len(self._slots))
+        self._slots.extend(map(Slot, islice(self._upcoming, missing)))
+        for slot in self._slots:
+            if slot.answer is None and not slot.asked_of and (replica := _best_for(slot, usable)):
+                replica.ask(slot)
+
+    def _depth(self, replicas: int) -> int:
+        if self._batch_bytes is None:
+            return min(self._prefetch, 2)  # until a batch shows how large they are
+        depth = self._prefetch * replicas
+        if replicas > 1 and self._slots and self._slots[0].answer is None:
+            # One late batch must not leave the other replicas with nothing to do.
+            depth += min(2 * depth, len([slot for slot in self._slots if slot.answer]))
+        return max(1, min(depth, MAX_BYTES_AHEAD // max(1, self._batch_bytes), MAX_PREFETCH))
+
+    def _ask_again_if_stuck(self) -> None:
+        head = self._slots[0]
+        others = [r for r in self._replicas.values() if r.opened and r not in head.asked_of]
+        other = _best_for(head, others)
+        if other is None or not head.asked_of:
+            return
+        patience = _LEAST_STUCK_SECONDS + 2 * other.wait_for_another(_usual_pace(others))
+        if all(replica.silence > patience for replica in head.asked_of):
+            stuck = set(head.asked_of)
+            for slot in self._slots:
+                is_stuck = slot.answer is None and stuck >= set(slot.asked_of)
+                if is_stuck and (replica := _best_for(slot, others)):
+                    replica.ask(slot)
+
+
+class Closed(Exception):
+    """Another thread has closed the window."""
+
+
+def _usual_pace(replicas: list[Replica]) -> float:
+    return min(filter(None, (replica.pace() for replica in replicas)), default=0.01)
+
+
+def _best_for(slot: Slot, replicas: list[Replica]) -> Replica | None:
+    usual = _usual_pace(replicas)
+    able = (r for r in replicas if len(r.owed) < MAX_PREFETCH and r not in slot.failures)
+    return min(able, key=lambda r: (r.is_faulty, r.wait_for_another(usual)), default=None)
+
+
+def _bytes_in(value: Any) -> int:
+    if isinstance(value, list):
+        return sum(map(_bytes_in, value))
+    return len(value) if isinstance(value, str) else int(value.nbytes)

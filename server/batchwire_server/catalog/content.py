@@ -1,0 +1,106 @@
+"""The content digest, which says whether two copies of a split hold the same bytes."""
+
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from batchwire._core.draws import hash_of
+from batchwire_server.core.arrays import fingerprint
+from batchwire_server.core.parallel import in_ranges, parallel_map
+from batchwire_server.errors import BadSample
+from batchwire_server.sources.base import RecordStore, Source, Stored
+from batchwire_server.storage.files import FileTable
+from batchwire_server.storage.packed import FilePart, PackedFile, Parts
+
+# Checkpoints hold the digest, so none of these may change.
+WHOLE_UP_TO = 1 << 30
+_PROBES, _PROBE_BYTES = 1024, 1 << 14
+_BLOCK_BYTES, _RECORDS_PER_BLOCK = 1 << 22, 64
+
+
+class _Joined:
+    """Files end to end, as one run of bytes."""
+
+    def __init__(self, stored: Sequence[Stored]) -> None:
+        self._stored = [
+            FilePart(each, 0, each.size) if isinstance(each, PackedFile) else each
+            for each in stored
+        ]
+        sizes = [s.sizes if isinstance(s, FileTable) else [s.size] for s in self._stored]
+        self._owners = Parts([len(each) for each in sizes])
+        self.sizes = np.concatenate([np.zeros(0, np.int64), *sizes])
+        self._files = Parts(self.sizes)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def digest(self, stretch: range) -> str:
+        hashed = hashlib.sha256()
+        for data in self._pieces(stretch):
+            hashed.update(data)
+        return hashed.hexdigest()
+
+    def _pieces(self, stretch: range) -> Iterator[bytes]:
+        at = stretch.start
+        while at < stretch.stop:
+            file, offset = self._files.find(at)
+            size = min(stretch.stop - at, int(self.sizes[file]) - offset)
+            owner, number = self._owners.find(file)
+            if isinstance(stored := self._stored[owner], FileTable):
+                yield stored.read_part(number, offset, size)
+            else:
+                yield stored.file.read(stored.offset + offset, size)
+            at += size
+
+
+def _probe_starts(length: int, seed: str) -> list[int]:
+    """One in each equal part, at a place that no regular layout lines up with."""
+    part = length // _PROBES
+    within = hash_of(int(seed[:15], 16), np.arange(_PROBES)) % np.uint64(part)
+    return [number * part + offset for number, offset in enumerate(within.tolist())]
+
+
+def _of_files(stored: Sequence[Stored], whole: bool, seed: str, what: str) -> tuple[str, bool]:
+    joined = _Joined(stored)
+    if whole := whole or len(joined) <= WHOLE_UP_TO:
+        stretches = in_ranges(len(joined), _BLOCK_BYTES)
+    else:
+        starts = _probe_starts(len(joined), seed)
+        stretches = [range(start, min(start + _PROBE_BYTES, len(joined))) for start in starts]
+    digests = list(parallel_map(joined.digest, stretches, what, "parts")) if stretches else []
+    return fingerprint(joined.sizes, digests), whole
+
+
+def _records_digest(store: RecordStore, indices: range) -> str:
+    def record(index: int) -> bytes | None:
+        try:
+            return store.record(index)
+        except BadSample:
+            return None  # it is named when a trainer reaches it
+
+    return fingerprint(*map(record, indices))
+
+
+def _of_records(store: RecordStore, seed: str, what: str) -> tuple[str, bool]:
+    whole = len(store) <= _PROBES or len(store) * len(store.record(0)) <= WHOLE_UP_TO
+    if whole:
+        parts = in_ranges(len(store), _RECORDS_PER_BLOCK)
+    else:
+        parts = [range(start, start + 1) for start in _probe_starts(len(store), seed)]
+    digests = parallel_map(functools.partial(_records_digest, store), parts, what, "parts")
+    return fingerprint(list(digests)), whole
+
+
+def content_digest(source: Source, data: Sequence[Stored], label: str) -> tuple[str, bool]:
+    """The digest, and whether it covers every byte."""
+    # The fingerprint covers what was read from lists and tables, however they were saved.
+    names_and_labels = (*source.undeclared_fingerprints, source.fingerprint)[0]
+    seed, what = fingerprint(names_and_labels), f"reading {label} for its digest"
+    if isinstance(source, RecordStore):
+        samples, whole = _of_records(source, seed, what)
+    else:
+        samples, whole = _of_files(data, False, seed, what)
+    labels, _ = _of_files(source.label_files, True, seed, what)
+    return fingerprint(names_and_labels, samples, labels), whole

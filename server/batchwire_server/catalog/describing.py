@@ -1,0 +1,27 @@
+"""What a trainer is told about a split before its job begins."""
+
+from batchwire._core.fields import schema_to_wire
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.catalog.jobs import has_fingerprint
+from batchwire_server.catalog.splits import ServedSplit
+from batchwire_server.core.code_reading import code_digest
+from batchwire_server.pipeline.planner import apply_options
+from batchwire_server.sources import Source
+
+
+def describe(split: ServedSplit, request: pb.DescribeDatasetRequest) -> tuple[pb.Split, Source]:
+    source = apply_options(split.source, request.selection.options_json)
+    is_known = has_fingerprint(source, request.fingerprint)
+    described = pb.Split(
+        name=split.name,
+        format=split.config.format.name,
+        samples=len(source),
+        fingerprint=request.fingerprint if is_known else source.fingerprint,
+        fields=schema_to_wire(source.schema),
+        content_digest=split.identity.content,
+        code_digest=code_digest(split.source.code, request.functions),
+    )
+    if request.HasField("subset"):
+        members = split.subsets.members(source, request.limit, request.subset)
+        described.subset_samples = len(members.values)
+    return described, source

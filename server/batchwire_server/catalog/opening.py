@@ -1,0 +1,73 @@
+"""Indexing a dataset's splits, and finding out which data they are."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from batchwire_server.catalog.config import DatasetConfig, with_configuration
+from batchwire_server.catalog.identity import Identity, identify
+from batchwire_server.core import code_reading
+from batchwire_server.core.code_versions import Code
+from batchwire_server.errors import BadSample, SetupError, cannot_read
+from batchwire_server.sources import Source
+from batchwire_server.sources.proposals import NeedsKeys
+from batchwire_server.state import State
+from batchwire_server.storage import journal
+from batchwire_server.storage.files import FileTable
+from batchwire_server.storage.packed import PackedFile
+
+
+class OpenedDataset(NamedTuple):
+    sources: dict[str, Source]
+    identities: dict[str, Identity]
+    indexed: Sequence[PackedFile | FileTable]
+    """The lists and tables that were read."""
+    steps: Code
+    """The configuration's `modules`, as they were read."""
+
+
+def _all_paths(config: DatasetConfig) -> list[Path]:
+    return [*config.paths, *(path for paths in config.splits.values() for path in paths)]
+
+
+@contextlib.contextmanager
+def _blamed_on(config: DatasetConfig) -> Iterator[None]:
+    first = next(iter(_all_paths(config)), config.name)
+    try:
+        yield
+    except NeedsKeys as refusal:
+        raise with_configuration(config, refusal) from None
+    except BadSample as error:
+        raise SetupError(f"{first}: {error}") from None
+    except OSError as error:
+        raise cannot_read(first, error) from None
+
+
+def open_sources(config: DatasetConfig, state: State) -> dict[str, Source]:
+    with _blamed_on(config):
+        for path in _all_paths(config):
+            path.stat()
+        if config.splits:
+            sources = config.format.open(config.splits, config.settings, state)
+        else:
+            sources = config.format.open_paths(config.paths, config.settings, state)
+    for name, source in sources.items():
+        if not len(source) and not source.takes_options:
+            paths = config.splits.get(name, config.paths)
+            raise SetupError(f"split {name!r} has no samples in {', '.join(map(str, paths))}")
+    return sources
+
+
+def open_dataset(config: DatasetConfig, state: State, steps: Code | None = None) -> OpenedDataset:
+    """`steps` is the code to keep; by default it is read anew."""
+    steps = steps or code_reading.read_modules(config.code)
+    with journal.recording() as indexed:
+        sources = open_sources(config, state)
+    with _blamed_on(config):
+        identities = {
+            name: identify(config, name, source, indexed, state) for name, source in sources.items()
+        }
+    for source in sources.values():
+        source.code = code_reading.joined(source.code, steps)
+    return OpenedDataset(sources, identities, indexed, steps)
