@@ -52,6 +52,7 @@ def find_rank() -> tuple[int, int]:
     for rank_name, size_name in (("RANK", "WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")):
         if _variable(rank_name):
             raise RequestError(
-                f"{rank_name} is set, but {size_name} is not. Set both, or pass rank and world_size."
+                f"{rank_name} is set, but {size_name} is not. Set both, or pass rank and "
+                "world_size."
             )
     return 0, 1

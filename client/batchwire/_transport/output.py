@@ -46,6 +46,8 @@ class TorchOutput(Output):
             if self._device.index is None:  # the trainer's current one, not the reader thread's
                 self._device = torch.device("cuda", torch.cuda.current_device())
             self._stream = torch.cuda.Stream(self._device)
+        elif self._device.type != "cpu":  # likewise
+            self._device = torch.empty(0, device=self._device).device
 
     def prepare(self, batch: Batch, finish: Finish) -> tuple[Batch, Any]:
         torch, device = self._torch, self._device
@@ -55,6 +57,9 @@ class TorchOutput(Output):
             return _each_array(
                 finish(batch), lambda array: torch.from_numpy(array).to(device)
             ), None
+        # A new thread's device is 0. Leaving the block below would go back to it, and so open a
+        # context on another rank's GPU.
+        torch.cuda.set_device(device)
         with torch.cuda.stream(self._stream):
             pinned = _each_array(batch, lambda array: torch.from_numpy(array).pin_memory())
             batch = finish(_each_array(pinned, lambda tensor: tensor.to(device, non_blocking=True)))

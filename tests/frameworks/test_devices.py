@@ -1,0 +1,53 @@
+"""Which devices the reader thread touches. PyTorch's own `cuda.stream` runs over a stand-in for
+the driver, whose current device belongs to the thread and starts at 0, as CUDA's does."""
+
+import contextlib
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from harness import joined
+
+
+class Driver(threading.local):
+    current = 0
+
+
+@pytest.fixture
+def touched(monkeypatch):
+    driver, indices = Driver(), set()
+
+    def set_device(device):
+        driver.current = torch.device(device).index
+        indices.add(driver.current)
+
+    def stream_on(device=None):
+        return SimpleNamespace(
+            device=device or torch.device("cuda", driver.current), record_event=lambda: None
+        )
+
+    for name, value in {
+        "is_available": lambda: True,
+        "current_device": lambda: driver.current,
+        "_get_device_index": lambda *arguments: driver.current,
+        "set_device": set_device,
+        "device": contextlib.nullcontext,
+        "Stream": stream_on,
+        "current_stream": stream_on,
+        "set_stream": lambda stream: set_device(stream.device),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    return indices
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda:3"])
+def test_the_reader_thread_touches_only_the_trainers_gpu(server, touched, device):
+    torch.cuda.set_device("cuda:3")
+    keys = joined(server.loader("pets", fields=["key"], device=device), "key")
+    assert (len(keys), touched) == (100, {3})
+
+
+def test_another_kind_of_device_gets_the_batches(server):
+    assert server.loader("pets", device="meta").batch(0)["image"].is_meta
