@@ -1,31 +1,48 @@
-"""Accelerate. `prepare` leaves the loader as it is, so it is split once, by batchwire.
+"""Accelerate, with a schedule, checkpoints, and an evaluation over all processes.
 
 torchrun --nproc-per-node 2 examples/with_accelerate.py DATASET CHECKPOINTS
 """
 
 import torch
-from accelerate import Accelerator
 from torch import nn
 
 import batchwire
 import common
+from batchwire.integrations.accelerate import Accelerator
 
 arguments = common.parse_arguments()
 accelerator = Accelerator(cpu=not torch.cuda.is_available())
-loader = batchwire.Loader(
-    dataset=arguments.dataset,
-    batch_size=common.BATCH_SIZE,
-    transforms=common.PIPELINE,
-    fields=["image", "label", "index"],
-    device=accelerator.device,
+loader, validation = (
+    accelerator.as_dataloader(
+        batchwire.Loader(
+            dataset=arguments.dataset,
+            split=split,
+            batch_size=common.BATCH_SIZE,
+            transforms=common.PIPELINE,
+            fields=["image", "label", "index"],
+        )
+    )
+    for split in ("train", "val")
 )
 torch.manual_seed(0)
 model = nn.Linear(common.INPUTS, len(loader.dataset.classes))
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
-model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, common.EPOCHS * len(loader))
+model, optimizer, loader, validation, schedule = accelerator.prepare(
+    model, optimizer, loader, validation, schedule
+)
 accelerator.register_for_checkpointing(loader)
 if any(arguments.checkpoints.iterdir()):
     accelerator.load_state(arguments.checkpoints)
+
+
+def evaluate() -> None:
+    hits = []
+    for batch in validation:
+        with torch.no_grad():
+            guesses = model(batch["image"].flatten(1)).argmax(1)
+        hits += accelerator.gather_for_metrics(guesses == batch["label"]).tolist()
+    common.say("accuracy", sum(hits) / len(hits), "over", len(hits))
 
 
 def run() -> None:
@@ -38,10 +55,12 @@ def run() -> None:
             scores = model(batch["image"].flatten(1))
             accelerator.backward(nn.functional.cross_entropy(scores, batch["label"]))
             optimizer.step()
+            schedule.step()
             step += 1
             if step == arguments.stop_at:
                 accelerator.save_state(arguments.checkpoints)
                 return
+    evaluate()
     common.say_weights(model.parameters())
 
 

@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer, with gradient accumulation and its own checkpoints.
+"""The Hugging Face Trainer, with gradient accumulation, its own checkpoints and an evaluation.
 
 torchrun --nproc-per-node 2 examples/with_transformers.py DATASET CHECKPOINTS
 """
@@ -11,34 +11,37 @@ from torch import nn
 
 import batchwire
 import common
+from batchwire.integrations.transformers import Trainer
 
 arguments = common.parse_arguments()
-loader = batchwire.Loader(
-    dataset=arguments.dataset,
-    batch_size=common.BATCH_SIZE,
-    transforms=common.PIPELINE,
-    fields=["image", "label", "index"],
-    output="torch",
+train, validation = (
+    batchwire.Loader(
+        dataset=arguments.dataset,
+        split=split,
+        batch_size=common.BATCH_SIZE,
+        transforms=common.PIPELINE,
+        fields=["image", "label", "index"],
+    )
+    for split in ("train", "val")
 )
-
-
-class Trainer(transformers.Trainer):
-    def get_train_dataloader(self) -> batchwire.Loader:
-        return loader
-
-    def get_resumed_dataloader(self, dataloader: batchwire.Loader, num_batches: int) -> Any:
-        dataloader.skip(num_batches)
-        return dataloader
 
 
 class Classifier(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.network = nn.Linear(common.INPUTS, len(loader.dataset.classes))
+        self.network = nn.Linear(common.INPUTS, len(train.dataset.classes))
 
-    def forward(self, image: Any, label: Any, index: Any) -> dict[str, Any]:
-        common.say_samples(settings.process_index, {"index": index})
-        return {"loss": nn.functional.cross_entropy(self.network(image.flatten(1)), label)}
+    def forward(self, image: Any, labels: Any, index: Any) -> dict[str, Any]:
+        if self.training:
+            common.say_samples(settings.process_index, {"index": index})
+        scores = self.network(image.flatten(1))
+        return {"loss": nn.functional.cross_entropy(scores, labels), "scores": scores}
+
+
+def accuracy(results: Any) -> dict[str, float]:
+    hits = results.predictions.argmax(1) == results.label_ids
+    common.say("accuracy", hits.mean(), "over", len(hits))
+    return {"accuracy": hits.mean()}
 
 
 class Stop(transformers.TrainerCallback):
@@ -50,6 +53,8 @@ class Stop(transformers.TrainerCallback):
 settings = transformers.TrainingArguments(
     arguments.checkpoints,
     num_train_epochs=common.EPOCHS,
+    per_device_train_batch_size=common.BATCH_SIZE,
+    per_device_eval_batch_size=common.BATCH_SIZE,
     gradient_accumulation_steps=2,
     use_cpu=not torch.cuda.is_available(),
     disable_tqdm=True,
@@ -57,7 +62,15 @@ settings = transformers.TrainingArguments(
 )
 torch.manual_seed(0)
 model = Classifier()
-trainer = Trainer(model, settings, callbacks=[Stop()])
+trainer = Trainer(
+    model,
+    settings,
+    train_dataset=train,
+    eval_dataset=validation,
+    compute_metrics=accuracy,
+    callbacks=[Stop()],
+)
 trainer.train(resume_from_checkpoint=any(arguments.checkpoints.iterdir()))
+trainer.evaluate()
 common.say_weights(model.parameters())
 trainer.accelerator.end_training()

@@ -4,19 +4,22 @@ import os
 import re
 import subprocess
 import sys
+from itertools import islice
 
 import pytest
 
 from harness import AUGMENT, REPOSITORY, free_port, joined
 
+RELEASE = "8861e63"
 
-def run(script, url, dataset, folder, stop_at=None):
+
+def run(script, url, dataset, folder, stop_at=None, examples=REPOSITORY / "examples"):
     folder.mkdir(exist_ok=True)
     launcher = []
     if script in ("language_model", "with_accelerate", "with_transformers"):
         address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
         launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", *address]
-    command = [sys.executable, *launcher, REPOSITORY / f"examples/{script}.py", dataset, folder]
+    command = [sys.executable, *launcher, examples / f"{script}.py", dataset, folder]
     result = subprocess.run(
         command + ["--stop-at", str(stop_at)] * bool(stop_at),
         env={**os.environ, "BATCHWIRE_URL": url, "HF_HUB_OFFLINE": "1"},
@@ -40,20 +43,27 @@ def expected_steps(server, dataset, world_size, most_steps=None, **arguments):
     return ranks
 
 
-def check_resumed(script, server, dataset, tmp_path, expected, stops):
-    steps, weights, output = run(script, server.url, dataset, tmp_path / "whole")
+def check_resumed(script, server, dataset, tmp_path, expected, stops, **where):
+    steps, weights, output = run(script, server.url, dataset, tmp_path / "whole", **where)
     assert (steps, len(weights)) == (expected, 1)
-    parts = [run(script, server.url, dataset, tmp_path / "parts", stop) for stop in (*stops, None)]
+    parts = [
+        run(script, server.url, dataset, tmp_path / "parts", stop, **where)
+        for stop in (*stops, None)
+    ]
     assert [[s for part in parts for s in part[0][rank]] for rank in (0, 1)] == expected
     assert parts[-1][1] == weights
     return output
 
 
-def test_a_language_model_under_torchrun(serve, tmp_path):
-    (tmp_path / "text").mkdir()
+def write_text(folder):
+    (folder / "text").mkdir()
     for name in ("train", "val"):
-        (tmp_path / f"text/{name}.txt").write_text("the quick brown fox " * 97)
-    server = serve(tmp_path / "text")
+        (folder / f"text/{name}.txt").write_text("the quick brown fox " * 97)
+    return folder / "text"
+
+
+def test_a_language_model_under_torchrun(serve, tmp_path):
+    server = serve(write_text(tmp_path))
     output = check_resumed(
         "language_model", server, "text", tmp_path, expected_steps(server, "text", 2), [8]
     )
@@ -67,16 +77,48 @@ def test_lightning_resumes_in_mid_epoch_and_at_its_end(server, tmp_path):
     check_resumed("with_lightning", server, "pets", tmp_path, expected, [7, 10])
 
 
-def test_accelerate(server, tmp_path):
-    check_resumed(
-        "with_accelerate", server, "pets", tmp_path, expected_steps(server, "pets", 2), [9]
-    )
+def full_steps(server):
+    """As Accelerate deals 100 samples: 7 steps of 2 x 8, the last running into the next pass."""
+    order = joined(islice(server.loader("pets", fields=["index"], batch_size=100).forever(), 4))
+    starts = [100 * epoch + 16 * step for epoch in range(3) for step in range(7)]
+    return [[order[start + 8 * rank :][:8] for start in starts] for rank in (0, 1)]
 
 
-def test_the_hugging_face_trainer(server, tmp_path):
-    check_resumed(
-        "with_transformers", server, "pets", tmp_path, expected_steps(server, "pets", 2), [6]
+@pytest.mark.parametrize(("script", "stop"), [("with_accelerate", 9), ("with_transformers", 6)])
+def test_the_adapters_resume_and_evaluate_each_sample_once(server, tmp_path, script, stop):
+    output = check_resumed(script, server, "pets", tmp_path, full_steps(server), [stop])
+    assert re.findall(r"^accuracy \S+ over (\d+)", output, re.M) == ["21", "21"]
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The examples of version 0.1.0."""
+    folder, git = tmp_path_factory.mktemp("released"), ["git", "-C", REPOSITORY]
+    listed = subprocess.run(
+        [*git, "ls-tree", "--name-only", RELEASE, "examples/"], capture_output=True, text=True
     )
+    if listed.returncode:
+        pytest.skip("this copy of the repository lacks the release's commit")
+    for name in listed.stdout.split():
+        code = subprocess.check_output([*git, "show", f"{RELEASE}:{name}"])
+        (folder / name.removeprefix("examples/")).write_bytes(code)
+    return folder
+
+
+@pytest.mark.parametrize(("script", "stop"), [("with_accelerate", 9), ("with_transformers", 6)])
+def test_released_examples_without_an_adapter_still_run(server, released, tmp_path, script, stop):
+    expected = expected_steps(server, "pets", 2)
+    check_resumed(script, server, "pets", tmp_path, expected, [stop], examples=released)
+
+
+@pytest.mark.parametrize("script", ["language_model", "with_lightning", "with_jax"])
+def test_the_other_released_examples_still_run(serve, server, released, tmp_path, script):
+    dataset = "pets"
+    if script == "language_model":
+        server, dataset = serve(write_text(tmp_path)), "text"
+    steps, weights, _ = run(script, server.url, dataset, tmp_path / "whole", examples=released)
+    assert steps[0]
+    assert len(weights) == 1
 
 
 def test_jax(server, tmp_path):

@@ -1,0 +1,80 @@
+"""Dealing a loader's steps to processes as Accelerate deals a DataLoader's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from batchwire._core.errors import RequestError
+from batchwire._core.span import Span
+from batchwire._loader import Loader
+from batchwire._schedule import Cursor, Schedule
+
+
+@dataclass(frozen=True)
+class FullSteps(Schedule):
+    """Every rank's every batch is full: the last step runs on into the next pass.
+
+    Its own samples come first in the ranks' order, so `gather_for_metrics` can cut off the rest.
+    Here `pad_last` says only whether the rest is marked in "is_real".
+    """
+
+    def problem(self, cursor: Cursor) -> str | None:
+        return None
+
+    def step(self, cursor: Cursor) -> tuple[Span, Cursor]:
+        before = self.rank * self.batch_size
+        real = min(max(cursor.left - before, 0), self.batch_size)
+        filler = self.batch_size - real if self.pad_last else 0
+        span = Span(cursor.start + cursor.consumed + before, self.batch_size, filler)
+        taken = min(cursor.left, self.batch_size * self.world_size)
+        return span, replace(cursor, consumed=cursor.consumed + taken)
+
+
+def place_of(loader: Loader, accelerator: Any) -> tuple[int, int]:
+    """This process's rank among those that read different samples, and their number."""
+    processes = accelerator.num_processes
+    if loader._shard is False and processes > 1:
+        raise RequestError(
+            f"{loader} has shard=False, so each of the {processes} processes would read all of it, "
+            "and every sample would be gathered so many times. Leave out shard=False."
+        )
+    if loader._place:
+        return loader._place
+    parallelism = getattr(accelerator, "parallelism_config", None)
+    shares_batches = parallelism is not None and parallelism.non_data_parallel_size > 1
+    if shares_batches or hasattr(accelerator.state, "ds_device_mesh"):
+        raise RequestError(
+            "some processes share a model, and so need the same batches. Give the Loader the rank "
+            "and world_size of this process's data-parallel group."
+        )
+    return accelerator.process_index, processes
+
+
+def undivided_shape(loader: Loader, accelerator: Any, world_size: int) -> Schedule:
+    """The batches of all ranks, one after another."""
+    shape = loader._shape
+    if shape.steps_per_epoch is None or accelerator.split_batches:
+        return shape
+    return replace(shape, steps_per_epoch=shape.steps_per_epoch * world_size)
+
+
+def divided_shape(loader: Loader, accelerator: Any, world_size: int, drop_last: bool) -> Schedule:
+    shape = loader._shape
+    if accelerator.split_batches:
+        if shape.batch_size % world_size:
+            raise RequestError(
+                f"split_batches needs a batch_size that {world_size} processes can share equally, "
+                f"got {shape.batch_size}"
+            )
+        shape = replace(shape, batch_size=shape.batch_size // world_size)
+    if drop_last or shape.drop_last:
+        return replace(shape, drop_last=True, pad_last=False)
+    if world_size == 1:
+        return shape
+    if not accelerator.even_batches:
+        raise RequestError(
+            "batchwire gives all processes equally many batches, so it cannot follow "
+            "even_batches=False. Leave that out: gather_for_metrics drops the repeated samples."
+        )
+    return FullSteps(**{**vars(shape), "pad_last": loader._job.mark_real})

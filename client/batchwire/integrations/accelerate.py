@@ -1,0 +1,70 @@
+"""Hugging Face Accelerate, with a Loader in a DataLoader's place.
+
+accelerator = Accelerator()
+loader = accelerator.as_dataloader(batchwire.Loader(...))
+model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import accelerate
+
+from batchwire._core import checks as check
+from batchwire._loader import Loader
+from batchwire.integrations._data_loader import DataLoader
+
+__all__ = ["Accelerator", "DataLoader"]
+
+
+class Accelerator(accelerate.Accelerator):
+    """Accelerate's own, which can also prepare what `as_dataloader` gives."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._adapted: weakref.WeakSet[Loader] = weakref.WeakSet()
+
+    def as_dataloader(self, loader: Loader) -> DataLoader:
+        """A copy of the loader that counts as a torch DataLoader does.
+
+        Until it is prepared, its length is that of all processes' batches together, which is what
+        a prepared scheduler expects.
+        """
+        if not isinstance(loader, Loader):
+            raise check.wrong("loader", "a batchwire.Loader", loader)
+        self._adapted.add(loader)
+        return DataLoader(loader, self)
+
+    def prepare(self, *objects: Any, device_placement: Any = None) -> Any:
+        if any(isinstance(each, Loader) for each in objects):
+            raise TypeError(
+                "prepare got a bare batchwire.Loader. Before using its length, write "
+                "loader = accelerator.as_dataloader(loader)."
+            )
+        return super().prepare(*objects, device_placement=device_placement)
+
+    def prepare_data_loader(
+        self, data_loader: Any, device_placement: Any = None, slice_fn_for_dispatch: Any = None
+    ) -> Any:
+        if isinstance(data_loader, Loader):
+            return self.prepare(data_loader)  # which refuses it
+        if not isinstance(data_loader, DataLoader):
+            return super().prepare_data_loader(data_loader, device_placement, slice_fn_for_dispatch)
+        is_placed = self.device_placement if device_placement is None else device_placement
+        return data_loader._prepare(self.device if is_placed else None)
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        """What is skipped is never read."""
+        if isinstance(dataloader, DataLoader):
+            return dataloader._without_first(num_batches)
+        return super().skip_first_batches(dataloader, num_batches)
+
+    def register_for_checkpointing(self, *objects: Any) -> None:
+        if any(isinstance(each, Loader) and each in self._adapted for each in objects):
+            raise TypeError(
+                "this Loader stays where it is, as its copy does the reading. Register what "
+                "as_dataloader gave."
+            )
+        super().register_for_checkpointing(*objects)

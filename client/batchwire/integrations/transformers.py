@@ -1,0 +1,151 @@
+"""The Hugging Face Trainer, with Loaders as its datasets.
+
+trainer = Trainer(model, arguments, train_dataset=loader, eval_dataset=another_loader)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import transformers
+
+from batchwire._core import checks as check
+from batchwire._core.errors import RequestError, ResumeError
+from batchwire._loader import Loader
+from batchwire.integrations._data_loader import DataLoader
+
+__all__ = ["Trainer"]
+
+_STATE_KEY = "batchwire"
+
+
+class Trainer(transformers.Trainer):
+    """Transformers' own, which also takes a Loader wherever it takes a dataset.
+
+    For a subclass of the Trainer, write `class Mine(Trainer, Seq2SeqTrainer)`.
+
+    Args:
+        rename: The model's names for fields, such as `{"image": "pixel_values"}`.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        *others: Any,
+        rename: Mapping[str, str] | None = None,
+        **keywords: Any,
+    ) -> None:
+        self._rename = check.names_by_name("rename", {} if rename is None else rename)
+        # The base class would ask a Loader for its length before it is told how to shard.
+        is_ours = isinstance(train_dataset, Loader)
+        dataset = None if is_ours else train_dataset
+        super().__init__(model, args, data_collator, dataset, *others, **keywords)
+        if is_ours:
+            self.train_dataset = train_dataset
+        self.add_callback(_SameData())
+
+    def get_train_dataloader(self) -> Any:
+        if not isinstance(self.train_dataset, Loader):
+            return super().get_train_dataloader()
+        strategy = getattr(self.args, "train_sampling_strategy", "random")
+        if strategy not in ("random", "sequential"):
+            raise RequestError(
+                f"a Loader cannot follow train_sampling_strategy={strategy!r}. Leave that out; "
+                'to group by length, give the Loader bucket_by="length".'
+            )
+        self._check_batch_size(self.train_dataset, "train", self._train_batch_size)
+        return self._as_dataloader(self.train_dataset, shuffle=strategy == "random")
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        chosen = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(eval_dataset, str):
+            chosen = self.eval_dataset[eval_dataset]
+        if not isinstance(chosen, Loader):
+            return super().get_eval_dataloader(eval_dataset)
+        return self.get_test_dataloader(chosen)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if not isinstance(test_dataset, Loader):
+            return super().get_test_dataloader(test_dataset)
+        self._check_batch_size(test_dataset, "eval", self.args.eval_batch_size)
+        return self._as_dataloader(test_dataset, shuffle=False)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, DataLoader):
+            return dataloader._without_first(num_batches)
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def _check_batch_size(self, loader: Loader, purpose: str, expected: int) -> None:
+        """The Trainer weighs losses and counts samples by its own setting."""
+        if loader.batch_size != expected:
+            raise RequestError(
+                f"{loader} has batch_size={loader.batch_size}, but per_device_{purpose}_batch_size "
+                f"asks for {expected} in this process. Give the Loader batch_size={expected}, or "
+                "change that setting."
+            )
+
+    def _as_dataloader(self, loader: Loader, shuffle: bool) -> DataLoader:
+        if loader._as_tuple:
+            raise RequestError("the Trainer passes fields by name. Leave out as_tuple=True.")
+        if self._has_own_collator() and isinstance(self.train_dataset, Loader | None):
+            raise RequestError(
+                "a Loader's batches are made by the server, so data_collator would not be run. "
+                "Leave it out, or run it there, as a function under @batchwire_server.collate."
+            )
+        if self.get_tp_size() > 1 and loader._place is None:
+            raise RequestError(
+                "the processes that share a model need the same batches. Give the Loader the rank "
+                "and world_size of this process's data-parallel group."
+            )
+        dataloader = DataLoader(
+            loader,
+            self.accelerator,
+            shuffle=shuffle,
+            drop_last=self.args.dataloader_drop_last,
+            finish=self._model_inputs,
+        )
+        return dataloader._prepare(self.args.device)
+
+    def _has_own_collator(self) -> bool:
+        defaults = (transformers.DefaultDataCollator, transformers.DataCollatorWithPadding)
+        collator = self.data_collator
+        return collator is not transformers.default_data_collator and type(collator) not in defaults
+
+    def _model_inputs(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """What the default collator and `remove_unused_columns` make of a dataset's fields."""
+        inputs = {self._rename.get(name, name): value for name, value in batch.items()}
+        if len(inputs) < len(batch):
+            raise RequestError(f"rename gives two of the fields {list(batch)} the same name")
+        if self.args.remove_unused_columns:
+            self._set_signature_columns_if_needed()
+            inputs = {name: inputs[name] for name in inputs if name in self._signature_columns}
+        if "label" in inputs and "labels" not in inputs and "label" not in self.label_names:
+            inputs["labels"] = inputs.pop("label")
+        return inputs
+
+
+class _SameData(transformers.TrainerCallback):
+    """Keeps the loader's state in the Trainer's, to refuse a resume on other data.
+
+    The position is the Trainer's business: it sets the epoch, and skips the steps that are done.
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        dataloader = others["train_dataloader"]
+        if not isinstance(dataloader, DataLoader):
+            return
+        saved = state.stateful_callbacks.get(_STATE_KEY)
+        if saved and not args.ignore_data_skip:
+            loader = dataloader._loader
+            try:
+                loader._variant(loader._shape, dataloader._place).load_state_dict(saved)
+            except ResumeError as error:
+                raise ResumeError(
+                    f"{error} For a Trainer, that is ignore_data_skip=True, which begins the epoch "
+                    "again."
+                ) from None
+        state.stateful_callbacks[_STATE_KEY] = dataloader.state_dict()
