@@ -1,25 +1,11 @@
 """Opening and reading data as the server does, in the test's own process."""
 
-import json
-
 import numpy as np
 
 from batchwire_server.catalog import config
 from batchwire_server.catalog.opening import open_sources
 from batchwire_server.state import State, default_folder
-
-
-def configure(folder, **datasets):
-    """Write a configuration with a table of keys for each dataset."""
-    lines = []
-    for name, keys in datasets.items():
-        lines.append(f"[datasets.{name}]")
-        for key, value in keys.items():
-            entries = value.items() if isinstance(value, dict) else [("", value)]
-            for inner, item in entries:
-                lines.append(f"{key}.{inner}".rstrip(".") + f" = {json.dumps(item, default=str)}")
-    (folder / "config.toml").write_text("\n".join(lines))
-    return folder / "config.toml"
+from writers import configure as configure
 
 
 def opened(path, state=None):

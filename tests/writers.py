@@ -28,6 +28,19 @@ def write(path, data):
     return path
 
 
+def configure(folder, **datasets):
+    """Write a configuration with a table of keys for each dataset."""
+    lines = []
+    for name, keys in datasets.items():
+        lines.append(f"[datasets.{name}]")
+        for key, value in keys.items():
+            entries = value.items() if isinstance(value, dict) else [("", value)]
+            for inner, item in entries:
+                lines.append(f"{key}.{inner}".rstrip(".") + f" = {json.dumps(item, default=str)}")
+    (folder / "config.toml").write_text("\n".join(lines))
+    return folder / "config.toml"
+
+
 def varint(value):
     value %= 2**64
     return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)

@@ -9,7 +9,6 @@ import logging
 import socket
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -409,7 +408,6 @@ class Loader:
         if self._feed is None or self._feed.job != job:
             self.close()
             self._feed = self._new_feed(job)
-            weakref.finalize(self, self._feed.close)
             log.info(
                 "reading %s/%s: seed %d, epoch %d from sample %d, rank %d of %d",
                 *(self.dataset.name, self.dataset.split, self._job.seed),

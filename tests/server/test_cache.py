@@ -115,8 +115,9 @@ def test_a_users_code_is_cached_only_if_declared_and_never_outlasts_an_edit(
 from batchwire_server import transform
 @transform(deterministic=True)
 def fixed(sample): return {**sample, "image": sample["image"] // 2}
+calls = iter(range(10**6))
 @transform
-def unknown(sample): return sample
+def counted(sample): return {**sample, "call": next(calls)}
 def numbers(): return [{"x": [1.0, n]} for n in range(100)]
 """
     config = f"""modules = ["mine"]
@@ -141,6 +142,8 @@ datasets.sworn = {{ format = "python", factory = "mine:numbers", deterministic =
         ]
     before, again = (epoch(server, 0, [T.Custom("fixed")]) for _ in range(2))
     assert again == (before[0], 100)
+    first, second = (epoch(server, 0, [T.Custom("counted")]) for _ in range(2))
+    assert first[0] != second[0]  # the decoded images are cached, but the function ran again
     server.stop()
     os.utime(writers.write(tmp_path / "mine.py", code.replace("// 2", "// 3")), (1, 1))
     after = epoch(serve(*arguments), 0, [T.Custom("fixed")])

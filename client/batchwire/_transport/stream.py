@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import json
 import math
@@ -23,6 +24,7 @@ from batchwire._core.span import Span
 from batchwire._tail.tail import Tail
 from batchwire._transport.buffers import shared_buffers
 from batchwire._transport.connection import Connection, Interrupted
+from batchwire._transport.forks import in_forked_child
 from batchwire._transport.output import Output
 from batchwire._transport.threads import next_from, start_thread
 from batchwire.transforms._base import build
@@ -90,10 +92,11 @@ class Stream:
         self, connection: Connection, address: str, job: pb.Job, output: Output, mailbox: Mailbox
     ) -> None:
         self.address = address
-        self._connection, self._mailbox = connection, weakref.ref(mailbox)
+        self._connection = connection
         self._unanswered: deque[Span] = deque()
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._closing: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._closing: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._mailbox = weakref.ref(mailbox, self._closing.put)
         self._job, self._output, self._traceback = job, output, ""
         for request in _opening(job):
             self._requests.put(request.SerializeToString())
@@ -118,6 +121,7 @@ class Stream:
         return mailbox is not None and not mailbox.is_closed
 
     def _hold_call(self) -> None:
+        _holders[self] = threading.current_thread()
         try:
             with self._connection.open_channel(self.address) as channel:
                 method: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(
@@ -135,6 +139,8 @@ class Stream:
                 reader.join()
         except Exception as error:
             self._report(error)
+        finally:
+            del _holders[self]
 
     def _read(self, call: Any) -> None:
         cause: Exception = Interrupted("the server ended the stream")
@@ -197,3 +203,18 @@ class Stream:
         if not self._unanswered or self._unanswered[0][:2] != (header.start, header.count):
             raise Error(f"{self.address} sent a batch that was not asked for")
         return header
+
+
+_holders: dict[Stream, threading.Thread] = {}
+
+
+@atexit.register
+def _end_streams() -> None:
+    """A thread that is inside gRPC as Python shuts down can crash the process."""
+    if in_forked_child():
+        return
+    holders, deadline = _holders.copy(), time.monotonic() + 1
+    for stream in holders:
+        stream.close()
+    for thread in holders.values():
+        thread.join(max(0, deadline - time.monotonic()))
