@@ -31,8 +31,8 @@ CODE = """
 import numpy as np
 
 def samples(count):
-    pixels = np.arange(240).reshape(8, 10, 3)
-    return [{"image": (pixels + n).astype("u1"), "weights": np.float32([n, 1])} for n in range(count)]
+    images = [(np.arange(240).reshape(8, 10, 3) + n).astype("u1") for n in range(count)]
+    return [{"image": image, "weights": np.float32([n, 1])} for n, image in enumerate(images)]
 """
 
 

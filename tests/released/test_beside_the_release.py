@@ -80,9 +80,9 @@ def test_every_format_gives_the_same_bytes_and_resumes(released_python, servers)
 
 def test_a_job_goes_on_across_versions_and_says_so_once(servers, caplog):
     url = ",".join(server.url for server in servers)
-    both = batchwire.Loader(url, "image-folder", batch_size=5)
+    both = batchwire.Loader(url, "cifar", batch_size=5)
     assert digests(islice(both.forever(), 90)) == digests(
-        islice(servers[1].loader("image-folder", batch_size=5).forever(), 90)
+        islice(servers[1].loader("cifar", batch_size=5).forever(), 90)
     )
     assert len([text for text in caplog.messages if "0.1.0" in text]) == 1
     with pytest.raises(batchwire.DataError, match="too old for kinds"):
