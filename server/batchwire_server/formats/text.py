@@ -16,10 +16,12 @@ from batchwire_server.core import tables
 from batchwire_server.core.arrays import Indices, Samples, fingerprint
 from batchwire_server.core.progress import progress
 from batchwire_server.errors import SetupError
+from batchwire_server.formats.signatures import check_is_bare, start_of
+from batchwire_server.formats.text_recognition import doubt_about, text_files
 from batchwire_server.sources.base import Count, Format, NoKeys, Source, Splits
+from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import Arrays, State
-from batchwire_server.storage import files
 from batchwire_server.storage.packed import PackedFile, Parts, probes
 
 _LANTERN_ALPHABET = " " + string.ascii_lowercase
@@ -43,6 +45,7 @@ def _code_points(text: str) -> NDArray[np.uint32]:
 
 def _index(file: PackedFile) -> Arrays:
     """Where every 256th character starts, and which characters occur before the last line end."""
+    check_is_bare(file, start_of(file), "text")
     data = file.mapped()
     start = len(codecs.BOM_UTF8) if data[:3].tobytes() == codecs.BOM_UTF8 else 0
     line_end = len(tail := data[-64:].tobytes()) - len(tail.rstrip(b"\r\n"))
@@ -152,7 +155,8 @@ class TextWindows(Source):
         mark, skipped = divmod(start, _MARK_EVERY)
         offset, count = self._indexes[part]["marks"][mark], skipped + self._length + 1
         data = self._files[part].mapped()[offset : offset + 4 * count].tobytes()
-        return _code_points(data.decode(errors="ignore")[skipped:count])
+        text = codecs.getincrementaldecoder("utf-8")().decode(data)  # the end may cut a character
+        return _code_points(text[skipped:count])
 
 
 class TextFormat(Format[NoKeys]):
@@ -160,18 +164,26 @@ class TextFormat(Format[NoKeys]):
     settings = NoKeys
 
     def recognises(self, path: Path) -> bool:
-        texts = files.contents(path, ".txt")
-        return bool(texts) and not all("readme" in each.name.lower() for each in texts)
+        """Raises SetupError where there is text, but it does not account for the path."""
+        texts = text_files(path)
+        if all("readme" in each.name.lower() for each in texts):
+            return False
+        if doubt := doubt_about(path, texts):
+            advice = f'{doubt}. If it is meant as plain text, it needs format = "text". For that'
+            keys = {"format": self.name, "path": path}
+            raise NeedsKeys(advice, keys).for_dataset(path.stem or "data", keys)
+        return True
 
     def find_splits(self, path: Path, settings: NoKeys) -> Splits:
-        return splits_by_name(files.contents(path, ".txt") or [path], path)
+        if path.is_dir() and not text_files(path):
+            raise SetupError(f"{path} holds no .txt file. Name its files in `path` or `splits`.")
+        return splits_by_name(text_files(path) or [path], path)
 
     def open_split(self, paths: list[Path], settings: NoKeys, state: State) -> Source:
         def index(file: PackedFile) -> Arrays:
             if file.size < 2:
                 raise SetupError(f"{file.path} is too short for an input and a target")
-            subject, stamp = [file.path.resolve()], file.stamp
-            return state.remember("text", subject, stamp, lambda: _index(file))
+            return state.remember("characters", [file.path], file.stamp, lambda: _index(file))
 
         stored = [PackedFile.at(path) for path in paths]
         return TextWindows(stored, [index(file) for file in stored], state)

@@ -1,4 +1,4 @@
-"""Headerless files of token ids, as windows whose targets are one token further on."""
+"""Files of token ids, as windows whose targets are one token further on."""
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +12,9 @@ from batchwire._core.fields import Field
 from batchwire_server.core import tables
 from batchwire_server.core.arrays import Indices, Samples, fingerprint
 from batchwire_server.errors import SetupError
+from batchwire_server.formats.token_files import Layout, index_beside, layout_of
 from batchwire_server.sources.base import Count, Source
+from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.shards import ShardedFormat
 from batchwire_server.state import State
 from batchwire_server.storage.packed import PackedFile, Parts, StoredArray, probes
@@ -37,6 +39,8 @@ class TokenWindows(Source):
         self._content = fingerprint(
             arrays[0].dtype.name, probes([array.file for array in arrays], state)
         )
+        if any(array.offset for array in arrays):  # 0.1.0 took these files' headers for tokens
+            self._content = fingerprint(self._content, [array.offset for array in arrays])
         self.files = [array.part for array in arrays]
         self._cut(defaults)
 
@@ -78,23 +82,50 @@ class TokenWindows(Source):
         return {"input": windows[:, :-1], "target": windows[:, 1:]}
 
 
+def _layouts(stored: list[PackedFile], state: State) -> list[Layout]:
+    pairs = [(file, index_beside(file)) for file in stored]
+    stamp = [[file.stamp, index and index.stamp] for file, index in pairs]
+
+    def compute() -> list[list[Any]]:
+        return [list(layout_of(*pair)) for pair in pairs]
+
+    found = state.remember_value("tokens", [file.path for file in stored], stamp, compute)
+    return [Layout(*each) for each in found]
+
+
+def _declared_dtype(stored: list[PackedFile], layouts: list[Layout]) -> str:
+    for file, layout in zip(stored, layouts, strict=True):
+        if not layout.is_tokens:
+            name = np.dtype(layout.dtype).name
+            raise NeedsKeys(
+                f"{file.path} does not say that it holds token ids. If it does, and they are "
+                + name,
+                {"dtype": name},
+            )
+    return str(np.dtype(layouts[0].dtype).name)
+
+
 class TokensFormat(ShardedFormat[TokenSettings]):
     name = "tokens"
     settings = TokenSettings
     endings = (".bin", ".tokens")
 
     def open_shards(self, paths: list[Path], settings: TokenSettings, state: State) -> Source:
-        if not settings.dtype:
-            raise SetupError(
-                f"{paths[0]} does not say what it holds. If it is token ids, write a .toml file "
-                f'with [datasets.NAME], format = "tokens", path = "{paths[0].parent}" and a dtype, '
-                'such as dtype = "uint16".'
-            )
-        dtype, arrays = np.dtype(settings.dtype).newbyteorder("<"), []
-        for file in map(PackedFile.at, paths):
-            if file.size % dtype.itemsize or not file.size:
-                raise SetupError(
-                    f"{file.path}: {file.size:,} bytes are no whole run of {dtype.name}"
-                )
-            arrays.append(StoredArray(file, dtype, (file.size // dtype.itemsize,)))
+        stored = [PackedFile.at(path) for path in paths]
+        layouts = _layouts(stored, state)
+        name = settings.dtype or _declared_dtype(stored, layouts)
+        arrays = []
+        for file, layout in zip(stored, layouts, strict=True):
+            dtype = np.dtype(name).newbyteorder("<")
+            if layout.declared_by:
+                dtype = np.dtype(layout.dtype)
+                if dtype.name != name:
+                    raise SetupError(
+                        f"{file.path} holds {dtype.name}, as {layout.declared_by} says, but is to "
+                        f"be read as {name}. Set dtype to what all the split's files hold."
+                    )
+            size = file.size - layout.offset
+            if size % dtype.itemsize or not size:
+                raise SetupError(f"{file.path}: {size:,} bytes are no whole run of {dtype.name}")
+            arrays.append(StoredArray(file, dtype, (size // dtype.itemsize,), layout.offset))
         return TokenWindows(arrays, TokenOptions(settings.sequence_length, settings.stride), state)

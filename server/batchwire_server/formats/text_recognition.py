@@ -1,0 +1,94 @@
+"""Whether plain text accounts for a file or a folder. Many other layouts hold .txt files too."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from batchwire._core.text import shorten
+from batchwire_server.decoders.images import IMAGE_EXTENSIONS
+from batchwire_server.formats.signatures import check_is_bare, start_of
+from batchwire_server.storage import files
+from batchwire_server.storage.packed import PackedFile
+
+_MEDIA = IMAGE_EXTENSIONS | {
+    *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".sph", ".aiff"),
+    *(".mp4", ".avi", ".mkv", ".mov", ".webm", ".heic", ".dcm", ".nii", ".exr"),
+}
+_CODE_AND_PROSE = (".py", ".ipynb", ".sh", ".md", ".rst", ".pdf", ".toml", ".yaml", ".yml")
+# Files about the data, or a tokenizer's.
+_ASIDE = re.compile(
+    r".*readme.*|(licen[cs]e|copying|notice|notes?|changelog|citation|requirements|vocab|merges"
+    r"|tokenizer)(\.\w+)?",
+    re.IGNORECASE,
+)
+_CONTROL_BYTES = re.compile(rb"[\x01-\x06\x0e-\x19\x1c-\x1f]")
+_NUMBER = re.compile(r"[-+.]?\d[\d._eE+-]{0,30}")
+_CELL_BREAKS = re.compile(r"[\s,;|\"']+")
+_FILES_LOOKED_INTO = 8
+
+
+def text_files(path: Path) -> list[Path]:
+    """A folder's .txt files, less its README and the like unless there is nothing else."""
+    found = files.contents(path, ".txt")
+    return [each for each in found if not _ASIDE.fullmatch(each.name)] or found
+
+
+def doubt_about(path: Path, texts: list[Path]) -> str | None:
+    """Why the path is probably something other than the text of these files."""
+    if path.is_dir() and (doubt := _other_data(path, texts)):
+        return doubt
+    stems = {each.stem for each in files.contents(texts[0].parent, *_MEDIA)}
+    for text in texts[:: max(1, len(texts) // _FILES_LOOKED_INTO)]:
+        file = PackedFile.at(text)
+        start = start_of(file)
+        check_is_bare(file, start, "text")
+        if doubt := _other_content(start, file.size, stems):
+            return f"{text} {doubt}"
+    return None
+
+
+def _size(root: Path, folder: str, names: Iterable[str]) -> int:
+    listing = files.list_files(root, folder, names, passed_over=Counter())
+    return int(files.FileTable([listing]).sizes.sum())
+
+
+def _other_data(root: Path, texts: list[Path]) -> str | None:
+    served = {each.name for each in texts if not _ASIDE.fullmatch(each.name)}
+    room = _size(root, "", served)
+    for folder, names in files.walk(root):
+        for name in sorted(names):
+            ending = files.extension(name)
+            if folder + name in served or ending in _CODE_AND_PROSE or _ASIDE.fullmatch(name):
+                continue
+            beside = f"{root} holds {folder}{name} beside {texts[0].name}"
+            if ending in _MEDIA or ending == ".txt" or not served:
+                return f"{beside}, and text would leave that out"
+            room -= _size(root, folder, [name])
+            if room < 0:
+                return f"{beside}, and more other data than text"
+    return None
+
+
+def _other_content(start: bytes, size: int, media_stems: set[str]) -> str | None:
+    if start.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return "is UTF-16, and would have to be saved as UTF-8 to be read as characters"
+    if b"\0" in start or 20 * len(_CONTROL_BYTES.findall(start)) > len(start):
+        return "holds binary data"
+    # Only ASCII decides, so any encoding will do. The last line may be cut.
+    lines = start.removeprefix(b"\xef\xbb\xbf").splitlines()[: None if len(start) == size else -1]
+    cells = (_CELL_BREAKS.split(line.decode("latin-1")) for line in lines)
+    rows = [row for row in ([cell for cell in each if cell] for each in cells) if row]
+    if not rows:
+        return None
+    rows = rows[1:] or rows  # the first may be a heading
+    naming = [row for row in rows if row[0] in media_stems or any(map(_is_media, row))]
+    if 2 * len(naming) > len(rows):
+        return f"lists images or recordings, as in {shorten(' '.join(naming[0]), 80)!r}"
+    if all(_NUMBER.fullmatch(cell) for row in rows for cell in row):
+        return "holds only rows of numbers, as YOLO labels and lists of ids do"
+    return None
+
+
+def _is_media(cell: str) -> bool:
+    return files.extension(cell) in _MEDIA

@@ -1,0 +1,106 @@
+"""Where a file's tokens are and what type they have, as far as the file or its index says."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.formats.signatures import check_is_bare, start_of
+from batchwire_server.storage.packed import PackedFile, open_npy
+
+_LLMC_HEADER_BYTES = 1024
+_LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
+_LLMC_MAGIC = range(20240000, 20250000)  # dates; the others mark models and evaluations
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents
+_MEGATRON_DTYPES = {1: "|u1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4"}
+_NPY_DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
+_LARGEST_VOCABULARY = 1 << 19
+
+
+class Layout(NamedTuple):
+    dtype: str
+    """With its byte order. Only a suggestion if nothing declares it."""
+    offset: int = 0
+    declared_by: str = ""
+    is_tokens: bool = False
+    """The file says that its numbers are tokens."""
+
+
+def index_beside(file: PackedFile) -> PackedFile | None:
+    path = file.path.with_suffix(".idx")
+    return PackedFile.at(path) if path != file.path and path.is_file() else None
+
+
+def layout_of(file: PackedFile, index: PackedFile | None) -> Layout:
+    start = start_of(file)
+    if index and start_of(index).startswith((b"MMIDIDX", b"TNTIDX")):
+        return _megatron(file, index)
+    if start.startswith(b"\x93NUMPY"):
+        return _npy(file)
+    if len(start) >= _LLMC_HEADER_BYTES and int.from_bytes(start[:4], "little") in _LLMC_MAGIC:
+        has_blank_end = not any(start[_LLMC_HEADER_BYTES // 2 : _LLMC_HEADER_BYTES])
+        if has_blank_end:  # or the number is just the first tokens
+            return _llmc(file, start)
+    check_is_bare(file, start, "tokens")
+    return Layout(_likely_dtype(start, file.size))
+
+
+def _likely_dtype(start: bytes, size: int) -> str:
+    for dtype, width in (("<i8", 8), ("<u4", 4)):
+        values = np.frombuffer(start, dtype, len(start) // width)
+        if size % width == 0 and ((values >= 0) & (values < _LARGEST_VOCABULARY)).all():
+            return dtype
+    return "|u1" if size % 2 else "<u2"
+
+
+def _check_size(file: PackedFile, layout: Layout, tokens: int) -> Layout:
+    expected = layout.offset + tokens * np.dtype(layout.dtype).itemsize
+    if file.size != expected:
+        raise SetupError(
+            f"{file.path} has {file.size:,} bytes, but {layout.declared_by} gives {tokens:,} "
+            f"tokens of {np.dtype(layout.dtype).name}, which make {expected:,}"
+        )
+    return layout
+
+
+def _npy(file: PackedFile) -> Layout:
+    array = open_npy(file)
+    if len(array.shape) != 1 or array.dtype.name not in _NPY_DTYPES:
+        raise SetupError(
+            f"{file.path} holds {array.dtype.name} of shape {array.shape}, not one run of token "
+            'ids. For a sample in each row, use format = "arrays".'
+        )
+    return _check_size(file, Layout(array.dtype.str, array.offset, "its .npy header"), len(array))
+
+
+def _llmc(file: PackedFile, start: bytes) -> Layout:
+    magic, version, tokens = struct.unpack_from("<3I", start)
+    if (magic, version) not in _LLMC_DTYPES:
+        raise SetupError(
+            f"{file.path} has an llm.c header (number {magic}, version {version}) that is not that "
+            "of a file of training tokens"
+        )
+    layout = Layout(_LLMC_DTYPES[magic, version], _LLMC_HEADER_BYTES, "its llm.c header", True)
+    return _check_size(file, layout, tokens)
+
+
+def _megatron(file: PackedFile, index: PackedFile) -> Layout:
+    """After the header come each sequence's length in tokens, and then its offset in bytes."""
+    try:
+        header = _MEGATRON_HEADER.unpack(index.read(0, _MEGATRON_HEADER.size))
+        magic, version, code, sequences, _ = header
+        if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_DTYPES:
+            raise SetupError(
+                f"{index.path} is not a version 1 MMIDIDX index of whole numbers, so what "
+                f"{file.name} holds is unknown"
+            )
+        # fairseq writes the same index without the number of documents.
+        is_fairseq = index.size == _MEGATRON_HEADER.size - 8 + 12 * sequences
+        lengths_at = _MEGATRON_HEADER.size - 8 if is_fairseq else _MEGATRON_HEADER.size
+        (length,) = struct.unpack("<i", index.read(lengths_at + 4 * sequences - 4, 4))
+        (offset,) = struct.unpack("<q", index.read(lengths_at + 12 * sequences - 8, 8))
+    except BadSample as error:
+        raise SetupError(f"{index.path.parent}: {error}") from None
+    layout = Layout(_MEGATRON_DTYPES[code], 0, index.name, True)
+    return _check_size(file, layout, offset // np.dtype(layout.dtype).itemsize + length)
