@@ -1,7 +1,5 @@
 """WAV and FLAC recordings with their transcripts."""
 
-import functools
-import io
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,35 +8,26 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
-import soundfile
 
 from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Indices, Samples, fingerprint
-from batchwire_server.core.limits import MAX_AUDIO_SAMPLES
-from batchwire_server.core.parallel import parallel_map
-from batchwire_server.errors import BadSample, SetupError
-from batchwire_server.formats.speech_manifests import is_manifest, read_manifest
+from batchwire_server.decoders.audio import decode_recording
+from batchwire_server.errors import SetupError
+from batchwire_server.formats.speech_index import open_manifest
+from batchwire_server.formats.speech_manifests import is_manifest
 from batchwire_server.sources.base import Format, Source, Splits
+from batchwire_server.sources.proposals import NeedsKeys, location, toml
 from batchwire_server.sources.splits import splits_by_name
-from batchwire_server.state import Arrays, State
-from batchwire_server.storage import files, journal, lists
+from batchwire_server.state import State
+from batchwire_server.storage import files
 from batchwire_server.storage.readahead import Read
 
 
 @dataclass(frozen=True)
 class SpeechSettings:
     sample_rate: Annotated[int, msgspec.Meta(ge=1000, le=384_000)] = 16_000
-
-
-def _check_wav_is_whole(data: bytes) -> None:
-    """libsndfile would give the part that is there, whose transcript would then be wrong."""
-    at = 12
-    while data.startswith(b"RIFF") and at + 8 <= len(data):
-        size, left = int.from_bytes(data[at + 4 : at + 8], "little"), len(data) - at - 8
-        # A recorder that writes to a pipe leaves a size near the largest possible.
-        if data[at : at + 4] == b"data" and left < size < 0x7FFF0000:
-            raise BadSample(f"the recording is cut short: {left:,} of {size:,} bytes")
-        at += 8 + size + size % 2
+    root_folder: Path | None = None
+    """Where a manifest's paths start, if not beside it."""
 
 
 class Recordings(Source):
@@ -74,64 +63,9 @@ class Recordings(Source):
         samples: Samples = {"text": [self._texts[index] for index in indices.tolist()]}
         if "audio" not in fields:
             return samples
-        data = self._table.read(indices[0])
-        _check_wav_is_whole(data)
-        try:
-            with soundfile.SoundFile(io.BytesIO(data)) as sound:
-                if sound.samplerate != self.sample_rate:
-                    raise BadSample(
-                        f"expected {self.sample_rate} samples a second, found {sound.samplerate}; "
-                        "resample it, or set sample_rate"
-                    )
-                if not 0 < sound.frames * sound.channels <= MAX_AUDIO_SAMPLES:
-                    raise BadSample(f"{sound.frames:,} samples; the limit is {MAX_AUDIO_SAMPLES:,}")
-                audio = sound.read(dtype="float32", always_2d=True)
-                if len(audio) < sound.frames:
-                    raise BadSample(f"cut short: {len(audio):,} of {sound.frames:,} samples")
-        except soundfile.LibsndfileError as error:
-            raise BadSample(f"not a whole WAV or FLAC file: {error.error_string}") from None
+        audio = decode_recording(self._table.read(indices[0]), self.sample_rate)
         samples["audio"] = audio.mean(axis=1)[None]
         return samples
-
-
-def _length(table: files.FileTable, index: int) -> int:
-    with open(table.path(index), "rb") as file:
-        try:
-            return int(soundfile.info(file).frames)
-        except soundfile.LibsndfileError:
-            return 0  # it is named when a trainer reaches it
-
-
-def _transcript(table: files.FileTable, index: int) -> str:
-    return " ".join(lists.read_text(Path(table.path(index))).strip().splitlines())
-
-
-def _open_manifest(path: Path, state: State) -> tuple[list[files.Listing], list[str], Indices]:
-    manifest = read_manifest(path)
-    if not manifest.recordings:
-        raise SetupError(f"{path} lists no recordings")
-    listings = files.look_up_listed(path, manifest.root, manifest.recordings)
-    paths = [] if manifest.inline else manifest.transcripts
-    audio = files.FileTable(listings)
-    written = files.FileTable(files.look_up_listed(path, manifest.root, paths))
-
-    def compute() -> Arrays:
-        what = f"indexing {path}"
-        lengths = parallel_map(functools.partial(_length, audio), range(len(audio)), what, "files")
-        texts = parallel_map(
-            functools.partial(_transcript, written), range(len(written)), what, "files"
-        )
-        return {
-            "lengths": np.array(list(lengths), np.int64),
-            **files.Names(list(texts)).to_arrays(),
-        }
-
-    stamp = [audio.stamp, written.stamp]
-    journal.note(written)
-    index = state.remember("speech", [path.resolve()], stamp, compute)
-    stored = files.Names.from_arrays(index)
-    texts = manifest.transcripts if manifest.inline else [stored[n] for n in range(len(stored))]
-    return listings, texts, index["lengths"]
 
 
 def _manifests(path: Path) -> list[Path]:
@@ -142,6 +76,21 @@ def _manifests(path: Path) -> list[Path]:
     )
 
 
+def _check_no_splits_are_listed(folder: Path) -> None:
+    """All of wav/ as one split would put what is held out into training."""
+    try:
+        splits = splits_by_name(list(filter(is_manifest, files.contents(folder))), folder)
+    except SetupError:
+        return
+    if splits.keys() - {"train"}:
+        raise NeedsKeys(
+            f"{folder} has manifests for the splits {', '.join(splits)}, which its folder wav "
+            f"holds together. To train on them all, set splits = {toml({'train': folder})}. To "
+            "keep them apart",
+            location(splits),
+        )
+
+
 class SpeechFormat(Format[SpeechSettings]):
     name = "speech"
     settings = SpeechSettings
@@ -150,15 +99,22 @@ class SpeechFormat(Format[SpeechSettings]):
         return bool(_manifests(path))
 
     def find_splits(self, path: Path, settings: SpeechSettings) -> Splits:
+        if path.is_dir() and is_manifest(path):
+            _check_no_splits_are_listed(path)
         return splits_by_name(_manifests(path) or [path], path)
 
     def open_split(self, paths: list[Path], settings: SpeechSettings, state: State) -> Source:
-        listings, texts, lengths = zip(
-            *(_open_manifest(path, state) for path in paths), strict=True
-        )
+        parts = [open_manifest(path, settings.root_folder, state) for path in paths]
+        rates = set(np.concatenate([part.rates for part in parts]).tolist()) - {0}
+        if len(rates) == 1 and (rate := rates.pop()) != settings.sample_rate:
+            raise NeedsKeys(
+                f"the recordings of {paths[0]} have {rate} samples a second, not "
+                f"{settings.sample_rate}, and are never resampled. To use them as they are",
+                {"sample_rate": rate},
+            )
         return Recordings(
-            files.FileTable([listing for each in listings for listing in each]),
-            [text for each in texts for text in each],
-            np.concatenate(lengths),
+            files.FileTable([listing for part in parts for listing in part.listings]),
+            [text for part in parts for text in part.texts],
+            np.concatenate([part.lengths for part in parts]),
             settings.sample_rate,
         )
