@@ -38,7 +38,7 @@ def doubt_about(path: Path, texts: list[Path]) -> str | None:
     """Why the path is probably something other than the text of these files."""
     if path.is_dir() and (doubt := _other_data(path, texts)):
         return doubt
-    stems = {each.stem for each in files.contents(texts[0].parent, *_MEDIA)}
+    stems = _media_stems(texts[0].parent)
     for text in texts[:: max(1, len(texts) // _FILES_LOOKED_INTO)]:
         file = PackedFile.at(text)
         start = start_of(file)
@@ -46,6 +46,13 @@ def doubt_about(path: Path, texts: list[Path]) -> str | None:
         if doubt := _other_content(start, file.size, stems):
             return f"{text} {doubt}"
     return None
+
+
+def _media_stems(folder: Path) -> set[str]:
+    try:
+        return {each.stem for each in files.contents(folder, *_MEDIA)}
+    except PermissionError:  # a file can be readable in a folder that cannot be listed
+        return set()
 
 
 def _size(root: Path, folder: str, names: Iterable[str]) -> int:
