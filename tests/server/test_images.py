@@ -4,11 +4,11 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 import batchwire
 from batchwire import transforms as T
-from batchwire_server.decoders.images import decode_rgb
+from batchwire_server.decoders.images import decode_rgb, stored_orientation
 from batchwire_server.errors import BadSample
 from harness import joined, noise, sample_data, write_images
 
@@ -71,6 +71,68 @@ def test_harmless_bytes_in_a_jpeg_are_ignored():
         JPEG[:tables] + b"xx" + JPEG[tables:],
     ):
         np.testing.assert_array_equal(decode_rgb(data), expected)
+
+
+def with_oddity(data, oddity):
+    """Something that libjpeg warns about, and that harms no pixel."""
+    tables, scan = data.index(b"\xff\xdb"), data.index(b"\xff\xda")
+    return {
+        "jfif 2": data[:11] + b"\2" + data[12:],
+        "stray bytes": data[:tables] + b"xx" + data[tables:],
+        "scan end": data[: scan + 12] + b"\0" + data[scan + 13 :],
+        "padding": data.replace(b"\xff\xd1", bytes(20) + b"\xff\xd1", 1),
+    }[oddity]
+
+
+@pytest.mark.parametrize(
+    ("oddity", "options"),
+    [
+        *((oddity, {}) for oddity in ("jfif 2", "stray bytes", "scan end")),
+        ("jfif 2", {"progressive": True}),
+        ("padding", {"restart_marker_rows": 1}),
+    ],
+)
+def test_an_oddity_hides_no_damage(oddity, options):
+    plain = encoded(Image.fromarray(noise(200, 200)), "JPEG", **options)
+    odd = with_oddity(plain, oddity)
+    assert odd != plain
+    np.testing.assert_array_equal(decode_rgb(odd), decode_rgb(plain))
+    with pytest.raises(BadSample, match="damaged JPEG"):
+        decode_rgb(odd[:9000] + odd[12000:])
+
+
+def tagged(place, orientation):
+    """A 16 x 24 image with its orientation somewhere else than in plain EXIF."""
+    image, xmp = Image.fromarray(noise(16, 24)), f'<x tiff:Orientation="{orientation}"/>'
+    if place in ("JPEG", "WEBP"):
+        return encoded(image, place, xmp=xmp.encode())
+    exif, text = Image.Exif(), PngImagePlugin.PngInfo()
+    exif[0x0112] = orientation
+    if place == "PNG":
+        text.add_itxt("XML:com.adobe.xmp", xmp)
+    else:
+        text.add_text("Raw profile type exif", f"\nexif\n 32\n{exif.tobytes().hex()}\n", zip=True)
+    data = encoded(image, "PNG", pnginfo=text)
+    if place == "after the pixels":
+        pixels = data.index(b"IDAT") - 4
+        data = data[:33] + data[pixels:-12] + data[33:pixels] + data[-12:]
+    return data
+
+
+@pytest.mark.parametrize("orientation", [3, 6])
+@pytest.mark.parametrize("place", ["JPEG", "WEBP", "PNG", "raw profile", "after the pixels"])
+def test_orientation_is_found_wherever_pillow_finds_it(place, orientation):
+    data = tagged(place, orientation)
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+    np.testing.assert_array_equal(decode_rgb(data), expected)
+    assert stored_orientation(data) == (orientation, (16, 24))
+
+
+def test_exif_comes_before_xmp():
+    exif = Image.Exif()
+    exif[0x0112] = 1
+    data = encoded(Image.new("RGB", (24, 16)), "JPEG", exif=exif, xmp=b'tiff:Orientation="6"')
+    assert decode_rgb(data).shape == (16, 24, 3)
 
 
 def test_content_decides_the_format_and_all_come_out_as_rgb(serve, tmp_path):

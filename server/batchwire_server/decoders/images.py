@@ -1,10 +1,7 @@
 """Decoding image files. Content decides the format, not the name."""
 
 import io
-import re
-import struct
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,6 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
 from batchwire_server.core.limits import MAX_PIXELS
+from batchwire_server.decoders import orientation as orientations
+from batchwire_server.decoders.jpeg_damage import find_damage
 from batchwire_server.decoders.jpeg_window import Window, window_decoder
 from batchwire_server.errors import BadSample
 
@@ -26,16 +25,6 @@ IMAGE_EXTENSIONS = frozenset(
 )
 # Pillow knows more, but some of those run other programs on the file.
 PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
-# libjpeg's words for pixels that are lost. Pillow would fill most of them in silently.
-_JPEG_DAMAGE = (
-    "premature end",
-    "bad huffman code",
-    "bad arithmetic code",
-    "instead of rst",
-    "inconsistent progression",
-)
-_MOST_STRAY_BYTES = 8
-_ORIENTATION = 0x0112
 _FINGERPRINTED_KEYS = ("exif", "masks_drawn_on", "mask_fill", "fields", "kinds", "shapes")
 
 Image.MAX_IMAGE_PIXELS = None  # check_size is the guard
@@ -75,7 +64,7 @@ def decode_rgb(
     """
     pixels, orientation = None, 1
     if data.startswith(b"\xff\xd8"):
-        orientation = _orientation(_jpeg_exif(data)) if upright else 1
+        orientation = orientations.of_jpeg(data) if upright else 1
         pixels = _decode_plain_jpeg(
             data, window if orientation == 1 else None, known_sound, draft_side
         )
@@ -100,26 +89,24 @@ def decode_like_opencv(data: bytes, channels: int | None, upright: bool = False)
 
 def is_image(data: bytes) -> bool:
     try:
-        stored_orientation(data)
-    except BadSample:
+        with Image.open(io.BytesIO(data), formats=PILLOW_FORMATS):
+            return True
+    except Exception:  # Pillow's parsers raise many kinds
         return False
-    return True
 
 
 def stored_orientation(data: bytes) -> tuple[int, tuple[int, int]]:
-    """The orientation, and the (height, width) before it is applied, from the header alone."""
+    """The orientation, and the (height, width) before it is applied."""
     try:
         with Image.open(io.BytesIO(data), formats=PILLOW_FORMATS) as image:
             if not isinstance(image, TiffImagePlugin.TiffImageFile):
-                exif = (
-                    _jpeg_exif(data) if image.format in ("JPEG", "MPO") else image.info.get("exif")
-                )
-                return _orientation(exif), (image.height, image.width)
+                check_size(*image.size)
+                return orientations.of_image(image, data), (image.height, image.width)
             size = (
                 image.tag_v2[TiffImagePlugin.IMAGELENGTH],
                 image.tag_v2[TiffImagePlugin.IMAGEWIDTH],
             )
-            return _valid_orientation(image.getexif().get(_ORIENTATION)), size
+            return orientations.valid(image.getexif().get(orientations.TAG)), size
     except Exception as error:  # Pillow's parsers raise many kinds
         raise BadSample(f"not an image: {error}") from None
 
@@ -162,54 +149,10 @@ def _decode_plain_jpeg(
         if pixels is None:
             pixels = simplejpeg.decode_jpeg(data)
     except (ValueError, KeyError) as error:
-        if _is_damage(str(error).lower(), data):
-            raise BadSample(f"damaged JPEG: {error}") from None
+        if damage := find_damage(data, str(error)):
+            raise BadSample(f"damaged JPEG: {damage}") from None
         return None
     return None if colours in ("CMYK", "YCCK") else pixels
-
-
-def _is_damage(complaint: str, data: bytes) -> bool:
-    leftover = re.search(r"(\d+) extraneous bytes before marker 0xd[0-79]", complaint)
-    if not leftover:
-        return any(damage in complaint for damage in _JPEG_DAMAGE)
-    # The picture was full before its data ran out. Cameras pad; otherwise the decoder lost its way.
-    count = int(leftover[1])
-    end = data.find(b"\xff\xd9", max((end for _, _, end in _jpeg_segments(data)), default=0))
-    return count > _MOST_STRAY_BYTES and len(set(data[end - count : end])) > 1
-
-
-def _jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """The marker, start and end of each segment before the pixels."""
-    at = 2
-    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != 0xDA:
-        if data[at + 1] == 0xFF:  # a fill byte
-            at += 1
-            continue
-        end = at + 2 + (data[at + 2] << 8 | data[at + 3])
-        yield data[at + 1], at + 4, end
-        at = end
-
-
-def _jpeg_exif(data: bytes) -> bytes | None:
-    for marker, start, end in _jpeg_segments(data):
-        if marker == 0xE1 and data.startswith(b"Exif\0\0", start):
-            return data[start:end]
-    return None
-
-
-def _orientation(exif: bytes | None) -> int:
-    if not exif:
-        return 1
-    tags = Image.Exif()
-    try:
-        tags.load(exif)
-        return _valid_orientation(tags.get(_ORIENTATION))
-    except (SyntaxError, ValueError, TypeError, OSError, struct.error):
-        return 1
-
-
-def _valid_orientation(value: object) -> int:
-    return value if isinstance(value, int) and 1 <= value <= 8 else 1
 
 
 def _decode_with_pillow(data: bytes) -> tuple[Pixels, int]:
@@ -220,9 +163,9 @@ def _decode_with_pillow(data: bytes) -> tuple[Pixels, int]:
         with Image.open(io.BytesIO(data), formats=PILLOW_FORMATS) as image:
             check_size(*image.size)
             if not isinstance(image, TiffImagePlugin.TiffImageFile):
-                return _to_rgb(image, 16), _orientation(image.info.get("exif"))
+                return _to_rgb(image, 16), orientations.of_image(image, data)
             # Pillow turns a TIFF upright as it loads, so turn it back.
-            orientation = _valid_orientation(image.getexif().get(_ORIENTATION))
+            orientation = orientations.valid(image.getexif().get(orientations.TAG))
             bits = image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
             undo = {6: 8, 8: 6}.get(orientation, orientation)
             return turn_upright(_to_rgb(image, bits), undo), orientation
