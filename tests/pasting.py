@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from batchwire._core.text import printable
@@ -24,3 +25,10 @@ def pasted(message):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "pasted.toml").write_text(line)
         return opened(Path(folder, "pasted.toml"))
+
+
+def labels(source):
+    """Every sample's, or None without that field."""
+    if "label" not in source.schema:
+        return None
+    return source.read(np.arange(len(source)), ["label"])["label"].tolist()

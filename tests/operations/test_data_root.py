@@ -18,10 +18,21 @@ from writers import datums, write, write_idx, write_lmdb
         (["photos"], ["photos"]),
         (["pets/cat", "pets/dog", "scans"], ["pets", "scans"]),
         (["test/a", "imagenet/train/a"], ["imagenet", "test"]),
+        (["images", "masks"], ["root"]),
+        (["images/train", "labels/train"], ["root"]),
+        (["training_set/a", "test_set/a"], ["root"]),
+        (["images/a", "scans/a"], ["images", "scans"]),
+        (["mnist_train/a", "cifar_test/a"], ["cifar_test", "mnist_train"]),
     ],
 )
 def test_a_folder_is_one_dataset_or_many(tmp_path, folders, names):
     assert list(discover(write_images(tmp_path, dict.fromkeys(folders, 1)), "root")) == names
+
+
+@pytest.mark.parametrize("name", ["labels.csv", "train.txt", "breeds.csv", "labels/0000.txt"])
+def test_images_are_not_parted_from_their_labels(tmp_path, name):
+    write(write_images(tmp_path, {"images": 1}) / name, "images/0000.png,3")
+    assert list(discover(tmp_path, "root")) == ["root"]
 
 
 def test_stores_are_splits_only_if_their_names_say_so(tmp_path):

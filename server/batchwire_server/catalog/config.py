@@ -43,7 +43,9 @@ class _File:
 def with_configuration(dataset: DatasetConfig, refusal: NeedsKeys) -> SetupError:
     """The refusal, ending in the dataset's whole configuration with the keys that it lacks."""
     chosen = find_format(refusal.keys.get("format", dataset.format.name))
-    keys: dict[str, Any] = {"format": chosen.name}
+    # Naming a format that was only recognised would turn off its look for other layouts.
+    is_named = "format" in refusal.keys or chosen is dataset.format
+    keys: dict[str, Any] = {"format": chosen.name} if is_named else {}
     if chosen.has_paths and not refusal.keys.keys() & {"path", "splits"}:
         keys |= location(dataset.splits) if dataset.splits else {"path": one_or_all(dataset.paths)}
     for key in fields(chosen.settings):
@@ -133,7 +135,7 @@ def _dataset(name: str, entry: Any, base: Path) -> DatasetConfig:
     if "format" in entry:
         data_format = find_format(str(entry["format"]))
     elif paths or splits:
-        data_format = recognise((paths or next(iter(splits.values())))[0])
+        data_format = recognise((paths or next(iter(splits.values())))[0], rest)
     elif rest:
         raise ValueError(unknown_name("key", next(iter(rest)), _COMMON_KEYS))
     else:

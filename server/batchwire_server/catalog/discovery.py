@@ -5,11 +5,17 @@ from pathlib import Path
 from batchwire_server.catalog import config
 from batchwire_server.catalog.config import DatasetConfig
 from batchwire_server.errors import SetupError, cannot_read
-from batchwire_server.formats import recognise
-from batchwire_server.sources.splits import split_named, splits_by_name
+from batchwire_server.formats import mask_pairs, recognise
+from batchwire_server.sources.splits import split_named, split_within, splits_by_name
 from batchwire_server.storage import files
 
 CONFIG_NAME = "batchwire.toml"
+_PARTS = {
+    *mask_pairs.IMAGE_FOLDERS,
+    *mask_pairs.MASK_FOLDERS,
+    *mask_pairs.DOUBTFUL_MASK_FOLDERS,
+    *("imagesets", "segmentationobject", "leftimg8bit", "gtfine"),
+}
 
 
 def discover(root: Path, name: str) -> dict[str, DatasetConfig | Path]:
@@ -32,10 +38,35 @@ def _format_of(path: Path) -> str | None:
         return None
 
 
+def _are_parts_of_one(root: Path, folders: list[Path], own: str | None) -> bool:
+    """Such as `images` and `labels`, which served apart would each lose their meaning."""
+    if own in ("image-list", "image-table") and len(folders) == 1:
+        return bool(files.contents(root))  # the table is here, not in that folder
+    others = [folder for folder in folders if not _is_part(folder.name)]
+    if (
+        own is None
+        or others == folders
+        or any(_format_of(each) == "image-folder" for each in others)
+    ):
+        return False
+    if own == "segmentation":
+        return True
+    has_table = bool(files.contents(root, ".csv", ".tsv", ".jsonl", ".txt", ".json"))
+    is_of_images = own in ("image-folder", "image-list", "image-table")
+    return is_of_images and not any(map(_format_of, others)) and (len(folders) > 1 or has_table)
+
+
+def _is_part(name: str) -> bool:
+    split = split_within(name)
+    return name.lower() in _PARTS or bool(split and not split[1])
+
+
 def _is_one_dataset(root: Path, folders: list[Path]) -> bool:
     if any(split_named(folder.name) == "train" for folder in folders):
         return True
     own = _format_of(root)
+    if _are_parts_of_one(root, folders, own):
+        return True
     if own in ("kth", "bair", "flying-chairs") or {"wav", "txt"} <= {f.name for f in folders}:
         return own is not None  # their subfolders are part of the layout
     inside = {folder: found for folder in folders if (found := _format_of(folder))}

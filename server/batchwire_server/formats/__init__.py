@@ -3,11 +3,13 @@
 import functools
 import importlib.metadata
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from batchwire._core.text import unknown_name
 from batchwire_server.errors import SetupError, cannot_read
+from batchwire_server.formats import table_files
 from batchwire_server.formats.arrays import ArraysFormat
 from batchwire_server.formats.bair import BairFormat
 from batchwire_server.formats.caffe import CaffeFormat
@@ -17,9 +19,10 @@ from batchwire_server.formats.demo import DemoFormat
 from batchwire_server.formats.flying_chairs import FlyingChairsFormat
 from batchwire_server.formats.idx import IdxFormat
 from batchwire_server.formats.image_folder import ImageFolderFormat
-from batchwire_server.formats.image_list import ImageListFormat
+from batchwire_server.formats.image_list import ImageListFormat, is_list
 from batchwire_server.formats.image_table import ImageTableFormat
 from batchwire_server.formats.kth import KthFormat
+from batchwire_server.formats.layouts.guard import GuardedImageFolder
 from batchwire_server.formats.moving_mnist import MovingMnistFormat
 from batchwire_server.formats.parquet import ParquetFormat
 from batchwire_server.formats.python import PythonFormat
@@ -31,6 +34,7 @@ from batchwire_server.formats.tfrecord import TFRecordFormat
 from batchwire_server.formats.tokens import TokensFormat
 from batchwire_server.formats.webdataset import WebDatasetFormat
 from batchwire_server.sources.base import Format
+from batchwire_server.storage import files
 
 __all__ = ["FORMATS", "find_format", "recognise"]
 
@@ -49,7 +53,7 @@ FORMATS: list[Format[Any]] = [
     ImageListFormat(),
     ImageTableFormat(),
     SegmentationFormat(),
-    ImageFolderFormat(),
+    GuardedImageFolder(lambda: FORMATS),
     ParquetFormat(),
     WebDatasetFormat(),
     TFRecordFormat(),
@@ -59,32 +63,48 @@ FORMATS: list[Format[Any]] = [
     PythonFormat(),
     DemoFormat(),
 ]
+_AS_NAMED = [ImageFolderFormat()]  # a configuration that names the format is obeyed
+_TABLE_KEYS = {"extension", "file_column", "label_column", "split_column", "labels"}
 
 
 @functools.cache
-def _all_formats() -> list[Format[Any]]:
-    """Other packages' come first, as they know their own layouts best."""
+def _added_formats() -> list[Format[Any]]:
     added = []
     for entry in importlib.metadata.entry_points(group="batchwire.formats"):
         try:
             added.append(entry.load()())
         except Exception as error:
             raise SetupError(f"the format {entry.value} cannot be loaded: {error!r}") from None
-    return added + FORMATS
+    return added
+
+
+def _all_formats() -> list[Format[Any]]:
+    """Other packages' come first, as they know their own layouts best."""
+    return _added_formats() + FORMATS
 
 
 def find_format(name: str) -> Format[Any]:
-    for known in _all_formats():
+    for known in (*_added_formats(), *_AS_NAMED, *FORMATS):
         if name in (known.name, *known.aliases):
             return known
     raise ValueError(unknown_name("format", name, sorted(known.name for known in _all_formats())))
 
 
-def recognise(path: Path) -> Format[Any]:
+def _told_by_keys(path: Path, keys: Collection[str]) -> Format[Any] | None:
+    """A table does not show what it is if it lists bare ids, or images that lie elsewhere."""
+    if _TABLE_KEYS.intersection(keys) and files.contents(path, *table_files.TABLES):
+        return find_format("image-table")
+    return find_format("image-list") if "root_folder" in keys and is_list(path) else None
+
+
+def recognise(path: Path, keys: Collection[str] = ()) -> Format[Any]:
+    """`keys` are those that the dataset's configuration gives."""
     try:
         path.stat()
         if path.is_dir() and not any(path.iterdir()):
             raise SetupError(f"{path} is empty, as user id {os.getuid()} sees it. Is it mounted?")
+        if told := _told_by_keys(path, keys):
+            return told
         for known in _all_formats():
             if known.recognises(path):
                 return known

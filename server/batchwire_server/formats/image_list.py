@@ -19,17 +19,28 @@ from batchwire_server.decoders.images import (
     decode_like_opencv,
 )
 from batchwire_server.decoders.jpeg_window import Window
+from batchwire_server.formats import table_files
+from batchwire_server.formats.table_files import EXTENSION_PATTERN
 from batchwire_server.sources.base import Format, Source, Splits
+from batchwire_server.sources.columns import INTEGER
 from batchwire_server.sources.image_files import ImageFiles
+from batchwire_server.sources.image_trees import is_image_name
 from batchwire_server.sources.pixels import check_image_files
-from batchwire_server.sources.splits import splits_by_name
+from batchwire_server.sources.proposals import NeedsKeys
+from batchwire_server.sources.splits import split_named, split_within, splits_by_name
 from batchwire_server.state import State
 from batchwire_server.storage import files, lists
 
 Side = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIDE)]
-_LABEL = re.compile(r"([+-]?\d{1,18})(\.0*)?", re.ASCII)
-_EXTENSIONS = "|".join(map(re.escape, IMAGE_EXTENSIONS))
-_LISTED_IMAGE = re.compile(rf"({_EXTENSIONS})[\"\s,;|]+[+-]?\d", re.IGNORECASE)
+_ENDINGS = (*table_files.LISTS, ".csv", ".tsv")
+_MOST_LISTS = 4096
+_LISTED_IMAGE = re.compile(rf"({EXTENSION_PATTERN})[\"\s,;|]+[+-]?\d", re.IGNORECASE)
+_NAME_AND_NUMBER = re.compile(
+    rf"({EXTENSION_PATTERN})[\"\s,;|]+[+-]?\d[\d\s,;|.+-]*$", re.IGNORECASE
+)
+_SEVERAL_LABELS = re.compile(
+    rf"({EXTENSION_PATTERN})[\"\s,;|]+[+-]?\d[\d.]*[\"\s,;|]+[+-]?\d", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -77,15 +88,39 @@ class ListedImages(ImageFiles):
 
 
 def _parse(cells: list[str]) -> tuple[str, int] | None:
-    label = _LABEL.fullmatch(cells[1])
-    return (lists.listed_path(cells[0]), int(label[1])) if label else None
+    label = INTEGER.fullmatch(cells[1])
+    if not label or (not is_image_name(cells[0]) and _NAME_AND_NUMBER.search(cells[0])):
+        return None
+    return lists.listed_path(cells[0]), int(label[1])
 
 
-def _is_list(path: Path) -> bool:
-    if not path.is_file():
+def _explain(line: str) -> str:
+    if _SEVERAL_LABELS.search(line):
+        return ". The line has more than one label, and a sample can have only one."
+    return ""
+
+
+def is_list(path: Path) -> bool:
+    """Most lines have a number after an image's name. With a third column, it is a table."""
+    if files.extension(path.name) not in _ENDINGS:
         return False
-    lines = [line for line in lists.first_text(path).splitlines() if line.strip(" \t,;|")]
-    return 2 * sum(bool(_LISTED_IMAGE.search(line)) for line in lines) >= max(1, len(lines) - 2)
+    lines = table_files.peek(path)
+    listed = [line for line in lines if _LISTED_IMAGE.search(line)]
+    if 2 * len(listed) < max(1, len(lines) - 2):
+        return False
+    has_header = lines[0] != listed[0]
+    return not has_header or len(list(filter(None, table_files.cut(listed[0])))) <= 2
+
+
+def _lists_in(path: Path) -> list[Path]:
+    found = files.contents(path, *_ENDINGS)
+    if len(found) > _MOST_LISTS:  # most of these go with one image each
+        found = [each for each in found if split_within(each.stem)]
+    return list(filter(is_list, found))
+
+
+def _has_its_images_beside(path: Path) -> bool:
+    return lists.is_file_in(path.parent, table_files.first_name(path))
 
 
 class ImageListFormat(Format[ListSettings]):
@@ -93,20 +128,44 @@ class ImageListFormat(Format[ListSettings]):
     settings = ListSettings
 
     def recognises(self, path: Path) -> bool:
-        return files.extension(path.name) in (".txt", ".lst", ".list", ".csv", ".tsv") and _is_list(
-            path
-        )
+        if not path.is_dir():
+            # Only a table's images are looked for in other folders.
+            is_table = files.extension(path.name) in table_files.TABLES
+            return is_list(path) and (not is_table or _has_its_images_beside(path))
+        named = [
+            each for each in files.contents(path, *table_files.LISTS) if split_named(each.stem)
+        ]
+        found = list(filter(is_list, named))
+        if not found or any(
+            map(table_files.names_images, files.contents(path, *table_files.TABLES))
+        ):
+            return False
+        if not files.holds(path, IMAGE_EXTENSIONS):
+            return True
+        # Beside several folders, which may be classes, the lists are only evidence.
+        return len(files.subfolders(path)) <= 1 and all(map(_has_its_images_beside, found))
 
     def find_splits(self, path: Path, settings: ListSettings) -> Splits:
-        return splits_by_name(list(filter(self.recognises, files.contents(path))) or [path], path)
+        return splits_by_name(_lists_in(path) or [path], path)
 
     def open_split(self, paths: list[Path], settings: ListSettings, state: State) -> Source:
         listings, labels = [], []
         for path in paths:
-            rows = lists.read_rows(path, 2, "a path and an integer label", _parse)
+            root = settings.root_folder or path.parent
+            rows = lists.read_rows(path, 2, "a path and an integer label", _parse, root, _explain)
             names = [name for name, _ in rows]
-            listings += files.look_up_listed(path, settings.root_folder or path.parent, names)
+            if not settings.root_folder and not lists.is_file_in(root, names[0]):
+                _propose_root(path, names[0])
+            listings += files.look_up_listed(path, root, names)
             labels += [label for _, label in rows]
         table = files.FileTable(listings)
         check_image_files(table, settings, state)
         return ListedImages(table, labels, settings)
+
+
+def _propose_root(path: Path, first: str) -> None:
+    if folder := table_files.folder_with(path, first):
+        raise NeedsKeys(
+            f"{path}: {first} is not beside the list. To serve this list with those in {folder}",
+            {"splits": {split_named(path.stem) or "train": path}, "root_folder": folder},
+        )

@@ -1,46 +1,82 @@
 """A folder of images beside a folder of masks with the same names."""
 
 import logging
-import re
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 
 from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Indices, Samples, fingerprint
 from batchwire_server.decoders.images import IMAGE_EXTENSIONS, decode_rgb, stored_orientation
-from batchwire_server.decoders.masks import MaskSettings, decode_mask
+from batchwire_server.decoders.masks import MaskSettings, decode_mask, palette_colours
 from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.formats import mask_pairs
+from batchwire_server.formats.mask_pairs import Pairs, masks_beside, pair_in
 from batchwire_server.sources.base import Format, Source, Splits
-from batchwire_server.sources.pixels import check_image_files
+from batchwire_server.sources.image_files import ImageFiles
+from batchwire_server.sources.pixels import check_image_files, probe_files
 from batchwire_server.sources.splits import split_named
 from batchwire_server.state import State
 from batchwire_server.storage import files
 from batchwire_server.storage.readahead import Read
 
-_IMAGE_FOLDERS = ("images", "image", "imgs", "jpegimages")
-_MASK_FOLDERS = ("masks", "mask", "annotations", "labels", "segmentationclass")
-_MASK_SUFFIX = re.compile(r"[_-](mask|seg|label|gt)$", re.IGNORECASE)
-
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SegmentationSettings(MaskSettings):
+    mask_palettes: Literal["compare", "ignore"] = "compare"
+    """Masks that were quantised one by one give one class different indices."""
+
+
+def _clash(colours: dict[int, str], known: dict[int, str]) -> str:
+    for index, colour in colours.items():
+        if known.get(index, colour) != colour:
+            return (
+                f"the masks' palettes differ: {index} is {colour} here, but {known[index]} in "
+                'another. If the indices are right, set mask_palettes = "ignore".'
+            )
+    return ""
+
+
+def _probe(masks: files.FileTable, settings: SegmentationSettings) -> dict[str, Any]:
+    """Whether any mask has over 8 bits, and the colours of their indices."""
+    wide, known = False, dict[int, str]()
+    for path, data in probe_files(masks):
+        try:
+            wide = decode_mask(data, None, settings).dtype != np.uint8 or wide
+        except BadSample as error:
+            if path == masks.path(0):
+                raise SetupError(f"{path}: {error}") from None
+            continue
+        colours = palette_colours(data) if settings.mask_palettes == "compare" else {}
+        if clash := _clash(colours, known):
+            raise SetupError(f"{path}: {clash}")
+        known |= colours
+    return {"wide": wide, "colours": list(known.items())}
 
 
 class MaskedImages(Source):
     cacheable = True
 
     def __init__(
-        self, images: files.FileTable, masks: files.FileTable, settings: MaskSettings
+        self,
+        images: files.FileTable,
+        masks: files.FileTable,
+        settings: SegmentationSettings,
+        state: State,
     ) -> None:
         self._images, self._masks, self._settings = images, masks, settings
         self.mask_fill = settings.mask_fill
-        try:
-            wide = decode_mask(masks.read(0), None, settings).dtype != np.uint8
-        except BadSample as error:
-            raise SetupError(f"{masks.path(0)}: {error}") from None
+        subject = [masks.path(0), masks.path(len(masks) - 1), len(masks), settings.mask_palettes]
+        found = state.remember_value("masks", subject, masks.stamp, lambda: _probe(masks, settings))
+        self._colours: dict[int, str] = dict(found["colours"])
         self.schema = {
             "image": Field("uint8", (None, None, 3), "image", (0, 255)),
-            "mask": Field("int32" if wide else "uint8", (None, None), "mask", widens=True),
+            "mask": Field("int32" if found["wide"] else "uint8", (None, None), "mask", widens=True),
         }
         self.fingerprint = fingerprint(
             images.names.text, images.sizes, masks.sizes, settings.fingerprinted()
@@ -66,85 +102,102 @@ class MaskedImages(Source):
         if "image" in fields:
             samples["image"] = decode_rgb(data, self._settings.exif == "apply")[None]
         if "mask" in fields:
-            labels = decode_mask(
-                self._masks.read(indices[0]), stored_orientation(data), self._settings
-            )
+            mask = self._masks.read(indices[0])
+            labels = decode_mask(mask, stored_orientation(data), self._settings)
+            if self._colours and (clash := _clash(palette_colours(mask), self._colours)):
+                raise BadSample(clash)
             if not np.can_cast(labels.dtype, dtype := self.schema["mask"].dtype):
-                raise BadSample(f"its mask is {labels.dtype}, but the first one is {dtype}")
+                raise BadSample(f"its mask is {labels.dtype}, but those probed are {dtype}")
             samples["mask"] = labels.astype(dtype)[None]
         return samples
 
 
-def _pair_in(path: Path) -> tuple[Path, Path] | None:
-    folders = {each.name.lower(): each for each in files.subfolders(path)} if path.is_dir() else {}
-    images, masks = (
-        next(
-            (
-                folders[n]
-                for n in names
-                if n in folders and files.holds(folders[n], IMAGE_EXTENSIONS)
-            ),
-            None,
-        )
-        for names in (_IMAGE_FOLDERS, _MASK_FOLDERS)
-    )
-    return (images, masks) if images and masks else None
+def _split_folders(path: Path) -> list[Path]:
+    return [each for each in files.subfolders(path) if split_named(each.name)]
 
 
-def _by_stem(folder: Path) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for name in sorted(below + name for below, names in files.walk(folder) for name in names):
-        if files.extension(name) in IMAGE_EXTENSIONS:
-            stem = name.rpartition(".")[0]
-            if stem in found:
-                raise SetupError(f"{folder} holds both {found[stem]} and {name}")
-            found[stem] = name
+def _has_masks(path: Path) -> bool:
+    return bool(pair_in(path) or masks_beside(path))
+
+
+class SegmentationFormat(Format[SegmentationSettings]):
+    name = "segmentation"
+    settings = SegmentationSettings
+
+    def recognises(self, path: Path) -> bool:
+        return path.is_dir() and any(map(_has_masks, [path, *_split_folders(path)]))
+
+    def find_splits(self, path: Path, settings: SegmentationSettings) -> Splits:
+        """SPLIT/images, images/SPLIT, or SPLIT itself."""
+        pair = pair_in(path)
+        splits: Splits = {}
+        for folder in _split_folders(pair[0] if pair else path) if path.is_dir() else ():
+            if files.holds(folder, IMAGE_EXTENSIONS):
+                splits.setdefault(split_named(folder.name) or folder.name, []).append(folder)
+        return splits or {"train": [path]}
+
+    def open_paths(
+        self, paths: list[Path], settings: SegmentationSettings, state: State
+    ) -> dict[str, Source]:
+        splits: dict[str, list[Pairs]] = {}
+        for path in paths:
+            for name, found in self.find_splits(path, settings).items():
+                pairs = _pairs(found)
+                lists = mask_pairs.split_lists(path, pairs[0]) if found == [path] else {}
+                for split, listed in lists.items():
+                    splits.setdefault(split, []).append(mask_pairs.listed_pairs(listed, pairs[0]))
+                if not lists:
+                    splits.setdefault(name, []).extend(pairs)
+        return _sources(splits, paths[0], settings, state)
+
+    def open(
+        self, splits: Splits, settings: SegmentationSettings, state: State
+    ) -> dict[str, Source]:
+        pairs = {name: _pairs(paths) for name, paths in splits.items()}
+        return _sources(pairs, next(iter(splits.values()))[0], settings, state)
+
+
+def _pairs(paths: list[Path]) -> list[Pairs]:
+    """Each path is a split's folder or list. A folder of masks may be named too."""
+    masks = [masks_beside(path) for path in paths]
+    found = []
+    for path in paths:
+        if not path.is_dir():
+            everything = mask_pairs.pairs_in(mask_pairs.folders_above(path))
+            found.append(mask_pairs.listed_pairs(path, everything))
+        elif path not in masks:
+            found.append(mask_pairs.pairs_in(mask_pairs.folders_of(path)))
     return found
 
 
-class SegmentationFormat(Format[MaskSettings]):
-    name = "segmentation"
-    settings = MaskSettings
-
-    def recognises(self, path: Path) -> bool:
-        return path.is_dir() and bool(
-            _pair_in(path) or self.find_splits(path, MaskSettings()) != {"train": [path]}
+def _sources(
+    splits: dict[str, list[Pairs]], path: Path, settings: SegmentationSettings, state: State
+) -> dict[str, Source]:
+    if not any(pairs.masks for split in splits.values() for pairs in split):
+        raise SetupError(
+            f"{path}: expected the folders images and masks, or NAME_mask beside each image NAME"
         )
+    return {name: _source(split, settings, state) for name, split in splits.items()}
 
-    def find_splits(self, path: Path, settings: MaskSettings) -> Splits:
-        """SPLIT/images, or images/SPLIT."""
-        pair = _pair_in(path)
-        named = (
-            (split_named(each.name), each) for each in files.subfolders(pair[0] if pair else path)
-        )
-        return {name: [each] for name, each in named if name and (pair or _pair_in(each))} or {
-            "train": [path]
-        }
 
-    def open_split(self, paths: list[Path], settings: MaskSettings, state: State) -> Source:
-        image_listings, mask_listings = [], []
-        for path in paths:
-            pair, outer = _pair_in(path), None
-            if not pair and path.parent.name.lower() in _IMAGE_FOLDERS:
-                outer = _pair_in(path.parent.parent)
-            if not (pair := (path, outer[1] / path.name) if outer else pair):
-                raise SetupError(f"{path}: expected the folders images and masks")
-            images = _by_stem(pair[0])
-            masks = {
-                stem if stem in images else _MASK_SUFFIX.sub("", stem): name
-                for stem, name in _by_stem(pair[1]).items()
-            }
-            if orphans := sorted(masks.keys() - images.keys()):
-                raise SetupError(f"{pair[1] / masks[orphans[0]]} has no image in {pair[0]}")
-            if not masks:
-                raise SetupError(f"{pair[1]} holds no masks")
-            if len(images) > len(masks):
-                log.warning(
-                    "%s: passed over %d images with no mask", pair[0], len(images) - len(masks)
-                )
-            stems = sorted(masks)
-            image_listings += files.look_up_listed(path, pair[0], [images[stem] for stem in stems])
-            mask_listings += files.look_up_listed(path, pair[1], [masks[stem] for stem in stems])
-        table = files.FileTable(image_listings)
-        check_image_files(table, settings, state)
-        return MaskedImages(table, files.FileTable(mask_listings), settings)
+def _source(split: list[Pairs], settings: SegmentationSettings, state: State) -> Source:
+    has_masks = any(pairs.masks for pairs in split)
+    image_listings, mask_listings = [], []
+    for pairs in split:
+        images, masks = pairs.folders.images, pairs.folders.masks
+        if has_masks and not masks:
+            raise SetupError(f"{images} has no masks, but is joined with paths that do")
+        if unmasked := len(pairs.images) - len(pairs.masks):
+            outcome = "passed over" if has_masks else "serving"
+            log.warning("%s: %s %d images with no mask", images, outcome, unmasked)
+        stems = sorted(pairs.masks or pairs.images)
+        image_listings += files.look_up_listed(images, images, [pairs.images[s] for s in stems])
+        if masks:
+            mask_listings += files.look_up_listed(masks, masks, [pairs.masks[s] for s in stems])
+    table = files.FileTable(image_listings)
+    if not len(table):
+        raise SetupError(f"{split[0].folders.images} holds no images")
+    check_image_files(table, settings, state)
+    if not has_masks:
+        return ImageFiles(table, None, (), settings)
+    return MaskedImages(table, files.FileTable(mask_listings), settings, state)

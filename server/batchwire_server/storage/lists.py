@@ -1,6 +1,7 @@
 """Text files that list samples, a line each, however they were saved or typed."""
 
 import csv
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -15,6 +16,9 @@ Row = TypeVar("Row")
 
 _SEPARATORS = "\t,;|"
 _MOST_HEADING_LINES = 5
+_PEEK_BYTES = 1 << 14
+_PEEKS = 4
+_MARKS = re.compile(rb"^(\xef\xbb\xbf|\xff\xfe|\xfe\xff)|\x00")  # a BOM, and the NULs of UTF-16
 
 
 def read_text(path: Path) -> str:
@@ -37,29 +41,71 @@ def first_text(path: Path) -> str:
         return file.read(1 << 14).decode(errors="replace").replace("\0", "")
 
 
+def first_bytes(path: Path) -> bytes:
+    """The start of a file, to search. Without NULs, so that UTF-16 is found, and then refused."""
+    file = PackedFile.at(path)
+    return file.read(0, min(file.size, _PEEK_BYTES)).replace(b"\0", b"")
+
+
+def peek_lines(path: Path) -> list[bytes]:
+    """The lines that are not blank: all of a small file, and some from all over a large one."""
+    file = PackedFile.at(path)
+    if file.size <= _PEEKS * _PEEK_BYTES:
+        lines = file.read(0, file.size).splitlines()
+    else:
+        lines = []
+        for number in range(_PEEKS):
+            start = (file.size - _PEEK_BYTES) * number // (_PEEKS - 1)
+            found = file.read(start, _PEEK_BYTES).splitlines()
+            lines += found[1:-1] if start else found[:-1]  # the outer ones are cut
+    lines = [_MARKS.sub(b"", line).strip() for line in lines]
+    return [line for line in lines if line.strip(_SEPARATORS.encode() + b'" ')]
+
+
+def is_blank(line: str) -> bool:
+    return not line.strip().strip(_SEPARATORS + '" ')
+
+
+def separators(line: str) -> list[str]:
+    """Those that the line holds, the likeliest first."""
+    return sorted((each for each in _SEPARATORS if each in line), key=line.count, reverse=True)
+
+
+def cut(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
 def _readings(line: str, columns: int) -> Iterator[list[str]]:
     """The ways in which a line could be cut into so many cells."""
-    for separator in _SEPARATORS:
-        if separator in line:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            yield [cell.strip() for cell in cells if cell.strip()]
+    for separator in separators(line):
+        yield [cell for cell in cut(line, separator) if cell]
     yield [cell.strip('"') for cell in line.rsplit(None, columns - 1)]
 
 
 def read_rows(
-    path: Path, columns: int, expected: str, parse: Callable[[list[str]], Row | None]
+    path: Path,
+    columns: int,
+    expected: str,
+    parse: Callable[[list[str]], Row | None],
+    root: Path | None = None,
+    explain: Callable[[str], str] = lambda line: "",
 ) -> list[Row]:
     """What `parse` makes of each line's cells; it gives None for cells that do not fit.
 
     Blank lines and comments are skipped, and so is a heading that could not be a mistyped row.
+    A line that starts with # is a row only if `root`, or else the list's folder, has that file.
+    `explain` may say what is wrong with a line that does not fit.
     """
     rows: list[Row] = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         line = line.strip()
-        if not line.strip(_SEPARATORS + '" '):
+        if is_blank(line):
             continue
         try:
             fitting = (cells for cells in _readings(line, columns) if len(cells) == columns)
+            if line.startswith("#"):
+                fitting = (cells for cells in fitting if is_file_in(root or path.parent, cells[0]))
             row = next((row for row in map(parse, fitting) if row is not None), None)
         except csv.Error:
             row = None
@@ -68,6 +114,7 @@ def read_rows(
         elif not line.startswith("#") and (rows or not _is_heading(line, number)):
             raise SetupError(
                 f"{path}, line {number}: expected {expected}, found {shorten(line, 200)!r}"
+                + explain(line)
             )
     if not rows:
         raise SetupError(f"{path} lists nothing: expected lines of {expected}")
@@ -85,3 +132,11 @@ def _is_heading(line: str, number: int) -> bool:
 def listed_path(cell: str) -> str:
     """A list made on Windows has backslashes."""
     return cell.replace("\\", "/")
+
+
+def is_file_in(folder: Path, cell: str) -> bool:
+    """For a cell that may be any text, such as one too long for a name."""
+    try:
+        return (folder / listed_path(cell)).is_file()
+    except OSError:
+        return False
