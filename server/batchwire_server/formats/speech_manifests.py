@@ -41,8 +41,8 @@ def is_manifest(path: Path) -> bool:
             return False
     if files.extension(path.name) not in (".csv", ".tsv", ".json") or not path.is_file():
         return False
-    start = lists.first_text(path).lower()
-    return any(extension in start for extension in AUDIO_EXTENSIONS)
+    start = lists.first_bytes(path).lower()
+    return any(extension.encode() in start for extension in AUDIO_EXTENSIONS)
 
 
 def read_manifest(path: Path, root_folder: Path | None) -> Manifest:

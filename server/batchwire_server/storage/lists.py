@@ -35,12 +35,6 @@ def read_text(path: Path) -> str:
     return text
 
 
-def first_text(path: Path) -> str:
-    """The start of a file, for recognising it."""
-    with open(path, "rb") as file:
-        return file.read(1 << 14).decode(errors="replace").replace("\0", "")
-
-
 def first_bytes(path: Path) -> bytes:
     """The start of a file, to search. Without NULs, so that UTF-16 is found, and then refused."""
     file = PackedFile.at(path)
