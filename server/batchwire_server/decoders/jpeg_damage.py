@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import simplejpeg
 
+from batchwire_server.core.limits import MAX_PIXELS
+
 # libjpeg's words for pixels that are lost.
 _DAMAGE = (
     "premature end",
@@ -47,7 +49,11 @@ def find_damage(data: bytes, complaint: str) -> str:
     if _means_damage(complaint):
         return complaint
     header, pixels = _with_plain_header(data)
-    try:  # the least size, as only the compressed data matters
+    try:
+        height, width, _, _ = simplejpeg.decode_jpeg_header(header + pixels, strict=False)
+        if height * width > MAX_PIXELS:  # refused for that, with no memory spent
+            return ""
+        # The least size, as only the compressed data matters.
         simplejpeg.decode_jpeg(header + pixels, min_height=1, min_width=1)
     except (ValueError, KeyError) as error:
         if _means_damage(str(error)) or _has_leftovers(str(error), pixels):
