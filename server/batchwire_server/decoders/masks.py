@@ -83,7 +83,16 @@ def decode_mask(
     data: bytes, image: tuple[int, tuple[int, int]] | None, settings: MaskSettings
 ) -> NDArray[Any]:
     """`image` is its image's orientation and stored (height, width). It turns as the image does."""
-    labels, own = _labels(data), stored_orientation(data)[0]
+    return laid_on_image(_labels(data), stored_orientation(data)[0], image, settings)
+
+
+def laid_on_image(
+    labels: NDArray[Any],
+    own: int,
+    image: tuple[int, tuple[int, int]] | None,
+    settings: MaskSettings,
+) -> NDArray[Any]:
+    """`own` is the orientation that came with these (H, W) or (H, W, C) values."""
     if image is None:
         return turn_upright(labels, own) if settings.exif == "apply" else labels
     orientation, size = image
@@ -94,9 +103,9 @@ def decode_mask(
                 f"the image has EXIF orientation {orientation} and its mask has none, so they may "
                 'not lie on each other. Set masks_drawn_on = "upright" or "stored".'
             )
-        drawn_on = "stored" if labels.shape == size else "upright"
+        drawn_on = "stored" if labels.shape[:2] == size else "upright"
     if drawn_on == "upright":
         labels = turn_upright(turn_upright(labels, own), {6: 8, 8: 6}.get(orientation, orientation))
-    if labels.shape != size:
+    if labels.shape[:2] != size:
         raise BadSample(f"as stored, the image is {size}, but its mask is {labels.shape}")
     return turn_upright(labels, orientation) if settings.exif == "apply" else labels
