@@ -4,6 +4,7 @@ import numpy as np
 
 from batchwire import Field
 from batchwire._core.draws import Draws
+from batchwire_server.pipeline.planner import Recipe, make_plan, recipe_steps
 from batchwire_server.sources import Source
 from batchwire_server.transforms import Stage, plan_step
 
@@ -35,3 +36,13 @@ def apply(images, *transforms, kind="image", first_position=0):
 
 def _range(array):
     return (0, 255) if array.dtype == np.uint8 else None
+
+
+def run_job(source, transforms=(), index=0, kinds=None, fields=(), **recipe):
+    """One sample after a whole job, planned as the server plans it. Custom steps need a server."""
+    pairs = tuple((kinds or {}).items())
+    plan = make_plan(source, Recipe("", recipe_steps(transforms), pairs, tuple(fields), **recipe))
+    samples = plan.source.read(np.array([index]), plan.read)
+    for planned in plan.steps:
+        samples |= planned.step.apply(samples, Draws(0, planned.slot, np.uint64([index])))
+    return {name: samples[origin][0] for name, origin in plan.origins.items() if origin}

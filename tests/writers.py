@@ -187,16 +187,24 @@ def tfrecord(payload):
     return checked(struct.pack("<Q", len(payload))) + checked(payload)
 
 
-def example(features):
+def example(features, sequences=None):
+    """With `sequences`, which has a list of values for each name, it is a SequenceExample."""
+
     def feature(value):
-        if isinstance(value, bytes):
-            return proto((1, proto((1, value))))
+        if isinstance(value, bytes | list):
+            strings = value if isinstance(value, list) else [value]
+            return proto((1, proto(*((1, each) for each in strings))))
         if value.dtype.kind == "f":
             return proto((2, proto((1, value.astype("<f4").tobytes()))))
         return proto((3, proto((1, b"".join(map(varint, value.tolist()))))))
 
     entries = (proto((1, name.encode()), (2, feature(value))) for name, value in features.items())
-    return proto((1, proto(*((1, entry) for entry in entries))))
+    lists = [
+        proto((1, name.encode()), (2, proto(*((1, feature(step)) for step in steps))))
+        for name, steps in (sequences or {}).items()
+    ]
+    context = proto((1, proto(*((1, entry) for entry in entries))))
+    return context + (proto((2, proto(*((1, each) for each in lists)))) if lists else b"")
 
 
 def trajectory(steps, seed=0):
@@ -228,7 +236,14 @@ def write_chairs(folder, count, size=(12, 16)):
 
 def picture(pixels, kind="PNG", **options):
     file = io.BytesIO()
-    Image.fromarray(pixels).save(file, kind, **options)
+    image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def npy(array):
+    file = io.BytesIO()
+    np.save(file, array)
     return file.getvalue()
 
 

@@ -1,5 +1,4 @@
 import gzip
-import io
 import json
 import os
 
@@ -12,15 +11,9 @@ from batchwire import transforms as T
 from batchwire_server.errors import BadSample, SetupError
 from harness import noise, refusal, sample_data, save
 from opening import configure, opened, read_all, sample
-from writers import example, picture, tfrecord, write, write_parquet, write_tar
+from writers import example, npy, picture, tfrecord, write, write_parquet, write_tar
 
 IMAGES = [noise(6, 8, n) for n in range(5)]
-
-
-def npy(array):
-    file = io.BytesIO()
-    np.save(file, array)
-    return file.getvalue()
 
 
 def members(numbers):
@@ -103,7 +96,7 @@ def test_tfrecords_of_examples(serve, tmp_path):
     content = b"".join(tfrecord(example(each)) for each in features)
     write(tmp_path / "t/train-00000-of-00001", gzip.compress(content))
     server = serve(configure(tmp_path, t={"path": "t", "shapes": {"raw": [6, 8, 3]}}))
-    served = read_all(server, "t", transforms=[T.RandomVerticalFlip(1)])
+    served = read_all(server, "t", transforms=[T.RandomVerticalFlip(1)], kinds={"raw": "image"})
     assert np.array_equal(served["image/encoded"], np.array(IMAGES)[:, ::-1])
     assert np.array_equal(served["raw"], served["image/encoded"])
     assert (served["label"].tolist(), served["name"][0]) == ([0, 1, 2, 3, 4], "x")

@@ -97,6 +97,18 @@ MAKERS = {
             f / "a.tfrecord", writers.tfrecord(writers.example({"a": PNG, "b": LABELS}))
         ),
     ),
+    "sequence": simple(
+        "tfrecord",
+        lambda f: write(
+            f / "a.tfrecord",
+            writers.tfrecord(writers.example({"a": [b"x", b"y"]}, {"b": [PNG] * 2, "c": [LABELS]})),
+        ),
+    ),
+    "parquet": simple(
+        "parquet",
+        lambda f: writers.write_parquet(f / "a.parquet", {"a": [PNG], "b": [[1.5]]}, ["x"]),
+    ),
+    "arrays": simple("arrays", lambda f: write(f / "x.npy", writers.npy(IMAGES))),
     "table": image_table,
     "chairs": simple("flying-chairs", lambda f: writers.write_chairs(f, 1, (2, 2))),
 }

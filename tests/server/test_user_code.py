@@ -30,7 +30,7 @@ class Detection:
         target = {"boxes": [[0.5, 0, 1, index]] * (index % 3), "name": f"n{index}"}
         return np.full((6, 8, 3), index, np.uint8), int(index % 3 > 0), target, random.random()
 
-@transform
+@transform(kinds={"draws": "plain"})
 def draw(sample, scale=1):
     return {**sample, "draws": np.array([np.random.rand(), random.random()]) * scale}
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +14,72 @@ from batchwire.v1 import batchwire_pb2 as pb
 DTYPE_NAMES: dict[int, str] = {
     code: name.removeprefix("DTYPE_").lower() for name, code in pb.DType.items() if code
 }
-PICTURE_KINDS = ("image", "clip")
-VALUE_KINDS = (*PICTURE_KINDS, "patches", "tensor")
-CHANNEL_KINDS = (*PICTURE_KINDS, "patches", "flow")
+
+
+class Geometry(enum.Enum):
+    """What a crop, flip, resize or warp does to a field."""
+
+    STAYS = enum.auto()
+    """It has no place in the picture."""
+    BLENDED = enum.auto()
+    """It moves, and is interpolated as the transform says."""
+    LABELS = enum.auto()
+    """It moves, is never blended, and is padded with the dataset's `mask_fill`."""
+    VALUES = enum.auto()
+    """It moves, is never blended, and is padded with zeros."""
+    VECTORS = enum.auto()
+    """It moves, and its values turn and stretch with it."""
+    REFUSED = enum.auto()
+    """It may have to move and cannot, so a job that asks for it is refused."""
+
+
+class Collation(enum.Enum):
+    """How the samples' values become a batch's."""
+
+    STACKED = enum.auto()
+    PADDED = enum.auto()
+    """With zeros, along the last axis."""
+    JOINED = enum.auto()
+    """End to end."""
+    SHARE = enum.auto()
+    """A length becomes its share of the batch's longest."""
+
+
+class Traits(NamedTuple):
+    geometry: Geometry = Geometry.STAYS
+    intensities: bool = False
+    """ToFloat and Normalize change its values."""
+    collation: Collation = Collation.STACKED
+    channels: bool = False
+    """It always has an axis of channels."""
+
+    @property
+    def is_picture(self) -> bool:
+        return self.geometry is Geometry.BLENDED
+
+    @property
+    def is_on_grid(self) -> bool:
+        """It has a value for each pixel."""
+        return self.geometry not in (Geometry.STAYS, Geometry.REFUSED)
+
+
+KINDS = {
+    "image": Traits(Geometry.BLENDED, intensities=True, channels=True),
+    "clip": Traits(Geometry.BLENDED, intensities=True, channels=True),
+    "patches": Traits(intensities=True, channels=True),
+    "tensor": Traits(intensities=True),
+    "mask": Traits(Geometry.LABELS),
+    "dense": Traits(Geometry.VALUES),
+    "flow": Traits(Geometry.VECTORS, channels=True),
+    "coordinates": Traits(Geometry.REFUSED),
+    "undeclared": Traits(Geometry.REFUSED),
+    "plain": Traits(),
+    "audio": Traits(),
+    "padded": Traits(collation=Collation.PADDED),
+    "flat": Traits(collation=Collation.JOINED),
+    "share": Traits(collation=Collation.SHARE),
+    "collated": Traits(collation=Collation.JOINED),
+}
 
 
 def dtype_code(dtype: str) -> str:
@@ -38,8 +103,17 @@ class Field:
     """It crosses the wire as `dtype`, and reaches the trainer as int64."""
 
     @property
+    def traits(self) -> Traits:
+        """What its kind implies. A kind from a later version is left alone."""
+        return KINDS.get(self.kind, KINDS["plain"])
+
+    @property
+    def has_channels(self) -> bool:
+        return self.traits.channels or (self.traits.is_on_grid and len(self.shape) == 3)
+
+    @property
     def channels(self) -> int | None:
-        if self.kind not in CHANNEL_KINDS:
+        if not self.has_channels:
             return 1
         return self.shape[-3 if self.channels_first else -1]
 
@@ -53,7 +127,8 @@ class Field:
     def __str__(self) -> str:
         axes = ", ".join("?" if length is None else str(length) for length in self.shape)
         values = f" {self.range[0]:g}..{self.range[1]:g}" if self.range else ""
-        return f"{self.dtype} ({axes}){values}" + ", widened to int64" * self.widens
+        widened = ", widened to int64" if self.widens else ""
+        return f"{self.dtype} ({axes}){values}{widened}"
 
 
 Schema = dict[str, Field]

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire._core.codec import Allocate
-from batchwire._core.fields import CHANNEL_KINDS, VALUE_KINDS, Field, Schema
+from batchwire._core.fields import Field, Schema
 from batchwire.transforms import ChannelsFirst, Normalize, ToFloat, Transform
 
 CONVERSIONS = (ToFloat, Normalize, ChannelsFirst)
@@ -136,8 +136,11 @@ class Conversion:
         return np.tile(values, (result.shape[-2], 1))
 
 
-def kinds_changed_by(step: Transform) -> tuple[str, ...]:
-    return CHANNEL_KINDS if isinstance(step, ChannelsFirst) else VALUE_KINDS
+def _changes(step: Transform, field: Field) -> bool:
+    if not isinstance(step, ChannelsFirst):
+        return field.traits.intensities
+    # A stack of heat maps may be stored with its channels first, beside an image that is not.
+    return field.traits.channels or (field.has_channels and not field.channels_first)
 
 
 def conversions(schema: Schema, steps: Sequence[Transform]) -> dict[str, Conversion]:
@@ -145,5 +148,5 @@ def conversions(schema: Schema, steps: Sequence[Transform]) -> dict[str, Convers
     return {
         name: Conversion(name, field, fitting)
         for name, field in schema.items()
-        if (fitting := [step for step in steps if field.kind in kinds_changed_by(step)])
+        if (fitting := [step for step in steps if _changes(step, field)])
     }

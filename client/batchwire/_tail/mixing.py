@@ -10,7 +10,7 @@ import numpy as np
 
 from batchwire._core.codec import Batch
 from batchwire._core.draws import Draws, beta, normal
-from batchwire._core.fields import PICTURE_KINDS, Field, Schema
+from batchwire._core.fields import Field, Geometry, Schema
 from batchwire._tail.conversion import placed_like
 from batchwire.transforms import CutMix, MixUp, RandomApply, RandomChoice, RandomErasing, Transform
 
@@ -25,7 +25,7 @@ def is_mixing(step: Transform) -> bool:
 
 
 def _pictures(schema: Schema) -> Schema:
-    return {name: field for name, field in schema.items() if field.kind in PICTURE_KINDS}
+    return {name: field for name, field in schema.items() if field.traits.is_picture}
 
 
 def _extent(pixels: Any, field: Field) -> tuple[int, int]:
@@ -88,7 +88,7 @@ class Mixing:
         self._fields, self.schema = _pictures(schema), dict(schema)
         mixers = [mixer for _, branch in self._branches for mixer in branch]
         for name, field in schema.items():
-            if field.kind in ("mask", "flow", "coordinates"):
+            if field.traits.geometry not in (Geometry.STAYS, Geometry.BLENDED):
                 raise ValueError(f"it cannot mix {name!r}, which would no longer fit the images")
             if (
                 name in self._fields

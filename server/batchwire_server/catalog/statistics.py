@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from batchwire import transforms as T
 from batchwire._core.draws import Draws
-from batchwire._core.fields import VALUE_KINDS
 from batchwire.transforms._containers import walk
 from batchwire_server.catalog.identity import Identity
 from batchwire_server.core.arrays import Indices
@@ -20,7 +19,13 @@ from batchwire_server.core.parallel import in_ranges, parallel_map
 from batchwire_server.core.user_code import seed_everything
 from batchwire_server.engine.memory.shared_objects import Handle, SharedObjects
 from batchwire_server.errors import BadSample, Refused
-from batchwire_server.pipeline.planner import Recipe, build_transforms, make_plan, recipe_steps
+from batchwire_server.pipeline.planner import (
+    Recipe,
+    build_transforms,
+    intensities,
+    make_plan,
+    recipe_steps,
+)
 from batchwire_server.sources import Source
 from batchwire_server.state import Arrays, State
 
@@ -53,7 +58,7 @@ def _pixels(source: Source, recipe: Recipe, indices: Indices) -> Iterator[tuple[
             values = np.moveaxis(values, -3, -1) if field.channels_first else values
             yield (
                 plan.source.key(indices[row]),
-                values[..., None] if field.kind == "tensor" else values,
+                values if field.has_channels else values[..., None],
             )
 
 
@@ -130,11 +135,10 @@ class Statistics:
             if (depth and isinstance(spec, _COUNTED)) or isinstance(spec, _UNACCOUNTABLE):
                 raise Refused(f"Normalize() cannot follow {spec.name} without a mean and std")
         counted = recipe_steps([spec for spec in earlier if isinstance(spec, _COUNTED)])
-        recipe = Recipe(before.options_json, counted)
-        schema = make_plan(self._source, recipe).schema
-        fields = {name: field for name, field in schema.items() if field.kind in VALUE_KINDS}
-        if not fields:
-            raise Refused(f"Normalize() finds no pixels among {', '.join(schema)}")
+        arriving = next(iter(intensities(served, replace(before, client_runs_tail=True)).values()))
+        kinds = tuple(pair for pair in before.kinds if pair[0] in self._source.schema)
+        recipe = Recipe(before.options_json, counted, kinds)
+        fields = intensities(self._source, recipe)
         recipe = replace(recipe, fields=tuple(fields))
         if recipe not in self._known:
             with self._lock:
@@ -143,11 +147,7 @@ class Statistics:
         if next(iter(fields.values())).dtype == "uint8":
             mean, std = mean / 255, std / 255
         # Stacking a pair and making patches both repeat the channels.
-        arriving = make_plan(
-            served, Recipe(before.options_json, before.transforms, client_runs_tail=True)
-        ).schema
-        field = next(field for field in arriving.values() if field.kind in VALUE_KINDS)
-        repeats = 1 if len(mean) == 1 else (field.channels or 0) // len(mean)
+        repeats = 1 if len(mean) == 1 else (arriving.channels or 0) // len(mean)
         return T.Normalize(mean.tolist() * repeats, np.where(std > 0, std, 1).tolist() * repeats)
 
     def _mean_and_std(self, recipe: Recipe) -> tuple[Array, Array]:

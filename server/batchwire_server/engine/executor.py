@@ -84,7 +84,7 @@ class _Run:
             extras["key"] = [plan.source.key(index) for index in self._indices.tolist()]
         if IS_REAL in plan.extras:
             extras[IS_REAL] = self._real
-        self._writer.write(slice(None), extras)
+        self._writer.write_extras(extras)
         return Done(
             self._writer.finish(),
             self._key(0),

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwire._core.fields import Collation
 from batchwire_server.core.arrays import Samples
 from batchwire_server.engine.memory.mappings import round_up
 from batchwire_server.engine.messages import Column, Extent
-from batchwire_server.pipeline.collation import COLLATED_KINDS, collate
+from batchwire_server.pipeline.collation import collate, needs_whole_batch
 from batchwire_server.pipeline.planner import Plan
 
 _ALIGNMENT = 64
@@ -34,7 +35,7 @@ def fixed_sizes(plan: Plan) -> dict[str, int]:
         name: f.sample_bytes
         for name, f in plan.schema.items()
         if name not in plan.ragged
-        and f.kind not in COLLATED_KINDS
+        and not needs_whole_batch(f)
         and (name in plan.extras or not collates)
     }
     return {name: size for name, size in sizes.items() if size is not None}
@@ -63,8 +64,17 @@ class RunWriter:
             self._columns[name] = Column(shape, Extent(0, 0), values)
             self._targets[name] = np.ndarray(shape, field.dtype, memory, values.offset)
         self._held: dict[str, list[Any]] = {n: [] for n in plan.schema if n not in self._targets}
+        self._written = {name: np.zeros(length, bool) for name in self._targets}
 
     def write(self, rows: slice, samples: Samples) -> None:
+        origins = self._plan.origins.items()
+        self._write(rows, {name: samples[own] for name, own in origins if own and own in samples})
+
+    def write_extras(self, extras: Samples) -> None:
+        """Apart from the samples' fields, which may bear the same names."""
+        self._write(slice(None), extras)
+
+    def _write(self, rows: slice, samples: Samples) -> None:
         for name, value in samples.items():
             if name in self._targets:
                 target = self._targets[name][rows]
@@ -74,6 +84,7 @@ class RunWriter:
                         f"{value.dtype} {value.shape[1:]}"
                     )
                 target[...] = value
+                self._written[name][rows] = True
             elif name in self._held:
                 self._hold(name, value)
 
@@ -83,7 +94,7 @@ class RunWriter:
             texts = (text.encode(errors="backslashreplace") for text in value)
             held.extend(np.frombuffer(text, np.uint8) for text in texts)
             return
-        may_differ = name in self._plan.ragged or self._plan.schema[name].kind in COLLATED_KINDS
+        may_differ = name in self._plan.ragged or needs_whole_batch(self._plan.schema[name])
         if held and not may_differ and held[0].shape != value.shape[1:]:
             raise UnequalShapes(name, held[0].shape, value.shape[1:])
         self._held_bytes += value.nbytes
@@ -93,10 +104,13 @@ class RunWriter:
             held.extend(np.array(value, self._plan.schema[name].dtype))
 
     def finish(self) -> dict[str, Column]:
+        for name, written in self._written.items():
+            if not written.all():  # its place still holds some earlier batch, of any job
+                raise RuntimeError(f"{name!r} was not made for every sample")
         if self._held_bytes > self._region.size:
             for name, samples in self._held.items():
                 sizes = [sample.nbytes for sample in samples]
-                is_padded = self._plan.schema[name].kind == "padded"
+                is_padded = self._plan.schema[name].traits.collation is Collation.PADDED
                 self._reserve(len(sizes) * max(sizes) if is_padded else sum(sizes))
                 self._reserve(8 * len(sizes) * samples[0].ndim)
             return {}

@@ -1,13 +1,19 @@
 """NumPy arrays whose first axis is the samples: an .npz archive, or .npy files side by side."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
-from batchwire._core.fields import Field
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Format, Source, Splits
-from batchwire_server.sources.inference import Kind, is_coordinates_name
+from batchwire_server.sources.evidence import Evidence, Seen
+from batchwire_server.sources.fingerprints import kinds_variants, words_for_arrays
+from batchwire_server.sources.inference import decide
+from batchwire_server.sources.kinds import USUAL_CHANNELS, check_kinds
+from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.records import Records
 from batchwire_server.sources.splits import split_named
 from batchwire_server.state import State
@@ -22,10 +28,19 @@ from batchwire_server.storage.packed import (
 
 Columns = dict[str, list[StoredArray]]
 
+_NUMBER = re.compile(r"[0-9a-f]{8,}|\d+")
+_MOST_FIELDS, _MOST_NUMBERED_FIELDS = 32, 3
+_NO_READER = 'cannot be served as arrays: stack them, or read them with format = "python".'
+
 
 @dataclass(frozen=True)
 class ArraySettings:
-    kinds: dict[str, Kind] = field(default_factory=dict)
+    kinds: dict[str, str] = field(default_factory=dict)
+    first_axis: Literal["samples"] | None = None
+    """Unset, a folder is refused if its files may each be one sample."""
+
+    def __post_init__(self) -> None:
+        check_kinds(self.kinds)
 
 
 def _split_and_rest(name: str) -> tuple[str | None, str]:
@@ -50,37 +65,78 @@ def _arrays_at(path: Path, state: State) -> list[tuple[str | None, str, StoredAr
     return found
 
 
-def _field(name: str, array: StoredArray, sizes: set[tuple[int, ...]], kind: str | None) -> Field:
+def _check_npy_files(folder: Path, stems: Sequence[str]) -> None:
+    """Refuse files that look like one for each sample, not for each field."""
+    series = Counter(_NUMBER.sub("#", stem) for stem in stems)
+    has_unnumbered = any("#" not in pattern for pattern in series)
+    longest = max(series.values(), default=0)
+    if len(stems) > _MOST_FIELDS or longest > (_MOST_NUMBERED_FIELDS if has_unnumbered else 1):
+        raise NeedsKeys(
+            f"{folder} holds {len(stems):,} .npy files, such as {stems[0]} and {stems[1]}. One "
+            f"file for each sample {_NO_READER} If they are shards, list them in `path`. If each "
+            "is one field, and its first axis is the samples",
+            {"first_axis": "samples"},
+        )
+
+
+def _check_npz_files(paths: Sequence[Path], state: State) -> None:
+    """Refuse archives that may each be one sample. Nothing but their shapes can tell."""
+    by_members: dict[tuple[str, ...], Path] = {}
+    for path in paths:
+        names = tuple(sorted(npz_names(path)))
+        first = by_members.setdefault(names, path)
+        if first == path or not names:
+            continue
+        shapes = {name: open_npz_member(first, name, state).shape for name in names}
+        ranks = set(map(len, shapes.values()))
+        has_labels = 1 in ranks and len(ranks) > 1
+        has_images = any(len(each) == 4 and each[3] in USUAL_CHANNELS for each in shapes.values())
+        has_tokens = len(shapes.get("input_ids", ())) == 2
+        lengths = {(_split_and_rest(name)[0], shape[:1]) for name, shape in shapes.items()}
+        if len(lengths) > len(dict(lengths)) or 0 in ranks:
+            raise SetupError(
+                f"{first} holds arrays of the shapes {shapes}, whose first axis is not the "
+                f"samples. One file for each sample {_NO_READER}"
+            )
+        if has_labels or has_images or has_tokens:
+            return
+        raise NeedsKeys(
+            f"{first} and {path.name} hold arrays such as {shapes}, which may be one sample or "
+            f"many. One file for each sample {_NO_READER} If their first axis is the samples",
+            {"first_axis": "samples"},
+        )
+
+
+def _check_first_axis(folder: Path, state: State) -> None:
+    by_split: dict[str | None, list[Path]] = {}
+    for file in files.contents(folder, ".npy", ".npz"):
+        by_split.setdefault(_split_and_rest(file.stem)[0], []).append(file)
+    for found in by_split.values():
+        _check_npy_files(folder, [file.stem for file in found if file.suffix.lower() == ".npy"])
+        _check_npz_files([file for file in found if file.suffix.lower() == ".npz"], state)
+
+
+def _seen(array: StoredArray) -> Seen:
     dtype, shape = array.dtype.name, array.shape[1:]
-    is_integer, bounds = array.dtype.kind in "iu", (0, 255) if dtype == "uint8" else None
-    if kind is None:
-        if len(shape) in (3, 4) and shape[-1] in (1, 3, 4) and (bounds or not is_integer):
-            kind = "image" if len(shape) == 3 else "clip"
-        elif array.dtype.kind in "biu" and shape in sizes:
-            kind = "mask"
-        elif is_coordinates_name(name):
-            kind = "coordinates"
-        else:
-            is_target = name in ("y", "target", "targets") or "label" in name
-            kind = "tensor" if shape and not is_target and (bounds or not is_integer) else "plain"
-    if len(shape) != {"image": 3, "clip": 4, "mask": 2}.get(kind, len(shape)):
-        raise SetupError(f"{array.file.shown}: {name!r} has the shape {shape}, which no {kind} has")
-    if is_integer and not shape and dtype != "uint64":
-        return Field("int64")
-    return Field(dtype, shape, kind, bounds, widens=kind == "mask" and is_integer)
+    is_label = not shape and array.dtype.kind in "iu" and dtype != "uint64"
+    return Seen("int64" if is_label else dtype, (shape,), is_fixed=True)
 
 
 def _source(columns: Columns, settings: ArraySettings, state: State) -> Source:
+    most = max(map(len, columns.values()))
     for name, arrays in columns.items():
-        if len(arrays) != max(map(len, columns.values())) or not all(a.shape for a in arrays):
+        if len(arrays) != most or not all(array.shape for array in arrays):
             raise SetupError(f"{arrays[0].file.shown}: {name!r} is not an array of every sample")
-    sizes: set[tuple[int, ...]] = {
-        arrays[0].shape[1:3] for arrays in columns.values() if len(arrays[0].shape) == 4
-    }
-    schema = {
-        n: _field(n, arrays[0], sizes, settings.kinds.get(n)) for n, arrays in columns.items()
-    }
-    return Records(columns, schema, state)
+    firsts = {name: arrays[0] for name, arrays in columns.items()}
+    evidence = Evidence({name: _seen(array) for name, array in firsts.items()}, settings.kinds)
+    try:
+        schema = decide(evidence)
+    except ValueError as error:
+        raise SetupError(f"{next(iter(firsts.values())).file.shown}: {error}") from None
+    words = [words_for_arrays(firsts, kinds) for kinds in kinds_variants(settings.kinds)]
+    source = Records(columns, schema, state, words)
+    source.evidence = evidence
+    return source
 
 
 class ArraysFormat(Format[ArraySettings]):
@@ -93,6 +149,9 @@ class ArraysFormat(Format[ArraySettings]):
     def open_paths(
         self, paths: list[Path], settings: ArraySettings, state: State
     ) -> dict[str, Source]:
+        for path in paths:
+            if path.is_dir() and not settings.first_axis:
+                _check_first_axis(path, state)
         splits: dict[str, Columns] = {}
         for split, name, array in (each for path in paths for each in _arrays_at(path, state)):
             splits.setdefault(split or "train", {}).setdefault(name, []).append(array)

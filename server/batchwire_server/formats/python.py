@@ -20,8 +20,8 @@ from batchwire_server.core.parallel import run_isolated
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.formats.python_samples import as_sample, class_names, describe
 from batchwire_server.sources.base import Format, Source
-from batchwire_server.sources.inference import (
-    Kind,
+from batchwire_server.sources.kinds import check_kinds
+from batchwire_server.sources.samples import (
     Sample,
     conform,
     probe_indices,
@@ -40,12 +40,13 @@ class PythonSettings:
     splits: dict[str, dict[str, Any]] = field(default_factory=lambda: {"train": {}})
     """Each split's keyword arguments for the factory."""
     fields: tuple[str, ...] = ()
-    kinds: dict[str, Kind] = field(default_factory=dict)
+    kinds: dict[str, str] = field(default_factory=dict)
     deterministic: bool = False
     revision: str = ""
     """Goes into the fingerprint, which cannot see the files behind the dataset."""
 
     def __post_init__(self) -> None:
+        check_kinds(self.kinds)
         if self.factory.count(":") != 1 or not self.splits:
             raise ValueError('factory must be "module:function", and splits cannot be empty')
 
@@ -79,7 +80,7 @@ class PythonDataset(Source):
         if not probes:
             raise SetupError(f"{settings.factory} gives no usable sample for the split {split!r}")
         self.classes = class_names(dataset)
-        self.schema, descriptions = describe(probes, settings.kinds, self.classes)
+        self.evidence, self.schema, descriptions = describe(probes, settings.kinds, self.classes)
         *self.undeclared_fingerprints, self.fingerprint = (
             fingerprint(
                 settings.factory, split, self._length, each, self.classes, settings.revision
@@ -137,7 +138,7 @@ class PythonDataset(Source):
         return as_sample(item, self._settings.fields)
 
     def read(self, indices: Indices, fields: Collection[str]) -> Samples:
-        return conform(self._sample(int(indices[0])), {name: self.schema[name] for name in fields})
+        return conform(self._sample(int(indices[0])), self.schema, fields)
 
 
 def _open_splits(settings: PythonSettings) -> dict[str, Source]:

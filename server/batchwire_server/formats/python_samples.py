@@ -1,12 +1,15 @@
 """From the items of a Python dataset to samples and their fields."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from batchwire._core.fields import Schema
 from batchwire_server.core import user_code
-from batchwire_server.sources.inference import Kind, Sample, infer_schema, plain_sample
+from batchwire_server.errors import SetupError
+from batchwire_server.sources.evidence import Evidence
+from batchwire_server.sources.fingerprints import kinds_variants, words_for_samples
+from batchwire_server.sources.inference import decide
+from batchwire_server.sources.samples import Sample, observe, plain_sample
 
 
 def as_sample(item: Any, names: Sequence[str]) -> Sample:
@@ -29,10 +32,13 @@ def class_names(dataset: Any) -> list[str]:
 
 
 def describe(
-    probes: Sequence[Sample], kinds: Mapping[str, Kind], classes: Sequence[str]
-) -> tuple[Schema, list[dict[str, str]]]:
+    probes: Sequence[Sample], kinds: Mapping[str, str], classes: Sequence[str]
+) -> tuple[Evidence, Schema, list[dict[str, str]]]:
     """The fields, and the fingerprint's words for them: from with no `kinds` line to with all."""
-    schema = infer_schema(probes, kinds)
-    if classes and "label" in schema and not schema["label"].shape:
-        schema["label"] = replace(schema["label"], range=(0, len(classes) - 1))
-    return schema, [{name: str(each) for name, each in schema.items()}]
+    evidence = Evidence(observe(probes), kinds).with_classes(classes)
+    try:
+        schema = decide(evidence)
+    except ValueError as error:
+        raise SetupError(f"kinds: {error}") from None
+    words = [words_for_samples(probes, each, classes) for each in kinds_variants(kinds)]
+    return evidence, schema, words

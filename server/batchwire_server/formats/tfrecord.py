@@ -1,42 +1,102 @@
-"""TFRecord files of any Examples."""
+"""TFRecord files of any Examples or SequenceExamples."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from batchwire_server.core.arrays import fingerprint
 from batchwire_server.core.parallel import parallel_map
 from batchwire_server.errors import BadSample
-from batchwire_server.sources.base import Source
 from batchwire_server.sources.features import FeatureSettings, FeatureSource
-from batchwire_server.sources.inference import is_coordinates_name, probe_indices
-from batchwire_server.sources.shards import ShardedFormat
+from batchwire_server.sources.inference import is_coordinates_name
+from batchwire_server.sources.probes import Survey
+from batchwire_server.sources.shards import ContainerFormat
 from batchwire_server.state import Arrays, State
 from batchwire_server.storage.containers.tfrecords import (
     TFRECORD_EXTENSIONS,
-    read_example,
+    read_features,
     record_places,
 )
 from batchwire_server.storage.packed import PackedFile, Parts, gunzipped, probes
 from batchwire_server.storage.readahead import Read
 
 _NUMBERED = re.compile(r".*\.tfrecords?-\d+-of-\d+|(train|validation|test)-\d+-of-\d+")
+_DTYPES = {"float_list": np.float32, "int64_list": np.int64}
+_BYTES = "bytes_list"
 
 
-def _places(file: PackedFile) -> list[tuple[int, int]]:
-    return list(record_places(file))
+@dataclass
+class _Tally:
+    """One feature over all records."""
+
+    count: int = 0
+    examples: dict[str, int] = field(default_factory=dict)
+    """The first record with a value in each type of list."""
+    lengths: dict[str, int] = field(default_factory=dict)
+    """The first record in which a list holds "none", "one" or "several"."""
+    has_line_breaks: bool = False
+    """Within one of several strings."""
+
+    def add(self, record: int, steps: Sequence[Any]) -> None:
+        self.count += 1
+        strings = []
+        for kind, values in map(_contents, steps):
+            self.lengths.setdefault(("none", "one", "several")[min(len(values), 2)], record)
+            if values:
+                self.examples.setdefault(kind, record)
+            if kind == _BYTES and (len(values) > 1 or len(steps) > 1):
+                strings += values
+        self.has_line_breaks = self.has_line_breaks or any(b"\n" in each for each in strings)
+
+    def merge(self, later: "_Tally", first_record: int) -> None:
+        self.count += later.count
+        self.has_line_breaks |= later.has_line_breaks
+        for own, other in ((self.examples, later.examples), (self.lengths, later.lengths)):
+            for key, record in other.items():
+                own.setdefault(key, first_record + record)
 
 
-def _value(feature: Any) -> Any:
-    if feature.HasField("bytes_list"):
-        strings = feature.bytes_list.value
-        return strings[0] if len(strings) == 1 else b"\n".join(strings)
-    if feature.HasField("float_list"):
-        return np.array(feature.float_list.value, np.float32)
-    return np.array(feature.int64_list.value, np.int64)
+def _contents(feature: Any) -> tuple[str, Any]:
+    for kind in (_BYTES, *_DTYPES):
+        if feature.HasField(kind):
+            return kind, getattr(feature, kind).value
+    return "", ()
+
+
+def _index_file(file: PackedFile) -> tuple[Any, dict[str, _Tally]]:
+    places, tallies = list(record_places(file)), dict[str, _Tally]()
+    for record, place in enumerate(places):
+        try:
+            features = read_features(file, *place)
+        except BadSample:
+            continue  # it is named when a trainer reaches it
+        for name, feature in features.items():
+            if name not in tallies:
+                tallies[name] = _Tally()
+            tallies[name].add(record, feature if isinstance(feature, list) else [feature])
+    return np.array(places, np.int64).reshape(-1, 2), tallies
+
+
+def _index(stored: Sequence[PackedFile]) -> Arrays:
+    parts, merged, records = [], dict[str, _Tally](), 0
+    what = f"indexing {stored[0].shown.parent}"
+    for places, tallies in parallel_map(_index_file, stored, what, "files"):
+        for name, tally in tallies.items():
+            merged.setdefault(name, _Tally()).merge(tally, records)
+        parts.append(places)
+        records += len(places)
+    if records and not merged:  # there is a cause, unless the records are empty
+        file, places = next(pair for pair in zip(stored, parts, strict=True) if len(pair[1]))
+        read_features(file, *places[0].tolist())
+    return {
+        "places": np.concatenate(parts),
+        "counts": np.array([len(places) for places in parts]),
+        "tallies": np.frombuffer(msgspec.json.encode(dict(sorted(merged.items()))), np.uint8),
+    }
 
 
 class Examples(FeatureSource):
@@ -44,18 +104,20 @@ class Examples(FeatureSource):
         self, stored: Sequence[PackedFile], index: Arrays, settings: FeatureSettings
     ) -> None:
         self._files, self._places, self._parts = stored, index["places"], Parts(index["counts"])
-        self._scalars: set[str] = set()
-        sizes: dict[str, set[int]] = {}
-        for number in probe_indices(len(self)) if len(self) else ():
-            try:
-                for name, value in self.values(number, None).items():
-                    sizes.setdefault(name, set()).add(0 if isinstance(value, bytes) else value.size)
-            except BadSample:
-                continue
+        self._tallies = msgspec.json.decode(index["tallies"].tobytes(), type=dict[str, _Tally])
         # An Example stores a number as a list of one.
-        is_list = (*settings.shapes, *filter(is_coordinates_name, sizes))
         self._scalars = {
-            name for name, seen in sizes.items() if seen == {1} and name not in is_list
+            name
+            for name, tally in self._tallies.items()
+            if tally.lengths.keys() == {"one"}
+            and name not in settings.shapes
+            and not is_coordinates_name(name)
+        }
+
+    def surveys(self) -> Mapping[str, Survey]:
+        return {
+            name: Survey(tally.count, tally.examples or tally.lengths, None, tally.has_line_breaks)
+            for name, tally in self._tallies.items()
         }
 
     def __len__(self) -> int:
@@ -72,43 +134,47 @@ class Examples(FeatureSource):
         part, number = self._parts.find(index)
         return f"{self._files[part].name}:{number}"
 
-    def values(self, index: int, names: Collection[str] | None) -> dict[str, Any]:
-        features = read_example(
-            self._files[self._parts.find(index)[0]], *self._places[index].tolist()
-        )
-        values = {
-            name: _value(features[name]) for name in sorted(features) if not names or name in names
-        }
-        for name in self._scalars & values.keys():
-            if np.shape(values[name]) == (1,):
-                values[name] = values[name][0]
-        return values
+    def values(self, index: int, names: Collection[str]) -> dict[str, Any]:
+        file = self._files[self._parts.find(index)[0]]
+        features = read_features(file, *self._places[index].tolist())
+        return {name: self._value(name, features[name]) for name in names if name in features}
+
+    def _value(self, name: str, feature: Any) -> Any:
+        tally, is_sequence = self._tallies[name], isinstance(feature, list)
+        steps = list(map(_contents, feature if is_sequence else [feature]))
+        kinds = {kind for kind, values in steps if values}
+        if len(kinds) > 1:
+            raise BadSample(f"the steps of its {name!r} differ in type")
+        # An empty list may not say what it would hold.
+        kind = next(iter(kinds or tally.examples or [kind for kind, _ in steps]), "")
+        if len({len(values) for _, values in steps}) > 1:
+            raise BadSample(f"the steps of its {name!r} differ in length")
+        if kind == _BYTES:
+            strings = [each for _, values in steps for each in values]
+            if not is_sequence and "several" not in tally.lengths:
+                return strings[0] if strings else b""
+            if is_sequence and "several" in tally.lengths:
+                raise BadSample(f"a step of its {name!r} may hold several strings")
+            return strings
+        dtype = _DTYPES.get(kind, np.int64)
+        rows = [np.array(values, dtype) for _, values in steps]
+        if name in self._scalars:
+            rows = [row[0] for row in rows]
+        return np.array(rows, dtype) if is_sequence else rows[0]
 
 
-class TFRecordFormat(ShardedFormat[FeatureSettings]):
+class TFRecordFormat(ContainerFormat):
     name = "tfrecord"
-    settings = FeatureSettings
     endings = (*TFRECORD_EXTENSIONS, *(f"{ending}.gz" for ending in TFRECORD_EXTENSIONS))
 
     def is_shard(self, path: Path) -> bool:
         return super().is_shard(path) or bool(_NUMBERED.fullmatch(path.name))
 
-    def open_shards(self, paths: list[Path], settings: FeatureSettings, state: State) -> Source:
+    def open_shards(self, paths: list[Path], settings: FeatureSettings, state: State) -> Examples:
         stored = [gunzipped(path, state) for path in paths]
-
-        def compute() -> Arrays:
-            each = list(parallel_map(_places, stored, f"indexing {paths[0].parent}", "files"))
-            places = np.array([place for places in each for place in places], np.int64).reshape(
-                -1, 2
-            )
-            return {"places": places, "counts": np.array([len(places) for places in each])}
-
-        stamp = [file.stamp for file in stored]
-        index = state.remember("tfrecord", [path.resolve() for path in paths], stamp, compute)
+        subject, stamp = [path.resolve() for path in paths], [file.stamp for file in stored]
+        index = state.remember("examples", subject, stamp, lambda: _index(stored))
         source = Examples(stored, index, settings)
-        source.describe(settings, paths[0])
-        source.fingerprint = fingerprint(
-            index["places"], probes(stored, state), settings.fingerprinted()
-        )
-        source.files = stored
+        source.describe(stored, source.surveys(), settings, state)
+        source.set_fingerprints(index["places"], probes(stored, state))
         return source

@@ -1,6 +1,7 @@
 """WebDataset shards: tar files in which neighbours with one stem make a sample."""
 
 import functools
+import logging
 import tarfile
 import zlib
 from collections.abc import Collection, Sequence
@@ -12,26 +13,21 @@ import numpy as np
 from batchwire_server.core.arrays import fingerprint
 from batchwire_server.core.limits import MAX_FILE_BYTES
 from batchwire_server.core.parallel import parallel_map
-from batchwire_server.decoders.images import IMAGE_EXTENSIONS
 from batchwire_server.errors import BadSample, SetupError
-from batchwire_server.sources.base import Source
+from batchwire_server.formats.webdataset_members import (
+    Ending,
+    check_members,
+    ending_named,
+    surveys_of,
+)
 from batchwire_server.sources.features import FeatureSettings, FeatureSource
-from batchwire_server.sources.shards import ShardedFormat
+from batchwire_server.sources.shards import ContainerFormat
 from batchwire_server.state import Arrays, State
 from batchwire_server.storage import files
 from batchwire_server.storage.packed import PackedFile, Parts, gunzipped, probes
 from batchwire_server.storage.readahead import Read
 
-_FIELD_NAMES = {"cls": "label", "class": "label", "txt": "text"}
-
-
-def _field_name(ending: str) -> str:
-    """jpg and png are both `image`, and seg.png is `seg`."""
-    ending = ending.lower().removesuffix(".gz")
-    start, _, last = ending.rpartition(".")
-    if f".{last}" in IMAGE_EXTENSIONS:
-        return start or "image"
-    return start if start and last in ("npy", "txt", "cls") else _FIELD_NAMES.get(ending, ending)
+log = logging.getLogger(__name__)
 
 
 def _index(shard: tuple[Path, PackedFile]) -> Arrays:
@@ -39,18 +35,17 @@ def _index(shard: tuple[Path, PackedFile]) -> Arrays:
     keys: list[str] = []
     endings: dict[str, int] = {}
     members: list[tuple[int, int, int]] = []
-    firsts = []
+    firsts, nameless = [], []
     try:
         with tarfile.open(file.path, "r:") as archive:
             for member in archive:
                 folder, slash, base = member.name.rpartition("/")
                 stem, dot, ending = base.partition(".")
-                if not (stem and dot) or (
-                    files.is_litter(folder.partition("/")[0] or "x")
-                    and folder[:2] not in (".", "./")
-                ):
+                top = folder.partition("/")[0]
+                if member.isdir() or not stem or (files.is_litter(top) and top != "."):
                     continue
-                if member.isdir():
+                if not dot:
+                    nameless.append(member.name)
                     continue
                 if not member.isreg() or member.issparse():
                     raise BadSample(f"{member.name} is a link or a special file")
@@ -70,13 +65,14 @@ def _index(shard: tuple[Path, PackedFile]) -> Arrays:
         **files.Names(keys).to_arrays(),
         "endings": np.array(list(endings), str),
         "members": np.array(members, np.int64).reshape(-1, 3),
+        "nameless": np.array(nameless[:1], str),
         "firsts": np.array([*firsts, len(members)], np.int64),
     }
 
 
 def _remembered(state: State, shard: tuple[Path, PackedFile]) -> Arrays:
     origin, file = shard
-    return state.remember("tar", [origin.resolve()], file.stamp, lambda: _index(shard))
+    return state.remember("members", [origin.resolve()], file.stamp, lambda: _index(shard))
 
 
 def _inflate(data: bytes) -> bytes:
@@ -93,8 +89,8 @@ def _inflate(data: bytes) -> bytes:
 class Shards(FeatureSource):
     def __init__(self, stored: Sequence[PackedFile], indexes: Sequence[Arrays]) -> None:
         self._files, self._indexes = stored, indexes
-        self._endings = [
-            [(_field_name(e), e.lower()) for e in each["endings"].tolist()] for each in indexes
+        self._endings: list[list[Ending]] = [
+            list(map(ending_named, each["endings"].tolist())) for each in indexes
         ]
         self._parts = Parts([len(index["ends"]) for index in indexes])
 
@@ -109,7 +105,7 @@ class Shards(FeatureSource):
         start, end = self._indexes[part]["firsts"][place : place + 2].tolist()
         members = self._indexes[part]["members"][start:end].tolist()
         return self._files[part].reads(
-            *((at, size) for n, at, size in members if self._endings[part][n][0] in fields)
+            *((at, size) for n, at, size in members if self._endings[part][n].field in fields)
         )
 
     def key(self, index: int) -> str:
@@ -119,38 +115,42 @@ class Shards(FeatureSource):
     def lasting_key(self, index: int) -> str:
         return self.key(index).partition("/")[2]
 
-    def values(self, index: int, names: Collection[str] | None) -> dict[str, Any]:
+    def values(self, index: int, names: Collection[str]) -> dict[str, Any]:
         part, place = self._parts.find(index)
         start, end = self._indexes[part]["firsts"][place : place + 2].tolist()
         values: dict[str, Any] = {}
         for number, offset, size in self._indexes[part]["members"][start:end].tolist():
-            name, ending = self._endings[part][number]
-            if names is not None and name not in names:
+            name, ending, role = self._endings[part][number]
+            if name not in names:
                 continue
             if name in values:
                 raise BadSample(f"two of its members would both be {name!r}")
             data = self._files[part].read(offset, size)
             values[name] = data = _inflate(data) if ending.endswith(".gz") else data
-            if name == "label" or ending.endswith("cls"):
+            if (name == "label" and role not in ("picture", "npy")) or ending.endswith("cls"):
                 if not data.strip().removeprefix(b"-").isdigit() or len(data) > 18:
                     raise BadSample(f"expected an integer in its .{ending}, found {data[:20]!r}")
-                values[name] = int(data)
+                values[name] = np.int64(int(data))
         return values
 
 
-class WebDatasetFormat(ShardedFormat[FeatureSettings]):
+class WebDatasetFormat(ContainerFormat):
     name = "webdataset"
-    settings = FeatureSettings
     endings = (".tar", ".tgz", ".tar.gz")
 
-    def open_shards(self, paths: list[Path], settings: FeatureSettings, state: State) -> Source:
+    def open_shards(self, paths: list[Path], settings: FeatureSettings, state: State) -> Shards:
         stored = [gunzipped(path, state) for path in paths]
         index = functools.partial(_remembered, state)
         shards = list(zip(paths, stored, strict=True))
         indexes = list(parallel_map(index, shards, f"indexing {paths[0].parent}", "shards"))
-        source = Shards(stored, indexes)
-        source.describe(settings, paths[0])
+        source, surveys = Shards(stored, indexes), surveys_of(indexes)
+        check_members(paths, indexes, surveys, settings.fields)
+        if examples := [
+            (p, n) for p, each in zip(paths, indexes, strict=True) for n in each["nameless"]
+        ]:
+            path, name = examples[0]
+            log.warning("%s: passed over members without an ending, such as %r", path, str(name))
+        source.describe(stored, surveys, settings, state)
         layout = [fingerprint(each["text"], each["members"][:, 2]) for each in indexes]
-        source.fingerprint = fingerprint(layout, probes(stored, state), settings.fingerprinted())
-        source.files = stored
+        source.set_fingerprints(layout, probes(stored, state))
         return source

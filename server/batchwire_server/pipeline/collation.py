@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from batchwire._core.fields import Schema
+from batchwire._core.fields import Collation, Field, Schema
 
-COLLATED_KINDS = ("padded", "flat", "share", "collated")
-"""Zero-padded along the last axis; joined end to end; a length as a share of the longest; given."""
+
+def needs_whole_batch(field: Field) -> bool:
+    return field.traits.collation is not Collation.STACKED
 
 
 def collate(
@@ -16,12 +17,12 @@ def collate(
     """The fields that need it as arrays; the others are left as lists of samples."""
     batch: dict[str, Any] = dict(columns)
     for name, samples in columns.items():
-        kind = "plain" if name in ragged else schema[name].kind
-        if kind in ("flat", "collated"):
+        how = Collation.STACKED if name in ragged else schema[name].traits.collation
+        if how is Collation.JOINED:
             batch[name] = np.concatenate(samples)
-        elif kind == "share":
+        elif how is Collation.SHARE:
             batch[name] = np.array(samples) / max(samples)
-        elif kind == "padded":
+        elif how is Collation.PADDED:
             longest = max(sample.shape[-1] for sample in samples)
             batch[name] = np.zeros(
                 (len(samples), *samples[0].shape[:-1], longest), samples[0].dtype

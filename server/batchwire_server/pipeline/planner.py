@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire import transforms as T
-from batchwire._core.fields import PICTURE_KINDS, Field, Schema
+from batchwire._core.fields import Field, Geometry, Schema
 from batchwire._core.text import byte_size, unknown_name
 from batchwire._tail.mixing import is_mixing
 from batchwire._tail.tail import Tail, is_tail
@@ -23,17 +23,21 @@ from batchwire.transforms._base import build
 from batchwire.transforms._containers import walk
 from batchwire_server.core.limits import MAX_SAMPLE_BYTES, MAX_TRANSFORMS
 from batchwire_server.errors import OverLimit, Refused
-from batchwire_server.pipeline.collation import COLLATED_KINDS
+from batchwire_server.pipeline.collation import needs_whole_batch
+from batchwire_server.pipeline.delivery import IS_REAL as IS_REAL
+from batchwire_server.pipeline.delivery import Origins, check_deliverable, choose_fields, schema_of
 from batchwire_server.sources import Source
+from batchwire_server.sources.inference import with_kinds
+from batchwire_server.sources.kinds import Undeclared
 from batchwire_server.transforms import Stage, Step, plan_step
+from batchwire_server.transforms.base import lies_on_image
 from batchwire_server.transforms.custom import Outline
+from batchwire_server.transforms.refusals import Cause
 
-ON_REQUEST = {"index": Field("int64"), "key": Field("str")}
 _FIXED = (
     *(T.Resize, T.CenterCrop, T.Pad, T.Grayscale, T.ToFloat, T.Normalize, T.ChannelsFirst),
     *(T.Spectrogram, T.ReshapePatch, T.InjectAction, T.StackPair, T.ScaleFlow),
 )
-IS_REAL = "is_real"
 _GROUP_BYTES = 1 << 20  # samples are transformed together while they fit the CPU's cache
 
 
@@ -70,6 +74,7 @@ class Plan:
     steps: Sequence[PlannedStep]
     schema: Schema
     """What is sent, in order."""
+    origins: Origins
     extras: frozenset[str]
     """Those of its fields that come from neither the source nor a step."""
     ragged: frozenset[str]
@@ -109,15 +114,26 @@ def apply_options(source: Source, options_json: str) -> Source:
     return source
 
 
+def source_for(source: Source, recipe: Recipe) -> Source:
+    """Under the job's options and declarations."""
+    try:
+        return with_kinds(apply_options(source, recipe.options_json), dict(recipe.kinds))
+    except ValueError as error:
+        raise Refused(str(error)) from None
+
+
 def plan_stages(
     source: Source,
     specs: Sequence[Transform],
     outlines: Mapping[int, Outline],
-    mean: NDArray[np.float32] | None,
+    mean: NDArray[np.float32] | None = None,
+    wanted: Sequence[str] = (),
 ) -> tuple[list[Stage], list[PlannedStep]]:
     """The steps, and the stages before, between and after them."""
     mean = source.mean if mean is None else mean
-    stages = [Stage(source, source.schema, mean, one_at_a_time=source.one_at_a_time)]
+    absent = dict.fromkeys(source.unservable, Cause.ABSENT)
+    first = Stage(source, source.schema, mean, refused=absent, wanted=wanted)
+    stages = [replace(first, one_at_a_time=source.one_at_a_time)]
     steps: list[PlannedStep] = []
     for slot, spec in enumerate(specs):
         with _blamed_on(spec, slot):
@@ -138,38 +154,64 @@ def _blamed_on(spec: Transform, slot: int) -> Iterator[None]:
         raise Refused(f"{spec.name} (transform {slot + 1}) cannot work: {error}") from None
 
 
-def _check_tail(specs: Sequence[Transform], cut: int, before: Stage, recipe: Recipe) -> None:
-    sent = _choose_fields(before, recipe)
+def _check_tail(
+    specs: Sequence[Transform], cut: int, before: Stage, origins: Origins, ragged: Sequence[str]
+) -> None:
+    """That the client can run these steps, and that every field sent can follow all steps."""
+    sent, stage = schema_of(before, origins), before
     for slot, spec in enumerate(specs[cut:], cut):
         with _blamed_on(spec, slot):
             if is_mixing(spec):
-                before.of_kind()
-                if any(sent[name].kind in PICTURE_KINDS for name in recipe.ragged):
+                stage.pictures()
+                if any(sent[name].traits.is_picture for name in ragged):
                     raise ValueError("it needs images of one size, not ragged ones")
+                stage = stage.refusing(Cause.MIXED, lies_on_image)
             else:
-                before = plan_step(spec, before).after
+                stage = plan_step(spec, stage).after
+    check_deliverable(stage, origins)
+    for slot, spec in enumerate(specs[cut:], cut):
+        with _blamed_on(spec, slot):
             Tail(sent, specs[cut : slot + 1], cut, 0)
+
+
+def _tail_start(specs: Sequence[Transform], recipe: Recipe) -> int:
+    cut = len(specs)
+    while recipe.client_runs_tail and cut and is_tail(specs[cut - 1]):
+        cut -= 1
+    return cut
+
+
+def intensities(source: Source, recipe: Recipe) -> Schema:
+    """The fields that a Normalize would find after the server's steps."""
+    specs = build_transforms(recipe)
+    steps = specs[: _tail_start(specs, recipe)]
+    stages, _ = plan_stages(source_for(source, recipe), steps, dict(recipe.outlines))
+    with _blamed_on(T.Normalize(), len(specs)):
+        return stages[-1].having(lambda traits: traits.intensities)
 
 
 def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None = None) -> Plan:
     """`mean` is a computed mean image, for a source that has none configured."""
-    source = apply_options(source, recipe.options_json)
+    source = source_for(source, recipe)
     specs = build_transforms(recipe)
     if recipe.draft and specs and (side := _draft_side(specs[0], source.schema)):
         source = source.drafted(side)
-    cut = len(specs)
-    while recipe.client_runs_tail and cut and is_tail(specs[cut - 1]):
-        cut -= 1
-    stages, steps = plan_stages(source, specs[:cut], dict(recipe.outlines), mean)
-    _check_tail(specs, cut, stages[cut], recipe)
+    cut = _tail_start(specs, recipe)
+    stages, steps = plan_stages(source, specs[:cut], dict(recipe.outlines), mean, recipe.fields)
     last = stages[cut]
-    schema = _choose_fields(last, recipe)
+    origins = choose_fields(last, recipe.fields, recipe.mark_real)
+    schema = schema_of(last, origins)
+    for name in recipe.ragged:
+        if name not in schema:
+            raise Refused(f"ragged: {unknown_name('field', name, schema)}")
+    _check_tail(specs, cut, last, origins, recipe.ragged)
     ragged = frozenset(name for name in recipe.ragged if schema[name].dtype != "str")
-    kept, read, used = _trace_back(steps[:cut], schema.keys() & last.schema.keys())
+    made = {origin for origin in origins.values() if origin is not None}
+    kept, read, used = _trace_back(steps, made)
     first_random = next(
         (slot for slot in range(cut) if not _is_fixed(specs[slot], slot, recipe)), cut
     )
-    _, needed, _ = _trace_back(steps[first_random:], schema.keys() & last.schema.keys())
+    _, needed, _ = _trace_back(steps[first_random:], made)
     cached = {name: field for name, field in stages[first_random].schema.items() if name in needed}
     is_worth_it = any(field.shape for field in cached.values()) and all(
         f.dtype != "str" for f in cached.values()
@@ -181,11 +223,12 @@ def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None =
         read=frozenset(read),
         steps=kept,
         schema=schema,
-        extras=frozenset(schema.keys() - last.schema.keys()),
+        origins=origins,
+        extras=frozenset(name for name, origin in origins.items() if origin is None),
         ragged=ragged,
         tail=recipe_steps(specs[cut:]),
         whole_batch=bool(last.longest_first or (steps and steps[-1].step.collate))
-        or any(f.kind in COLLATED_KINDS for f in schema.values()),
+        or any(map(needs_whole_batch, schema.values())),
         longest_first=last.longest_first,
         group_size=1
         if last.on_request or last.one_at_a_time
@@ -201,13 +244,19 @@ def _is_fixed(spec: Transform, slot: int, recipe: Recipe) -> bool:
 
 def _draft_side(first: Transform, schema: Schema) -> int:
     """The shortest side from which the first step never has to enlarge; 0 if it is no resize."""
-    placed = [field for field in schema.values() if field.kind not in ("plain", "tensor")]
+    placed = [field for field in schema.values() if _has_a_place(field)]
     if len(placed) != 1 or not isinstance(first, T.Resize | T.RandomResizedCrop):
         return 0
     longest = int(np.max(first.size))
     if isinstance(first, T.Resize):
         return longest
     return math.ceil(longest / math.sqrt(first.scale[0] * min(first.ratio[0], 1 / first.ratio[1])))
+
+
+def _has_a_place(field: Field) -> bool:
+    if isinstance(field, Undeclared):  # it is refused after a resize, so only its size counts
+        return field.is_picture or "mask" in field.offers
+    return field.traits.geometry is not Geometry.STAYS
 
 
 def _check_sizes(step: str, schema: Schema) -> None:
@@ -246,28 +295,6 @@ def build_transforms(recipe: Recipe) -> list[Transform]:
     if sum(1 for _ in walk(specs)) > MAX_TRANSFORMS:
         raise OverLimit(f"too many transforms, nested ones included; the limit is {MAX_TRANSFORMS}")
     return specs
-
-
-def _choose_fields(stage: Stage, recipe: Recipe) -> Schema:
-    produced = stage.schema
-    marks = {IS_REAL: Field("bool")} if recipe.mark_real else {}
-    available = {**ON_REQUEST, **produced, **marks}
-    chosen: Schema = {}
-    for name in recipe.fields or [name for name in produced if name not in stage.on_request]:
-        if name not in available:
-            raise Refused(unknown_name("field", name, {**produced, **available}))
-        if name in chosen:
-            raise Refused(f"fields names {name!r} twice")
-        if name in stage.misplaced:
-            raise Refused(
-                f"the pipeline moves the image, but cannot move {name!r} with it. Do the geometry "
-                "in a Custom step, or leave that field out."
-            )
-        chosen[name] = available[name]
-    for name in recipe.ragged:
-        if name not in chosen:
-            raise Refused(f"ragged: {unknown_name('field', name, chosen)}")
-    return {**chosen, **marks}
 
 
 def _group_size(stages: Sequence[Stage], used: set[str]) -> int:

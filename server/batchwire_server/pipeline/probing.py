@@ -12,30 +12,32 @@ from batchwire_server.core import user_code
 from batchwire_server.core.failures import Fault, failed
 from batchwire_server.core.parallel import run_isolated
 from batchwire_server.errors import BadSample, Refused
-from batchwire_server.pipeline.planner import Recipe, apply_options, build_transforms, plan_stages
+from batchwire_server.pipeline.planner import Recipe, build_transforms, plan_stages, source_for
 from batchwire_server.sources import Source
-from batchwire_server.sources.inference import probe_indices
-from batchwire_server.transforms.custom import Outline, outline
+from batchwire_server.sources.samples import probe_indices
+from batchwire_server.transforms.custom import Outline, given_to_function, outline, withheld
 
 _lock = threading.Lock()
 
 
 def _outlines(source: Source, recipe: Recipe) -> tuple[tuple[int, Outline], ...]:
-    source = apply_options(source, recipe.options_json)
+    source = source_for(source, recipe)
     specs, found = build_transforms(recipe), dict[int, Outline]()
     draws = Draws(0, 0, np.zeros(1, np.uint64))
+    readable = [name for name in source.schema if name not in source.unservable]
     for slot, spec in enumerate(specs):
         if not isinstance(spec, T.Custom):
             continue
-        stages, steps = plan_stages(source, specs[:slot], found, None)
+        stages, steps = plan_stages(source, specs[:slot], found, None, recipe.fields)
         probes, cause = [], None
         try:
+            given = given_to_function(stages[-1])
             for index in probe_indices(len(source)):
                 try:
-                    samples = source.read(np.array([index]), source.schema)
+                    samples = source.read(np.array([index]), readable)
                     for planned in steps:
                         samples.update(planned.step.apply(samples, draws))
-                    probes.append({name: samples[name] for name in stages[-1].schema})
+                    probes.append({name: samples[name] for name in given})
                 except BadSample as error:
                     cause = error
             if not probes:
@@ -43,7 +45,8 @@ def _outlines(source: Source, recipe: Recipe) -> tuple[tuple[int, Outline], ...]
             found[slot] = outline(spec, stages[-1], probes, draws)
         except user_code.UserError as error:
             failure = failed(Fault.CODE, f"Custom({spec.function!r}): {error}", error.__cause__)
-            raise Refused(failure.message, failure.traceback) from None
+            message = ". ".join([failure.message, *withheld(spec, stages[-1])])
+            raise Refused(message, failure.traceback) from None
         except (ValueError, BadSample) as error:
             raise Refused(f"Custom (transform {slot + 1}) cannot work: {error}") from None
     return tuple(found.items())
@@ -60,5 +63,7 @@ def with_outlines(source: Source, recipe: Recipe) -> Recipe:
             "Custom needs `modules` in the server's configuration, and this dataset has none"
         )
     with _lock:  # a job's ranks all ask at once
-        outlines = _remembered(source, Recipe(recipe.options_json, recipe.transforms))
+        outlines = _remembered(
+            source, Recipe(recipe.options_json, recipe.transforms, recipe.kinds, recipe.fields)
+        )
     return replace(recipe, outlines=outlines)

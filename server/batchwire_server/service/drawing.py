@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from batchwire._core.codec import Batch
-from batchwire._core.fields import Field, Schema
+from batchwire._core.fields import Collation, Field, Geometry, Schema
 from batchwire._core.text import printable
 
 Array = NDArray[Any]
@@ -44,23 +44,27 @@ def _flow_colours(flow: Array) -> Array:
 def _pictures(value: Array, field: Field, bgr: bool) -> list[Array]:
     if field.channels_first:
         value = np.moveaxis(value, -3, -1)
-    if not value.size or (field.kind == "mask" and field.dtype == "bool"):
+    geometry = field.traits.geometry
+    if not value.size or (geometry is Geometry.LABELS and field.dtype == "bool"):
         return []
-    if field.kind == "flow":
+    if geometry is Geometry.VECTORS:
         return [_flow_colours(value)]
-    if field.kind == "mask":
+    if geometry in (Geometry.LABELS, Geometry.VALUES):
+        plane = value[..., 0] if field.has_channels else value
+        if geometry is Geometry.VALUES or plane.dtype.kind == "f":
+            return [_false_colour(_levels(plane), cv2.COLORMAP_VIRIDIS)]
         return [
-            _false_colour((value.astype(np.int64) * 47 % 256).astype(np.uint8), cv2.COLORMAP_TURBO)
+            _false_colour((plane.astype(np.int64) * 47 % 256).astype(np.uint8), cv2.COLORMAP_TURBO)
         ]
-    if field.kind == "padded":
+    if field.traits.collation is Collation.PADDED:
         return [_false_colour(_levels(value.reshape(value.shape[-2:])[::-1]), cv2.COLORMAP_MAGMA)]
-    if field.kind == "tensor" and value.ndim in (2, 3):
-        return [_levels(value.reshape(-1, *value.shape[-2:])[0])]
-    if field.kind not in ("image", "clip", "patches"):
+    if not field.traits.intensities:
         return []
+    if not field.has_channels:
+        return [_levels(value.reshape(-1, *value.shape[-2:])[0])] if value.ndim in (2, 3) else []
     frames = _levels(value).reshape(-1, *value.shape[-3:])
     frames = frames[:: -(-len(frames) // _MOST_FRAMES)]
-    if field.kind == "patches" or frames.shape[-1] < 3:
+    if not field.traits.is_picture or frames.shape[-1] < 3:
         return list(frames[..., 0])
     groups = [frames[..., :3], frames[..., 3:]] if frames.shape[-1] == 6 else [frames[..., :3]]
     return [frame[..., ::-1] if bgr else frame for group in groups for frame in group]
@@ -86,7 +90,9 @@ def _cell(sample: dict[str, Any], schema: Schema, classes: Sequence[str], bgr: b
         if isinstance(value, np.ndarray)
         for picture in _pictures(value, schema[name], bgr)
     ][: max(_MOST_PANELS, _MOST_FRAMES)]
-    is_wide = not pictures or any(field.kind == "padded" for field in schema.values())
+    is_wide = not pictures or any(
+        field.traits.collation is Collation.PADDED for field in schema.values()
+    )
     side = min(_TILE, (_WIDTH - 2 * _GAP) // max(1, len(pictures)) - 2)
     width = 2 * side + _GAP if is_wide else side
     cell = Image.new("RGB", ((width + 2) * max(1, len(pictures)) - 2, side + _CAPTION), _BACKGROUND)
@@ -118,7 +124,7 @@ def contact_sheet(
     by_row = {
         name: each
         for name, each in batch.items()
-        if schema[name].kind not in ("flat", "collated") and len(each) == count
+        if schema[name].traits.collation is not Collation.JOINED and len(each) == count
     }
     x = y = right = bottom = _GAP
     for row in range(count):

@@ -12,6 +12,7 @@ from batchwire_server.core.threads import in_thread
 from batchwire_server.engine.batches import Stream
 from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.errors import BadSample
+from batchwire_server.pipeline.delivery import name_to_ask_by
 from batchwire_server.service.drawing import contact_sheet
 from batchwire_server.service.streaming import batch_header
 
@@ -24,8 +25,10 @@ def _drawable(split: ServedSplit, job: pb.Job) -> Prepared:
     wanted.client_runs_tail = True  # and nobody does, so the pixels stay as they look
     plan = prepare(split, wanted).plan
     del wanted.transforms[len(wanted.transforms) - len(plan.tail) :]
-    wanted.fields[:] = dict.fromkeys([*plan.schema, "key"])
-    varying = (name for name, field in plan.schema.items() if None in field.shape)
+    names = {name: name_to_ask_by(name, origin) for name, origin in plan.origins.items()}
+    caption = [] if "key" in plan.source.schema or "key" in plan.origins.values() else ["key"]
+    wanted.fields[:] = dict.fromkeys([*names.values(), *caption])
+    varying = (names[name] for name, field in plan.schema.items() if None in field.shape)
     wanted.ragged[:] = [] if plan.whole_batch else varying
     return prepare(split, wanted)
 

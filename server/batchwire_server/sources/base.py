@@ -16,6 +16,7 @@ from batchwire_server.core import tables
 from batchwire_server.core.arrays import Indices, Samples, fingerprint, stack
 from batchwire_server.core.code_versions import Code
 from batchwire_server.decoders.jpeg_window import Window
+from batchwire_server.sources.evidence import Evidence
 from batchwire_server.state import State
 from batchwire_server.storage.files import FileTable
 from batchwire_server.storage.packed import FilePart, PackedFile
@@ -56,6 +57,10 @@ class Source(ABC):
     """
 
     schema: Schema
+    evidence: Evidence | None = None
+    """What the schema was decided from, if the format does not know its fields."""
+    unservable: Mapping[str, str] = {}
+    """Why a job that asks for one of these fields is refused."""
     fingerprint: str
     """Covers names, sizes, labels and reader options, never the root path or timestamps."""
     undeclared_fingerprints: Sequence[str] = ()

@@ -1,145 +1,166 @@
-"""What the formats of named values share: deciding what bytes are, and decoding them."""
+"""What the containers of named values share: finding their fields, and decoding them."""
 
 import contextlib
 import copy
+import functools
 from abc import abstractmethod
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+import msgspec
 import numpy as np
 
+from batchwire._core.fields import Field, Geometry
 from batchwire._core.text import unknown_name
-from batchwire_server.core.arrays import Indices, Samples
-from batchwire_server.decoders.images import decode_rgb, is_image, stored_orientation
+from batchwire_server.core.arrays import Indices, Samples, fingerprint
+from batchwire_server.decoders.images import decode_rgb, stored_orientation
 from batchwire_server.decoders.jpeg_window import Window
-from batchwire_server.decoders.masks import MaskSettings, decode_mask
+from batchwire_server.decoders.masks import MaskSettings, decode_mask, laid_on_image
+from batchwire_server.decoders.stored import decode_stored
 from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.sources import roles
 from batchwire_server.sources.base import Count, Source
-from batchwire_server.sources.inference import (
-    Kind,
-    Sample,
-    conform,
-    infer_schema,
-    is_mask_name,
-    plain_sample,
-    probe_indices,
-)
-from batchwire_server.storage.packed import npy_header
+from batchwire_server.sources.evidence import Evidence, Seen
+from batchwire_server.sources.fingerprints import kinds_variants
+from batchwire_server.sources.inference import decide
+from batchwire_server.sources.kinds import check_kinds
+from batchwire_server.sources.pixels import check_pixels
+from batchwire_server.sources.probes import Probed, Survey, probe, reshaped
+from batchwire_server.sources.proposals import NeedsKeys
+from batchwire_server.sources.samples import conformed, probe_indices
+from batchwire_server.state import State
+from batchwire_server.storage.packed import PackedFile
 
-Role = Literal["image", "mask", "npy", "text", "bytes"]
+MAX_FIELDS = 1000
+Orientation = tuple[int, tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class FeatureSettings(MaskSettings):
     fields: tuple[str, ...] = ()
     """Which to serve; by default all."""
-    kinds: dict[str, Kind] = field(default_factory=dict)
+    kinds: dict[str, str] = field(default_factory=dict)
     shapes: dict[str, tuple[Count, ...]] = field(default_factory=dict)
     """For values that are stored flat."""
 
-
-def _role(name: str, values: list[bytes], settings: FeatureSettings) -> Role:
-    if name in settings.shapes:
-        return "bytes"
-    if 2 * sum(map(is_image, values)) >= len(values):
-        kind = settings.kinds.get(name, "mask" if is_mask_name(name) else "image")
-        return "mask" if kind == "mask" else "image"
-    if values[0].startswith(b"\x93NUMPY"):
-        return "npy"
-    is_text = all(
-        b"\0" not in each and each.decode(errors="ignore").encode() == each for each in values
-    )
-    return "text" if is_text else "bytes"
-
-
-def _load_npy(data: bytes) -> Any:
-    shape, fortran_order, dtype, offset = npy_header(data)
-    try:
-        return np.frombuffer(data, dtype, offset=offset).reshape(
-            shape, order="F" if fortran_order else "C"
-        )
-    except ValueError as error:
-        raise BadSample(f"not a whole .npy array: {error}") from None
+    def __post_init__(self) -> None:
+        check_kinds(self.kinds)
 
 
 class FeatureSource(Source):
     """Call `describe` once `values` works."""
 
     one_at_a_time = cacheable = True
+    evidence: Evidence
     _draft_side = 0
 
     @abstractmethod
-    def values(self, index: int, names: Collection[str] | None) -> dict[str, Any]:
-        """Bytes, strings and numbers by name: at least those named, or all."""
+    def values(self, index: int, names: Collection[str]) -> dict[str, Any]:
+        """Those of the named values that the sample has: arrays, strings, bytes, lists of bytes."""
 
-    def describe(self, settings: FeatureSettings, origin: object) -> None:
-        self._settings, self.mask_fill = settings, settings.mask_fill
-        self._sound = np.zeros(len(self), bool)  # whose image any worker has decoded before
-        stored, samples, cause = [], [], "it holds no samples"
-        for index in probe_indices(len(self)) if len(self) else ():
+    def describe(
+        self,
+        stored: Sequence[PackedFile],
+        surveys: Mapping[str, Survey],
+        settings: FeatureSettings,
+        state: State,
+    ) -> None:
+        """`surveys` has every field of every sample."""
+        self.files, self._settings, self.mask_fill = stored, settings, settings.mask_fill
+        self._sound = np.zeros(len(self), bool)  # whose images any worker has decoded before
+        self.stored_names = list(surveys)
+        origin = self._origin = stored[0].shown
+        if not surveys or not len(self):
+            raise SetupError(f"{origin}: it holds no samples that can be read")
+        for name in (*settings.fields, *settings.shapes):
+            if name not in surveys:
+                raise SetupError(f"{origin}: {unknown_name('field', name, surveys)}")
+        chosen = {name: surveys[name] for name in settings.fields or surveys}
+        if len(chosen) > MAX_FIELDS:
+            raise SetupError(
+                f"{origin}: its samples have {len(chosen):,} different fields, such as "
+                f"{', '.join(map(repr, list(chosen)[-3:]))}; the limit is {MAX_FIELDS:,}. "
+                "Choose some with the key `fields`."
+            )
+        self.unservable = {
+            name: f"only {survey.count:,} of the {len(self):,} samples have {name!r}"
+            for name, survey in chosen.items()
+            if 2 * survey.count < len(self)
+        }
+
+        def compute() -> Any:
+            probed = probe(self, chosen, settings.shapes)
+            self._refuse_unreadable(probed.problems, list(chosen))
+            self._adopt(probed)
+            self._check_pixels(probed)
+            self._check_samples([name for name in chosen if chosen[name].count >= len(self)])
+            return msgspec.to_builtins(probed)
+
+        subject = [[file.path for file in stored], repr(settings)]
+        found = state.remember_value("fields", subject, [file.stamp for file in stored], compute)
+        self._adopt(msgspec.convert(found, Probed))
+
+    def set_fingerprints(self, *parts: Any) -> None:
+        """From what identifies the samples, and the settings."""
+        keys = self._settings.fingerprinted()
+        *fewer, own = ({**keys, "kinds": each} for each in kinds_variants(self._settings.kinds))
+        if self._settings.fields:  # a refusal may have proposed that key too
+            fewer = [*({**each, "fields": ()} for each in (*fewer, own)), *fewer]
+        self.fingerprint = fingerprint(*parts, own)
+        self.undeclared_fingerprints = [fingerprint(*parts, each) for each in fewer]
+
+    def _refuse_unreadable(self, problems: Mapping[str, str], names: Sequence[str]) -> None:
+        if problems:
+            cause = f"{self._origin.parent}: {next(iter(problems.values()))}"
+            if readable := [name for name in names if name not in problems]:
+                raise NeedsKeys(f"{cause}. To serve the other fields", {"fields": readable})
+            raise SetupError(cause)
+
+    def _adopt(self, probed: Probed) -> None:
+        self._roles = probed.roles
+        self.evidence = Evidence(probed.seen, self._settings.kinds).with_classes(self.classes)
+        try:
+            self.schema = decide(self.evidence)
+        except ValueError as error:
+            raise SetupError(f"{self._origin}: {error}") from None
+
+    def _check_pixels(self, probed: Probed) -> None:
+        """Refuse an image that 8-bit RGB would spoil. No other such picture may become one."""
+        for name in (name for name, role in probed.roles.items() if role == "picture"):
             try:
-                stored.append(self.values(index, settings.fields or None))
+                check_pixels(self._files_of(name), self._settings)
+            except SetupError as error:
+                if name in self._pictures():
+                    raise
+                probed.seen[name].readings.update(image=str(error), clip=str(error))
+
+    def _check_samples(self, names: Collection[str]) -> None:
+        """That the fields can be read together, as the kinds that they were decided to be."""
+        for index in probe_indices(len(self)):
+            try:
+                self.read(np.array([index]), names)
+                return
             except BadSample as error:
                 cause = f"{self.key(index)}: {error}"
-        names = list(dict.fromkeys(name for each in stored for name in each))
-        for name in (*settings.fields, *settings.kinds, *settings.shapes) if stored else ():
-            if name not in names:
-                raise SetupError(f"{origin}: {unknown_name('field', name, names)}")
-        names = list(settings.fields or names)
-        self._roles = {
-            name: _role(name, found, settings)
-            for name in names
-            if (found := [each[name] for each in stored if isinstance(each.get(name), bytes)])
-        }
-        for values in stored:
-            try:
-                samples.append(self._decode(values, names, None, False))
-            except BadSample as error:
-                cause = str(error)
-        if not samples:
-            raise SetupError(f"{origin}: {cause}. The key `fields` can leave a field out.")
-        with contextlib.suppress(BadSample):
-            self.schema = infer_schema(samples, settings.kinds)
-        if not hasattr(self, "schema"):
-            raise SetupError(f"{origin}: `kinds` does not fit the fields' shapes")
-        if self.classes and "label" in self.schema:
-            self.schema["label"] = replace(self.schema["label"], range=(0, len(self.classes) - 1))
+        raise SetupError(f"{self._origin.parent}: {cause}. The key `fields` can leave a field out.")
+
+    def _files_of(self, name: str) -> Iterator[tuple[str, bytes]]:
+        for index in probe_indices(len(self)):
+            with contextlib.suppress(BadSample):
+                value = self.values(index, [name]).get(name, [])
+                for data in roles.parts_of(value)[:1] if roles.is_encoded(value) else ():
+                    yield f"{name!r} of {self.key(index)}", data
+
+    def _pictures(self) -> list[str]:
+        """The encoded fields that are read as 8-bit RGB, and moved as pictures."""
+        encoded = (name for name, role in self._roles.items() if role == "picture")
+        return [name for name in encoded if self.schema[name].traits.is_picture]
 
     def drafted(self, side: int) -> Source:
         changed = copy.copy(self)
         changed._draft_side = side
         return changed
-
-    def _decode(
-        self, values: dict[str, Any], names: Collection[str], window: Window | None, sound: bool
-    ) -> Sample:
-        decoded = {}
-        for name in names:
-            value, role = values.get(name), self._roles.get(name)
-            if value is None or (role is not None) != isinstance(value, bytes):
-                raise BadSample(f"its {name!r} is missing, or unlike the first samples'")
-            if role == "image":
-                value = decode_rgb(
-                    value, self._settings.exif == "apply", window, sound, self._draft_side
-                )
-            elif role == "mask":
-                images = (
-                    values[n] for n, each in self._roles.items() if each == "image" and n in values
-                )
-                image = next(images, None)
-                value = decode_mask(value, image and stored_orientation(image), self._settings)
-            elif role == "npy":
-                value = _load_npy(value)
-            elif role == "text":
-                value = value.decode(errors="replace")
-            decoded[name] = value
-        sample = plain_sample(decoded)
-        for name in self._settings.shapes.keys() & sample.keys():
-            if np.size(sample[name]) != np.prod(shape := self._settings.shapes[name]):
-                raise BadSample(f"{name!r} has {np.size(sample[name]):,} values, not {list(shape)}")
-            sample[name] = sample[name].reshape(shape)
-        return sample
 
     def read(self, indices: Indices, fields: Collection[str]) -> Samples:
         return self.read_window(indices, fields, None)
@@ -147,10 +168,74 @@ class FeatureSource(Source):
     def read_window(
         self, indices: Indices, fields: Collection[str], window: Window | None
     ) -> Samples:
-        index = int(indices[0])
-        images = {name for name, role in self._roles.items() if role == "image"}
-        has_mask = any(self._roles.get(name) == "mask" for name in fields)
-        values = self.values(index, {*fields, *images} if has_mask else fields)
-        sample = self._decode(values, fields, window, self._sound[index])
-        self._sound[index] |= images <= set(fields)
-        return conform(sample, {name: self.schema[name] for name in fields})
+        index, pictures = int(indices[0]), self._pictures()
+        follows_image = any(_follows_image(self.schema[name]) for name in fields)
+        values = self.values(index, {*fields, *pictures[:1]} if follows_image else fields)
+        image = None
+        if follows_image and pictures and isinstance(data := values.get(pictures[0]), bytes):
+            image = stored_orientation(data)
+        # The flag is for the sample, so it cannot vouch for a picture that only some jobs crop.
+        is_alone = list(self._roles.values()).count("picture") == 1
+        tracked = pictures if is_alone else [name for name in pictures if name == "image"]
+        samples = {}
+        for name in fields:
+            sound = name in tracked and self._sound[index]
+            value = self._decode(name, values.get(name), image, window, sound)
+            samples[name] = conformed(name, value, self.schema[name])
+            if name in tracked:
+                self._sound[index] = True
+        return samples
+
+    def _decode(
+        self, name: str, value: Any, image: Orientation | None, window: Window | None, sound: bool
+    ) -> Any:
+        field, role, settings = self.schema[name], self._roles.get(name), self._settings
+        if value is None or (role is not None) != roles.is_encoded(value):
+            raise BadSample(f"its {name!r} is missing, or unlike the first samples'")
+        if role != "picture":
+            value = reshaped(
+                name, roles.decoded(name, value, role) if role else value, settings.shapes
+            )
+            is_turned = image and image[0] != 1 and _follows_image(field)
+            return self._turned(name, value, image) if is_turned else value
+        if field.traits.is_picture:  # geometry looks at no more than the window of these alone
+            decode = functools.partial(
+                decode_rgb,
+                upright=settings.exif == "apply",
+                window=window,
+                known_sound=sound,
+                draft_side=self._draft_side,
+            )
+        elif field.traits.geometry is Geometry.LABELS:
+            decode = functools.partial(decode_mask, image=image, settings=settings)
+        else:
+            decode = functools.partial(self._whole_picture, name, image)
+        return roles.each_part(name, value, decode)
+
+    def _whole_picture(self, name: str, image: Orientation | None, data: bytes) -> Any:
+        field, seen, values = self.schema[name], self.evidence.seen[name], decode_stored(data)
+        reading = seen.readings.get(field.kind, seen)
+        in_colour = isinstance(reading, Seen) and reading.shape == seen.as_image.shape
+        if in_colour and values.dtype in (np.uint8, bool) and values.shape[2:] != (3,):
+            values = decode_rgb(data, upright=False)
+        is_turned = image and image[0] != 1 and _follows_image(field)
+        own = stored_orientation(data)[0]
+        return laid_on_image(values, own, image if is_turned else None, self._settings)
+
+    def _turned(self, name: str, values: Any, image: Orientation | None) -> Any:
+        """An array beside an image that EXIF turns."""
+        field = self.schema[name]
+        if field.traits.geometry is Geometry.VECTORS:
+            if self._settings.exif == "ignore":
+                return values
+            raise BadSample(f'EXIF turns its image, but not its {name!r}. Set exif = "ignore".')
+        if np.ndim(values) != len(field.shape):
+            return values  # and is then refused for its shape
+        if not field.channels_first:
+            return laid_on_image(values, 1, image, self._settings)
+        turned = laid_on_image(np.moveaxis(values, 0, 2), 1, image, self._settings)
+        return np.moveaxis(turned, 2, 0)
+
+
+def _follows_image(field: Field) -> bool:
+    return field.traits.is_on_grid and not field.traits.is_picture

@@ -1,27 +1,44 @@
-"""Working out fields from the first few samples, for data that declares none."""
+"""Deciding what each field is, for data that does not say: by `kinds`, or by a short convention.
 
+docs/fields.md states the convention. Whatever it does not cover is undeclared.
+"""
+
+import contextlib
+import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
 
-import numpy as np
-from PIL import Image
+from batchwire._core.fields import KINDS, Field, Schema, Traits
+from batchwire._core.text import unknown_name
+from batchwire_server.sources.base import Source
+from batchwire_server.sources.evidence import Evidence, Seen, Shape
+from batchwire_server.sources.kinds import (
+    USUAL_CHANNELS,
+    Undeclared,
+    axes_of,
+    check_kinds,
+    declare,
+)
 
-from batchwire._core.fields import DTYPE_NAMES, Field, Schema
-from batchwire_server.core.arrays import Samples
-from batchwire_server.errors import BadSample
-
-Kind = Literal["image", "clip", "mask", "tensor", "coordinates", "plain"]
-Sample = dict[str, Any]
-"""One sample's values: arrays and strings."""
-
-PROBES = 8
 _COORDINATES = re.compile(
     r"(^|[._/])(b?box(es)?|(key)?points|polygons?|landmarks|masks|segmentation|[xy]m(in|ax))$"
 )
 _MASK = re.compile(r"(^|[._/])(mask|seg|segmentation|annotation)($|[._/])")
-_CHANNELS = (1, 3, 4)
+_LABEL_MAP = re.compile(r"labels?|(.*[._/])?masks")
+_SEQUENCE = re.compile(r"(^|[./])(labels?|input_ids|attention_mask|token_type_ids)$")
+_INPUT = re.compile(
+    r"image/encoded|images?|imgs?|pixel_values|pixels|photo|picture|rgb|frames|video"
+    r"|x|inputs?|data|features",
+    re.IGNORECASE,
+)
+_TARGET = re.compile(r"^(y|targets?)$|label")
+# These only choose the wording of a refusal.
+_PLACES = re.compile(r"box|point|joint|kpt|landmark|coord|corner|polygon|pose|rect", re.IGNORECASE)
+_MEASURES = re.compile(r"depth|disp|heat|height|normal|dist|weight", re.IGNORECASE)
+_CLASSES = re.compile(r"label|class|categor|area|crowd|score|(^|[._/])ids?$", re.IGNORECASE)
+_MOST_NUMBERS_IN_A_PLACE = 6
+_LEAST_PICTURE_SIDE = 32
 
 
 def is_mask_name(name: str) -> bool:
@@ -32,110 +49,205 @@ def is_coordinates_name(name: str) -> bool:
     return bool(_COORDINATES.search(name))
 
 
-def probe_indices(samples: int) -> list[int]:
-    return sorted({number * samples // PROBES for number in range(PROBES)})
+def decide(evidence: Evidence) -> Schema:
+    """Raises ValueError if a declaration does not fit its field."""
+    return _Decision(evidence).schema()
 
 
-def plain_sample(values: Mapping[Any, Any], prefix: str = "") -> Sample:
-    """Tensors, Pillow images and numbers become arrays; a dict inside gives `outer.inner`."""
-    sample: Sample = {}
-    for key, value in values.items():
-        name = f"{prefix}{key}"
-        if isinstance(value, Mapping):
-            sample |= plain_sample(value, f"{name}.")
-        elif isinstance(value, str):
-            sample[name] = value
-        else:
-            sample[name] = _array(name, value)
-    return sample
+def with_kinds(source: Source, kinds: Mapping[str, str]) -> Source:
+    """The source under a trainer's declarations. Raises ValueError for bad ones."""
+    if not kinds:
+        return source
+    check_kinds(kinds)
+    for name in kinds:
+        if name not in source.schema:
+            raise ValueError(f"kinds: {unknown_name('field', name, source.schema)}")
+    changed = copy.copy(source)
+    if source.evidence:
+        changed.evidence = replace(source.evidence, kinds={**source.evidence.kinds, **kinds})
+        changed.schema = decide(changed.evidence)
+    else:
+        redeclared = {name: _redeclared(name, source.schema[name], kinds[name]) for name in kinds}
+        changed.schema = source.schema | redeclared
+    return changed
 
 
-def _array(name: str, value: Any) -> Any:
-    if isinstance(value, bytes):
-        return np.frombuffer(value, np.uint8)
-    if isinstance(value, Image.Image) and not _MASK.search(name):
-        pixels = np.asarray(value.convert("RGB") if value.mode in ("P", "CMYK", "YCbCr") else value)
-        return pixels.reshape(*pixels.shape[:2], -1)
-    try:
-        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
-    except (ValueError, TypeError) as error:
-        raise BadSample(f"{name!r} is not a regular array: {error}") from None
-    if array.dtype.name not in DTYPE_NAMES.values() or array.dtype.kind == "U":
-        raise BadSample(f"{name!r} must be numbers, an image or one string, not {value!r:.80}")
-    return array
+def _redeclared(name: str, field: Field, kind: str) -> Field:
+    """For a format that knows its fields. Only what leaves its reading alone can change."""
+    if kind == field.kind:
+        return field
+    if field.kind == "mask" and field.widens and kind == "dense":
+        return replace(field, kind=kind, widens=False)
+    if field.kind == "tensor" and None not in field.shape:
+        seen = Seen(field.dtype, (tuple(length or 0 for length in field.shape),), is_fixed=True)
+        return declare(name, seen, kind, lambda sizes: False)
+    raise ValueError(f"kinds: this format reads {name!r} as {field.kind}, so it cannot be {kind}")
 
 
-def _guess(name: str, array: Any, picture_sizes: set[tuple[int, ...]]) -> Field:
-    dtype, shape = array.dtype.name, array.shape
-    varying = (None,) * array.ndim
-    if array.ndim == 2 and array.dtype.kind in "biu" and shape in picture_sizes:
-        return Field(dtype, varying, "mask")
-    if _COORDINATES.search(name) or (_MASK.search(name) and array.ndim > 1):
-        is_boxes = "box" in name and array.ndim == 2  # so that no boxes are (0, 4)
-        return Field(dtype, (None, shape[1]) if is_boxes else varying, "coordinates")
-    if array.ndim == 3 and (dtype == "uint8" or array.dtype.kind == "f"):
-        bounds = (0, 255) if dtype == "uint8" else None
-        if shape[2] in _CHANNELS and (dtype == "uint8" or shape[0] not in _CHANNELS):
-            return Field(dtype, (None, None, shape[2]), "image", bounds)
-        if shape[0] in _CHANNELS:
-            return Field(dtype, (shape[0], None, None), "image", bounds, channels_first=True)
-    return Field(
-        dtype,
-        varying,
-        "tensor" if array.ndim and "label" not in name and array.dtype.kind == "f" else "plain",
-    )
+def _picture_kind(seen: Seen) -> str | None:
+    """Which it would be as the sample's picture, if it has the looks of one."""
+    shape = seen.as_image.shape
+    if seen.form != "picture" and seen.dtype != "uint8" and not seen.holds_floats:
+        return None
+    if len(shape) == 3 and (shape[2] in USUAL_CHANNELS or shape[0] in USUAL_CHANNELS):
+        return "image"
+    if len(shape) == 4 and shape[3] in USUAL_CHANNELS:
+        return "clip"
+    return "image" if seen.form == "picture" else None
 
 
-def infer_schema(samples: Sequence[Sample], kinds: Mapping[str, Kind] = {}) -> Schema:
-    """Lengths are never assumed to be fixed, except for an image's channels."""
-    examples: Sample = {}
-    for name in samples[0]:
-        values = [sample[name] for sample in samples if name in sample]
-        examples[name] = next((value for value in values if np.size(value)), values[0])
-        if not isinstance(values[0], str):
-            dtypes = (
-                value.dtype for value in values if np.size(value) and not isinstance(value, str)
-            )
-            examples[name] = examples[name].astype(np.result_type(examples[name], *dtypes))
-    first = {n: v for n, v in samples[0].items() if not isinstance(v, str) and v.ndim == 3}
-    sizes = {size for value in first.values() for size in (value.shape[:2], value.shape[1:])}
-    schema = {}
-    for name, value in examples.items():
-        field = Field("str") if isinstance(value, str) else _guess(name, value, sizes)
-        kind = kinds.get(name, field.kind)
-        if kind != field.kind:
-            if np.ndim(value) != {"image": 3, "clip": 4, "mask": 2}.get(kind, np.ndim(value)):
-                raise BadSample(f"{name!r} has the shape {np.shape(value)}, which no {kind} has")
-            last = (
-                np.shape(value)[-1:] if kind in ("image", "clip") else (None,) * bool(field.shape)
-            )
-            field = Field(field.dtype, (None,) * (len(field.shape) - 1) + last, kind)
-        schema[name] = replace(field, widens=kind == "mask" and field.dtype != "bool")
-    return schema
+def _the_only(names: Iterable[str]) -> str | None:
+    found = list(names)
+    return found[0] if len(found) == 1 else None
 
 
-def conform(sample: Sample, schema: Schema) -> Samples:
-    """The sample as a group of one. Raises BadSample where it is unlike the first few."""
-    group: Samples = {}
-    for name, field in schema.items():
-        if name not in sample:
-            raise BadSample(f"it has no {name!r}, unlike the first samples")
-        value = sample[name]
-        if isinstance(value, str) != (field.dtype == "str"):
-            raise BadSample(f"{name!r} should be {field}, but is {value!r:.80}")
-        if isinstance(value, str):
-            group[name] = [value]
-            continue
-        if not value.size and value.ndim != len(field.shape):  # such as [] for no boxes
-            value = value.reshape([length or 0 for length in field.shape])
-        converted = value.astype(field.dtype, copy=False)
-        fits = len(field.shape) == value.ndim and all(
-            expected in (None, length)
-            for expected, length in zip(field.shape, value.shape, strict=True)
+class _Decision:
+    def __init__(self, evidence: Evidence) -> None:
+        self._seen = evidence.seen
+        self._kinds = {name: kind for name, kind in evidence.kinds.items() if name in self._seen}
+        self._sizes: list[Sequence[Shape | None]] = []
+        self._may_be_turned = any(seen.form == "picture" for seen in self._seen.values())
+        self._main = self._main_field()
+        if self._main and self._main not in self._kinds:
+            self._kinds[self._main] = _picture_kind(self._seen[self._main]) or "tensor"
+        # The main field comes first, as the others are measured against it.
+        names = sorted(self._kinds, key=lambda name: name != self._main)
+        self._pictures = {name: self._picture(name) for name in names if self._is_picture(name)}
+        if not self._pictures:  # then any of these may turn out to be one
+            for name, seen in self._seen.items():
+                if len(seen.as_image.shape) >= 3 and not is_mask_name(name):
+                    self._sizes += [seen.sizes(), seen.sizes(channels_first=True)]
+
+    def schema(self) -> Schema:
+        return {name: self._pictures.get(name) or self._field(name) for name in self._seen}
+
+    def _traits(self, name: str) -> Traits:
+        return KINDS[self._kinds[name].partition(":")[0]]
+
+    def _is_picture(self, name: str) -> bool:
+        return self._traits(name).is_picture
+
+    def _picture(self, name: str) -> Field:
+        field = self._as(name, self._kinds[name])
+        self._sizes.append(self._seen[name].as_image.sizes(field.channels_first))
+        return field
+
+    def _main_field(self) -> str | None:
+        """The sample's picture, or in a sample without one, its array of intensities."""
+        arrays = {
+            name: seen
+            for name, seen in self._seen.items()
+            if seen.shape
+            and seen.form != "bytes"
+            and not (is_mask_name(name) or is_coordinates_name(name))
+            and (seen.form == "picture" or seen.dtype == "uint8" or seen.holds_floats)
+        }
+        pictures = [name for name, seen in arrays.items() if _picture_kind(seen)]
+        named = [name for name in arrays if _INPUT.fullmatch(name)]
+        if "image" in arrays and len(arrays["image"].shape) > 1:
+            return "image"
+        if usual := [name for name in named if name in pictures]:
+            return _the_only(usual)
+        if any(self._traits(name).intensities for name in self._kinds):
+            return _the_only(named) if not any(map(self._is_picture, self._kinds)) else None
+        others = [name for name in arrays if name not in self._kinds and not _TARGET.search(name)]
+        grids = [name for name, seen in self._seen.items() if len(seen.shape) > 1]
+        if inputs := [name for name in grids if _INPUT.fullmatch(name)]:
+            return _the_only(name for name in inputs if name in arrays)
+        unnamed = [name for name in others if name in pictures and not _is_places(name, arrays)]
+        if unnamed:
+            return _the_only(unnamed)
+        if len(grids) == 1 and pictures:
+            return pictures[0]
+        return _the_only(name for name in named or others if name not in pictures)
+
+    def _lies_on_image(self, sizes: Sequence[Shape | None]) -> bool:
+        for image in self._sizes:
+            pairs = [(a, b) for a, b in zip(sizes, image, strict=True) if a and b]
+            # EXIF may have turned one of them.
+            equal = [a for a, b in pairs if a == b or (self._may_be_turned and a == b[::-1])]
+            if 2 * len(equal) > len(pairs):
+                return True
+        return False
+
+    def _is_on_grid(self, seen: Seen) -> bool:
+        return len(seen.shape) > 1 and (
+            self._lies_on_image(seen.sizes()) or self._lies_on_image(seen.sizes(True))
         )
-        if not fits or (
-            converted is not value and converted.dtype.kind != "f" and (converted != value).any()
-        ):
-            raise BadSample(f"{name!r} should be {field}, but is {value.dtype} {value.shape}")
-        group[name] = converted[None]
-    return group
+
+    def _as(self, name: str, kind: str) -> Field:
+        if kind == "undeclared":
+            return self._undeclared(name, self._seen[name])
+        return declare(name, self._seen[name], kind, self._lies_on_image)
+
+    def _field(self, name: str) -> Field:
+        seen = self._seen[name]
+        if name in self._kinds:
+            return self._as(name, self._kinds[name])
+        if seen.dtype == "str":
+            return Field("str")
+        is_label_map = _LABEL_MAP.fullmatch(name) and seen.holds_integers
+        is_mask_picture = is_mask_name(name) and seen.form == "picture"
+        if is_mask_picture or ((is_mask_name(name) or is_label_map) and self._is_on_grid(seen)):
+            with contextlib.suppress(ValueError):  # such as one in colour
+                return self._as(name, "mask")
+        if seen.form == "picture":
+            return self._undeclared(name, seen)
+        if is_coordinates_name(name) or (is_mask_name(name) and len(seen.shape) > 1):
+            is_picture = _picture_kind(seen) and self._is_on_grid(seen)
+            return self._as(name, "undeclared" if is_picture else "coordinates")
+        if not seen.shape or (len(seen.shape) == 1 and _SEQUENCE.search(name)):
+            return self._as(name, "plain")
+        may_be_scaled = seen.form == "array" and (seen.holds_floats or seen.dtype == "uint8")
+        if self._pictures or _picture_kind(seen) or (may_be_scaled and not _TARGET.search(name)):
+            return self._undeclared(name, seen)
+        return self._as(name, "plain")
+
+    def _undeclared(self, name: str, seen: Seen) -> Field:
+        looks_like_one = bool(_picture_kind(seen)) and not _is_places(name, self._seen)
+        is_picture = seen.form == "picture" or looks_like_one
+        on_grid = self._is_on_grid(seen)
+        if on_grid and _picture_kind(seen) and not _PLACES.search(name):
+            is_picture = True
+        if (main := self._seen.get(self._main or "")) and not self._pictures:
+            is_twin = (seen.dtype, seen.shapes) == (main.dtype, main.shapes)
+            is_picture = is_picture or (is_twin and len(seen.shape) > 1)
+        offers = []
+        for kind in self._likely_kinds(name, seen, is_picture, on_grid):
+            with contextlib.suppress(ValueError):
+                self._as(name, kind)
+                offers.append(kind)
+        return Undeclared(
+            seen.dtype, axes_of(seen), "undeclared", is_picture=is_picture, offers=tuple(offers)
+        )
+
+    def _likely_kinds(self, name: str, seen: Seen, is_picture: bool, on_grid: bool) -> list[str]:
+        if not is_picture and not self._pictures:
+            return [] if _PLACES.search(name) else ["tensor"]
+        if self._pictures and not on_grid:
+            if is_picture:
+                return ["plain", "image", "clip"]
+            is_short = seen.shape[-1] <= _MOST_NUMBERS_IN_A_PLACE
+            is_classes = len(seen.shape) == 1 and _CLASSES.search(name)
+            return [] if _PLACES.search(name) or (is_short and not is_classes) else ["plain"]
+        if not self._pictures and not _picture_kind(seen):
+            return ["tensor", "plain"]
+        if is_mask_name(name) or _LABEL_MAP.fullmatch(name):  # one in colour must not be blended
+            return ["mask", "dense"]
+        if not self._pictures and not _TARGET.search(name) and not _MEASURES.search(name):
+            return ["image", "clip", "mask", "dense"]
+        if "flow" in name.lower():
+            return ["flow", "dense", "image"]
+        if _MEASURES.search(name) or not (is_picture or seen.holds_integers):
+            return ["dense", "mask", "image", "clip"]
+        return ["mask", "image", "clip", "dense"]
+
+
+def _is_places(name: str, seen: Mapping[str, Seen]) -> bool:
+    """Key points, such as (N, 17, 3), have the shape of a small picture of floats."""
+    own = seen[name]
+    if own.form == "picture" or not own.holds_floats:
+        return False
+    is_small = sorted(own.shape)[-2] < _LEAST_PICTURE_SIDE
+    has_rival = any(other != name and _picture_kind(each) for other, each in seen.items())
+    return bool(_PLACES.search(name)) or (is_small and has_rival)

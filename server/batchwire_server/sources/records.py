@@ -14,8 +14,13 @@ from batchwire_server.storage.packed import JoinedArrays, StoredArray, probes
 
 class Records(Source):
     def __init__(
-        self, columns: Mapping[str, Sequence[StoredArray]], schema: Schema, state: State
+        self,
+        columns: Mapping[str, Sequence[StoredArray]],
+        schema: Schema,
+        state: State,
+        descriptions: Sequence[Mapping[str, str]] = (),
     ) -> None:
+        """`descriptions` are the fields in the words of each fingerprint, with the current last."""
         self.schema = schema
         self._columns = {name: JoinedArrays(arrays) for name, arrays in columns.items()}
         for arrays in zip(*columns.values(), strict=True):
@@ -23,10 +28,18 @@ class Records(Source):
                 counts = (f"{len(a):,} in {a.file.shown}" for a in arrays)
                 raise SetupError(f"the numbers of records disagree: {', '.join(counts)}")
         stored = [array for arrays in columns.values() for array in arrays]
-        probed = iter(probes([array.file for array in stored if len(array.shape) > 1], state))
-        self.fingerprint = fingerprint(
-            [(name, str(field)) for name, field in schema.items()],
-            *(array.take(...) if len(array.shape) == 1 else next(probed) for array in stored),
+        descriptions = descriptions or [{name: str(field) for name, field in schema.items()}]
+
+        def compute() -> list[str]:
+            probed = iter(probes([array.file for array in stored if len(array.shape) > 1], state))
+            values = [
+                array.take(...) if len(array.shape) == 1 else next(probed) for array in stored
+            ]
+            return [fingerprint(list(each.items()), *values) for each in descriptions]
+
+        subject = [[(a.file.path, a.offset, a.dtype, a.shape) for a in stored], descriptions]
+        *self.undeclared_fingerprints, self.fingerprint = state.remember_value(
+            "records", subject, [array.file.stamp for array in stored], compute
         )
         # The largest column is the data, and the others say what is known about it.
         parts = [[array.part for array in arrays] for arrays in columns.values()]

@@ -1,14 +1,20 @@
 """Finding the files of a dataset that is cut into shards."""
 
+import logging
 from abc import abstractmethod
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from batchwire._core.text import unknown_name
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Format, Settings, Source, Splits
+from batchwire_server.sources.features import FeatureSettings, FeatureSource
+from batchwire_server.sources.proposals import toml
 from batchwire_server.sources.splits import split_named, splits_by_name
 from batchwire_server.state import State
 from batchwire_server.storage import files
+
+log = logging.getLogger(__name__)
 
 
 class ShardedFormat(Format[Settings]):
@@ -19,33 +25,92 @@ class ShardedFormat(Format[Settings]):
     def is_shard(self, path: Path) -> bool:
         return path.name.lower().endswith(self.endings)
 
-    def _shards(self, path: Path) -> list[Path]:
+    def shards(self, path: Path) -> list[Path]:
+        """Those in a folder that are served together."""
         return list(filter(self.is_shard, files.contents(path)))
 
+    def split_of(self, folder: Path) -> str | None:
+        return split_named(folder.name)
+
     def _by_folder(self, path: Path) -> Splits:
-        named = ((split_named(each.name), each) for each in files.subfolders(path))
-        return {name: [each] for name, each in named if name and self._shards(each)}
+        splits: Splits = {}
+        for folder in files.subfolders(path):
+            if (name := self.split_of(folder)) and self.shards(folder):
+                splits.setdefault(name, []).append(folder)
+        return splits
+
+    def _holds_shards(self, path: Path) -> bool:
+        roots = (each for each in (path, path / "data") if each.is_dir())
+        return any(self._by_folder(root) or self.shards(root) for root in roots)
 
     def recognises(self, path: Path) -> bool:
         if not path.is_dir():
             return self.is_shard(path)
-        roots = (each for each in (path, path / "data") if each.is_dir())
-        return any(self._shards(root) or self._by_folder(root) for root in roots)
+        return self._holds_shards(path)
 
     def find_splits(self, path: Path, settings: Settings) -> Splits:
         if not path.is_dir():
             return {"train": [path]}
-        root = path / "data" if not self._shards(path) and (path / "data").is_dir() else path
-        shards = self._shards(root)
-        return self._by_folder(root) or splits_by_name(shards or [path], path, otherwise="train")
+        root = path / "data" if not self.shards(path) and (path / "data").is_dir() else path
+        by_folder = self._by_folder(root)
+        for name, folders in by_folder.items():
+            if len(folders) > 1:
+                raise SetupError(
+                    f"{folders[0]} and {folders[1]} would both be the split {name!r}. Name them "
+                    "with the key `splits` in a .toml file."
+                )
+        splits = by_folder or splits_by_name(self.shards(root) or [path], path, otherwise="train")
+        self._tell_of_others(root, splits)
+        return splits
+
+    def _tell_of_others(self, root: Path, splits: Splits) -> None:
+        served = {
+            shard for paths in splits.values() for path in paths for shard in self.shards(path)
+        }
+        nearby = (shard for each in (root, *files.subfolders(root)) for shard in self.shards(each))
+        if others := sorted(set(nearby) - served):
+            log.warning(
+                "%s: passed over %s shards that are in no split, such as %s",
+                root,
+                f"{len(others):,}",
+                others[0].relative_to(root),
+            )
 
     def open_split(self, paths: list[Path], settings: Settings, state: State) -> Source:
         shards = []
         for path in paths:
-            if not (found := self._shards(path) if path.is_dir() else [path]):
+            if not (found := self.shards(path) if path.is_dir() else [path]):
                 raise SetupError(f"{path}: expected files ending in {' or '.join(self.endings)}")
             shards += found
         return self.open_shards(shards, settings, state)
 
     @abstractmethod
     def open_shards(self, paths: list[Path], settings: Settings, state: State) -> Source: ...
+
+
+class ContainerFormat(ShardedFormat[FeatureSettings]):
+    """Its shards hold named values."""
+
+    settings = FeatureSettings
+
+    def recognises(self, path: Path) -> bool:
+        if not super().recognises(path):
+            return False
+        kinds: list[Any] = ContainerFormat.__subclasses__() if path.is_dir() else []
+        if len(found := [kind.name for kind in kinds if kind()._holds_shards(path)]) > 1:
+            lines = (f"datasets.data = {toml({'format': name, 'path': path})}" for name in found)
+            raise SetupError(
+                f"{path} holds both {' and '.join(found)} shards, and only one kind can be served. "
+                f"Serve a .toml file with one of these lines: {' or '.join(lines)}"
+            )
+        return True
+
+    def open(self, splits: Splits, settings: FeatureSettings, state: State) -> dict[str, Source]:
+        sources = super().open(splits, settings, state)
+        containers = (each for each in sources.values() if isinstance(each, FeatureSource))
+        names = dict.fromkeys(name for each in containers for name in each.stored_names)
+        for name in settings.kinds:  # one split may lack a field, as a test set lacks its masks
+            if name not in names:
+                origin = next(iter(splits.values()))[0]
+                raise SetupError(f"{origin}: kinds: {unknown_name('field', name, names)}")
+        return sources

@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire._core.draws import Draws
-from batchwire._core.fields import PICTURE_KINDS, Schema
-from batchwire.transforms import Transform
+from batchwire._core.fields import KINDS, Field, Geometry, Schema, Traits
+from batchwire.transforms import Custom, Transform
 from batchwire_server.core.arrays import Samples
 from batchwire_server.decoders.jpeg_window import Box
 from batchwire_server.sources.base import Source
+from batchwire_server.sources.kinds import Undeclared
+from batchwire_server.transforms.refusals import Cause, how_to_declare
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,10 @@ class Stage:
     nested: bool = False
     has_views: bool = False
     one_at_a_time: bool = False
-    misplaced: tuple[str, ...] = ()
-    """Fields such as boxes that a step could not move along with the image."""
+    refused: Mapping[str, Cause] = field(default_factory=dict)
+    """Fields that no longer fit the image, such as boxes that a step could not move with it."""
+    wanted: Sequence[str] = ()
+    """The fields that the job names, if it names any."""
     outline: Any = None
     """For a Custom step that comes next: what its function gives."""
     flow_is_scaled: bool = False
@@ -42,21 +46,55 @@ class Stage:
     def with_fields(self, fields: Schema) -> "Stage":
         return replace(self, schema={**self.schema, **fields})
 
-    def of_kind(self, kinds: Collection[str] = PICTURE_KINDS) -> Schema:
+    def refusing(self, cause: Cause, applies: Callable[[Field], bool]) -> "Stage":
+        """The stage after a step that some fields cannot follow."""
+        names = [name for name, each in self.schema.items() if applies(each)]
+        refused = {**dict.fromkeys(names, cause), **self.refused}
+        if cause in (Cause.SPLIT, Cause.MIXED):  # fewer declarations help against these
+            refused |= {name: cause for name in names if refused[name] is not Cause.ABSENT}
+        return replace(self, refused=refused)
+
+    def of_kind(self, *kinds: str) -> Schema:
         """The fields that a transform applies to. Raises ValueError if there are none."""
         found = {name: each for name, each in self.schema.items() if each.kind in kinds}
         if not found:
             raise ValueError(
                 f"it applies to fields of kind {' or '.join(kinds)}, and there are none among "
-                f"{', '.join(self.schema)}"
+                f"{', '.join(self.schema)}{self._advice(kinds)}"
             )
         return found
 
-    def channels_last(self, kinds: Collection[str] = PICTURE_KINDS) -> Schema:
-        found = self.of_kind(kinds)
-        if any(each.channels_first for each in found.values()):
-            raise ValueError("it needs the channels last. Put it before ChannelsFirst.")
-        return found
+    def having(self, trait: Callable[[Traits], bool]) -> Schema:
+        return self.of_kind(*(kind for kind, traits in KINDS.items() if trait(traits)))
+
+    def pictures(self) -> Schema:
+        return self.having(lambda traits: traits.is_picture)
+
+    def _advice(self, kinds: Collection[str]) -> str:
+        for name, each in self.schema.items():
+            if isinstance(each, Undeclared) and (fitting := [k for k in each.offers if k in kinds]):
+                advice = how_to_declare(self.source, self.schema, {name: fitting})
+                return f". Nothing says what {name!r} is. {advice}"
+        return ". `kinds` says what a field is; see docs/fields.md." if self.source.evidence else ""
+
+
+def channels_last(fields: Schema) -> Schema:
+    for name, each in fields.items():
+        if each.channels_first:
+            raise ValueError(
+                f"it needs the channels last, but {name!r} is {each}. Put it before ChannelsFirst, "
+                "or have the data give (H, W, C)."
+            )
+    return fields
+
+
+def lies_on_image(field: Field) -> bool:
+    """Whether it is no picture itself, but has to follow one, or may have to."""
+    return field.traits.geometry not in (Geometry.STAYS, Geometry.BLENDED)
+
+
+def is_undeclared_picture(field: Field) -> bool:
+    return isinstance(field, Undeclared) and field.is_picture
 
 
 @dataclass(frozen=True)
@@ -96,4 +134,8 @@ def plan_step(spec: Transform, before: Stage) -> Step:
     """Raises ValueError if the transform cannot work at this stage."""
     if type(spec) not in _PLANNERS:
         raise ValueError(f"{spec.name} runs in the client, so it must be among the last steps")
-    return _PLANNERS[type(spec)](spec, before)
+    step = _PLANNERS[type(spec)](spec, before)
+    changed = (before.schema[name] for name in step.changes if name in before.schema)
+    if isinstance(spec, Custom) or not any(each.traits.intensities for each in changed):
+        return step
+    return replace(step, after=step.after.refusing(Cause.CHANGED, is_undeclared_picture))

@@ -9,8 +9,9 @@ from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Samples
-from batchwire_server.transforms.base import Stage, Step, implements
+from batchwire_server.transforms.base import Stage, Step, channels_last, implements, lies_on_image
 from batchwire_server.transforms.canvas import crop, mirror_columns
+from batchwire_server.transforms.refusals import Cause
 
 
 def _mean(spec: T.CaffeTransform, before: Stage, field: Field) -> NDArray[np.float32]:
@@ -30,7 +31,7 @@ def _mean(spec: T.CaffeTransform, before: Stage, field: Field) -> NDArray[np.flo
 
 @implements(T.CaffeTransform)
 def caffe_transform(spec: T.CaffeTransform, before: Stage) -> Step:
-    fields = before.channels_last(["image"])
+    fields = channels_last(before.of_kind("image"))
     if len(before.schema.keys() - {"label", "coarse_label"}) > 1:
         raise ValueError(f"it needs one image and its label, not {', '.join(before.schema)}")
     ((name, field),) = fields.items()
@@ -67,4 +68,7 @@ def caffe_transform(spec: T.CaffeTransform, before: Stage) -> Step:
 
     shape = (side, side, field.channels) if side else field.shape
     after = replace(field, dtype="float32", shape=shape, range=None)
-    return Step(apply, replace(before.with_fields({name: after}), short_side=None), fields)
+    stage = replace(before.with_fields({name: after}), short_side=None)
+    if side or spec.mirror:
+        stage = stage.refusing(Cause.MOVED, lies_on_image)
+    return Step(apply, stage, fields)

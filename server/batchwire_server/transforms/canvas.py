@@ -1,7 +1,7 @@
 """Crop, pad, mirror and resize, done alike to every field that lies on a sample's pixel grid.
 
-Arrays here are (samples, ..., H, W, C); a mask gets a channel axis on the way in. Flow vectors
-move with the grid, and are zero wherever `valid` is false.
+Arrays here are (samples, ..., H, W, C); masks and dense fields are made so on the way in. Flow
+vectors move with the grid, and are zero wherever `valid` is false.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,16 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire._core.draws import Draws
-from batchwire._core.fields import PICTURE_KINDS
+from batchwire._core.fields import Field, Geometry
 from batchwire_server.core.arrays import Indices, Samples, stack
 from batchwire_server.core.limits import MAX_MADE_PIXELS
-from batchwire_server.transforms.base import Stage, Step
+from batchwire_server.transforms.base import Stage, Step, channels_last
+from batchwire_server.transforms.refusals import Cause
 from batchwire_server.transforms.resample import resample
 
 Array = NDArray[Any]
 Extent = tuple[int | None, int | None]
 
-GRID_KINDS = (*PICTURE_KINDS, "flow", "mask")
 VALID = "valid"
 _OPENCV_MOST_CHANNELS = 128
 
@@ -32,13 +32,28 @@ class Canvas:
     def __init__(self, stage: Stage) -> None:
         if stage.has_views:
             raise ValueError("views differ in place and size, so put it inside Views")
-        placed = (name for name, field in stage.schema.items() if field.kind == "coordinates")
-        self._stage = replace(stage, misplaced=tuple(placed))
-        self.fields = stage.channels_last(GRID_KINDS)
-        self._masks = [name for name, field in self.fields.items() if field.kind == "mask"]
-        self._flows = [name for name, field in self.fields.items() if field.kind == "flow"]
-        shape = next(iter(stage.channels_last().values())).shape
-        self.known_extent: Extent = (shape[-3], shape[-2])
+        self._stage = stage.refusing(Cause.MOVED, lambda f: f.traits.geometry is Geometry.REFUSED)
+        self.fields = {name: each for name, each in stage.schema.items() if each.traits.is_on_grid}
+        # Without a picture, any other array may be an image that would be left behind.
+        others = (field for name, field in stage.schema.items() if name not in self.fields)
+        is_alone = (
+            self.fields
+            and not any(field.traits.is_picture for field in self.fields.values())
+            and not any(field.traits.intensities or len(field.shape) > 1 for field in others)
+        )
+        self._pictures = {} if is_alone else channels_last(stage.pictures())
+        self.flows = channels_last(
+            {n: f for n, f in self.fields.items() if f.traits.geometry is Geometry.VECTORS}
+        )
+        valid = self.fields.get(VALID)
+        if self.flows and valid and (valid.dtype, len(valid.shape)) != ("bool", 2):
+            raise ValueError(f"beside a flow, {VALID!r} must be a mask of bool, but is {valid}")
+        first = next(iter((self._pictures or self.fields).values()))
+        height = _height_axis(first)
+        self.known_extent: Extent = (first.shape[height], first.shape[height + 1])
+
+    def may_blend(self, name: str) -> bool:
+        return name in self._pictures
 
     def step(
         self,
@@ -50,30 +65,28 @@ class Canvas:
         after = self._stage
         if extent is not None:
             check_made_size(extent[0] or short_side or 1, extent[1] or short_side or 1)
-            resized = {
-                name: replace(
-                    field,
-                    shape=extent
-                    if name in self._masks
-                    else (*field.shape[:-3], *extent, field.channels),
-                )
-                for name, field in self.fields.items()
-            }
+            resized = {name: _with_extent(field, extent) for name, field in self.fields.items()}
             after = replace(after.with_fields(resized), short_side=short_side)
 
         def on_grid(samples: Samples, draws: Draws) -> Samples:
-            present = {name: samples[name] for name in self.fields if name in samples}
-            masks = [name for name in self._masks if name in present]
-            present.update({name: present[name][..., None] for name in masks})
+            present = {
+                name: _with_channels_last(samples[name], field)
+                for name, field in self.fields.items()
+                if name in samples
+            }
+            names = list(present)
             if len(present) > 1 and len(sizes := {a.shape[-3:-1] for a in present.values()}) > 1:
                 raise ValueError(f"{', '.join(present)} must be of one size, but are {sizes}")
+            if VALID not in self.fields and (flows := self.flows.keys() & present.keys()):
+                present[VALID] = np.ones((*present[min(flows)].shape[:-1], 1), bool)
             changed = apply(present, draws)
-            return {**changed, **{name: changed[name][..., 0] for name in masks}}
+            return {name: _as_stored(changed[name], self.fields[name]) for name in names}
 
-        return Step(on_grid, after, self.fields, {name: (name, VALID) for name in self._flows})
+        needs = {name: (name, VALID) for name in self.flows if VALID in self.fields}
+        return Step(on_grid, after, self.fields, needs)
 
     def check_fill(self, fill: Sequence[float]) -> None:
-        for name, field in self._stage.of_kind().items():
+        for name, field in self._pictures.items():
             if len(fill) not in (1, field.channels):
                 raise ValueError(f"fill has {len(fill)} values, but {name!r} is {field}")
             if np.dtype(field.dtype).kind in "iu":
@@ -82,12 +95,15 @@ class Canvas:
                     raise ValueError(f"fill {list(fill)} does not fit {name!r}, which is {field}")
 
     def fill_of(self, name: str, fill: Sequence[float]) -> Sequence[float]:
-        if self.fields[name].kind in PICTURE_KINDS:
+        if name in self._pictures:
             return fill
-        return (self._stage.source.mask_fill if self.fields[name].widens else 0,)
+        field = self.fields.get(name)
+        if field and field.traits.geometry is Geometry.LABELS and field.dtype != "bool":
+            return (self._stage.source.mask_fill,)
+        return (0,)
 
     def without_unknown_flow(self, samples: Samples) -> Samples:
-        flows = (name for name in self._flows if name in samples)
+        flows = (name for name in self.flows if name in samples)
         return {**samples, **{name: samples[name] * samples[VALID].repeat(2, -1) for name in flows}}
 
     def crop(self, samples: Samples, top: Indices, left: Indices, size: Sequence[int]) -> Samples:
@@ -110,7 +126,7 @@ class Canvas:
         for name, array in samples.items():
             *outer, _, _, channels = array.shape
             # Mirrored or repeated frames do not move as the flow beside them says.
-            if mode == "constant" or name in (*self._flows, VALID):
+            if mode == "constant" or name in (*self.flows, VALID):
                 row = np.full(
                     (left + width + right, channels), self.fill_of(name, fill), array.dtype
                 )
@@ -130,7 +146,7 @@ class Canvas:
         for name, array in samples.items():
             part = array if chosen == len(where) else array[where]
             part = mirror_columns(part) if horizontal else part[..., ::-1, :, :]
-            if name in self._flows:
+            if name in self.flows:
                 signs = np.array([-1, 1] if horizontal else [1, -1], np.float32)
                 part = part * np.tile(signs, (part.shape[-2], 1))
             if chosen == len(where):
@@ -151,16 +167,38 @@ class Canvas:
 
         resized = {}
         for name, array in samples.items():
-            if name in self._flows:
+            if name in self.flows:
                 method = "nearest" if interpolation == "nearest" else "bilinear"  # no overshoot
                 flow = known_part(array, samples[VALID], partial(each_frame, method=method))
                 factors = np.divide((width, height), array.shape[-2:-4:-1]).astype(np.float32)
                 resized[name] = flow * np.tile(factors, (width, 1))
             else:
                 resized[name] = each_frame(
-                    array, "nearest" if name in self._masks else interpolation
+                    array, interpolation if self.may_blend(name) else "nearest"
                 )
-        return self.without_unknown_flow(resized) if self._flows else resized
+        return self.without_unknown_flow(resized) if self.flows else resized
+
+
+def _height_axis(field: Field) -> int:
+    is_last = field.has_channels and not field.channels_first
+    return len(field.shape) - (3 if is_last else 2)
+
+
+def _with_extent(field: Field, extent: Extent) -> Field:
+    height = _height_axis(field)
+    return replace(field, shape=(*field.shape[:height], *extent, *field.shape[height + 2 :]))
+
+
+def _with_channels_last(array: Array, field: Field) -> Array:
+    if field.channels_first:
+        return np.moveaxis(array, -3, -1)
+    return array if field.has_channels else array[..., None]
+
+
+def _as_stored(array: Array, field: Field) -> Array:
+    if field.channels_first:
+        return np.moveaxis(array, -1, -3)
+    return array if field.has_channels else array[..., 0]
 
 
 def check_made_size(height: int, width: int) -> None:

@@ -14,7 +14,7 @@ from batchwire._core.fields import Schema
 from batchwire_server.core.arrays import Samples, stack
 from batchwire_server.decoders.images import to_grey
 from batchwire_server.transforms import photometry, warps
-from batchwire_server.transforms.base import Stage, Step, implements
+from batchwire_server.transforms.base import Stage, Step, channels_last, implements
 from batchwire_server.transforms.canvas import Array
 
 Range = tuple[float, float]
@@ -22,7 +22,7 @@ _JITTERS = ("brightness", "contrast", "saturation", "hue")
 
 
 def _colour_fields(before: Stage, needs_bytes: bool = True) -> Schema:
-    fields = before.channels_last()
+    fields = channels_last(before.pictures())
     for name, field in fields.items():
         if field.channels not in (1, 3) or (needs_bytes and field.dtype != "uint8"):
             raise ValueError(
@@ -87,7 +87,7 @@ def gaussian_blur(spec: T.GaussianBlur, before: Stage) -> Step:
         sigma = least + (most - least) * draws[0]
         return cv2.GaussianBlur(pixels, cast(Any, spec.kernel_size), sigma, sigmaY=sigma)
 
-    fields = before.channels_last()
+    fields = channels_last(before.pictures())
     if any(field.dtype not in ("uint8", "float32", "float64") for field in fields.values()):
         raise ValueError("it needs uint8 or floats")
     return _step(before, fields, 1, change)

@@ -9,8 +9,15 @@ from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Samples
-from batchwire_server.transforms.base import Stage, Step, implements, plan_step
+from batchwire_server.transforms.base import (
+    Stage,
+    Step,
+    implements,
+    lies_on_image,
+    plan_step,
+)
 from batchwire_server.transforms.canvas import VALID
+from batchwire_server.transforms.refusals import Cause
 
 
 def _chain(specs: Sequence[T.Transform], before: Stage) -> Step:
@@ -76,7 +83,7 @@ def branch(spec: T.RandomApply | T.RandomChoice, before: Stage) -> Step:
         if len({stage.short_side for stage in afters}) == 1
         else None,
         one_at_a_time=any(stage.one_at_a_time for stage in afters),
-        misplaced=tuple({name for stage in afters for name in stage.misplaced}),
+        refused={name: cause for stage in afters for name, cause in stage.refused.items()},
     )
     needs = {
         name: {n for chain in chains for n in chain.needs.get(name, [name])} for name in changes
@@ -86,7 +93,7 @@ def branch(spec: T.RandomApply | T.RandomChoice, before: Stage) -> Step:
 
 @implements(T.Views)
 def views(spec: T.Views, before: Stage) -> Step:
-    if "image" not in before.of_kind(["image"]):
+    if "image" not in before.of_kind("image"):
         raise ValueError(f"it needs a field 'image', and there are {', '.join(before.schema)}")
     alone = replace(before, schema={"image": before.schema["image"]})
     chains = {f"view{n}": _chain(specs, alone) for n, specs in enumerate(spec.pipelines, 1)}
@@ -104,6 +111,5 @@ def views(spec: T.Views, before: Stage) -> Step:
         schema={**{name: chain.after.schema["image"] for name, chain in chains.items()}, **others},
         has_views=True,
         one_at_a_time=True,
-        misplaced=tuple(n for n, field in others.items() if field.kind in ("mask", "coordinates")),
-    )
+    ).refusing(Cause.SPLIT, lies_on_image)
     return Step(apply, after, chains, dict.fromkeys(chains, ("image",)))

@@ -8,12 +8,14 @@ import numpy as np
 
 from batchwire import transforms as T
 from batchwire._core.draws import Draws
-from batchwire._core.fields import Field, Schema
+from batchwire._core.fields import Collation, Field, Schema
 from batchwire._core.text import unknown_name
 from batchwire_server.core import user_code
 from batchwire_server.core.arrays import Samples
-from batchwire_server.sources.inference import Sample, conform, infer_schema, plain_sample
+from batchwire_server.sources.samples import Sample, conform, observe, plain_sample
 from batchwire_server.transforms.base import Stage, Step, implements
+from batchwire_server.transforms.custom_fields import fields_given
+from batchwire_server.transforms.refusals import explain
 
 
 class Outline(NamedTuple):
@@ -43,50 +45,70 @@ def _run(spec: T.Custom, code: user_code.Code, given: Any, draws: Draws) -> Mapp
     return result
 
 
+def given_to_function(before: Stage) -> Schema:
+    """Its fields, less those that no longer fit the image and that the job leaves out."""
+    if causes := {n: c for n, c in before.refused.items() if n in (before.wanted or before.schema)}:
+        others = [name for name in before.wanted or before.schema if name not in causes]
+        raise ValueError(explain(before.source, before.schema, causes, others))
+    return {name: field for name, field in before.schema.items() if name not in before.refused}
+
+
+def withheld(spec: T.Custom, before: Stage) -> list[str]:
+    """A note on each field that the function is not given."""
+    return [
+        f"{spec.function} is not given {name!r}: {cause.value.format('it')}"
+        for name, cause in before.refused.items()
+    ]
+
+
 def outline(spec: T.Custom, before: Stage, probes: Sequence[Samples], draws: Draws) -> Outline:
     known = user_code.call(user_code.registered, before.source.code)
     if spec.function not in known:
         raise ValueError(unknown_name("function", spec.function, sorted(known)))
-    _, collates, deterministic, _ = known[spec.function]
-    samples = list(map(own_sample, probes))
+    _, collates, deterministic, kinds = known[spec.function]
+    samples, given = list(map(own_sample, probes)), given_to_function(before)
     if collates:
-        schema: Schema = {}
-        for name, value in _run(spec, before.source.code, samples, draws).items():
-            if isinstance(value, list):
-                schema |= infer_schema([plain_sample({name: each}) for each in value])
-            else:
-                array = plain_sample({name: value})[name]
-                schema[name] = Field(array.dtype.name, (None,) * max(1, array.ndim), "collated")
-        return Outline(tuple(schema.items()), True, False)
+        batch = _run(spec, before.source.code, samples, draws)
+        return Outline(tuple(_collated_fields(batch, given).items()), True, False)
     results = [plain_sample(_run(spec, before.source.code, each, draws)) for each in samples]
-    schema = infer_schema(results)
-    for name, field in before.schema.items():  # a label is still a label
+    schema = fields_given(spec.function, observe(results), given, kinds)
+    for name, field in given.items():  # a label still has its range
         if not field.shape and schema.get(name) == replace(field, range=None):
             same = all(
-                np.array_equal(r[name], p[name][0]) for r, p in zip(results, probes, strict=True)
+                np.array_equal(r.get(name, ()), p[name][0])
+                for r, p in zip(results, probes, strict=True)
             )
             schema[name] = field if same else schema[name]
     return Outline(tuple(schema.items()), False, deterministic)
+
+
+def _collated_fields(batch: Mapping[str, Any], given: Schema) -> Schema:
+    schema: Schema = {}
+    for name, value in batch.items():
+        if not isinstance(value, list):
+            array = plain_sample({name: value})[name]
+            schema[name] = Field(array.dtype.name, (None,) * max(1, array.ndim), "collated")
+    lists = {name: value for name, value in batch.items() if name not in schema}
+    rows = [dict(zip(lists, row, strict=False)) for row in zip(*lists.values(), strict=False)]
+    stacked = {n: f for n, f in given.items() if f.traits.collation is Collation.STACKED}
+    schema |= fields_given("", observe(list(map(plain_sample, rows))), stacked, {})
+    return {**{name: schema[name] for name in batch if name in schema}, **schema}
 
 
 @implements(T.Custom)
 def custom(spec: T.Custom, before: Stage) -> Step:
     if before.outline is None or before.nested:
         raise ValueError("Custom cannot be inside another transform; draw in the function instead")
-    schema, code = dict(before.outline.fields), before.source.code
-    if before.misplaced:
-        raise ValueError(
-            f"{before.misplaced[0]!r} no longer fits the image; move it in the function"
-        )
+    schema, code, given = dict(before.outline.fields), before.source.code, given_to_function(before)
 
     def apply(samples: Samples, draws: Draws) -> Samples:
-        given = own_sample({name: samples[name] for name in before.schema})
-        return conform(plain_sample(_run(spec, code, given, draws)), schema)
+        sample = own_sample({name: samples[name] for name in given})
+        return conform(plain_sample(_run(spec, code, sample, draws)), schema)
 
     def collate(samples: list[Sample], draws: Draws) -> list[Samples]:
         """Groups to write in turn: a list gives one per sample, and an array goes whole."""
         groups = []
-        batch = _run(spec, code, [{n: each[n] for n in before.schema} for each in samples], draws)
+        batch = _run(spec, code, [{n: each[n] for n in given} for each in samples], draws)
         for name, field in schema.items():
             if field.kind == "collated":
                 whole = {
@@ -101,8 +123,16 @@ def custom(spec: T.Custom, before: Stage) -> Step:
                 ]
         return groups
 
-    after = Stage(before.source, schema, one_at_a_time=True)
-    needs = dict.fromkeys(schema, tuple(before.schema))
+    is_padded = any(field.traits.collation is Collation.PADDED for field in schema.values())
+    after = Stage(
+        before.source,
+        schema,
+        one_at_a_time=True,
+        wanted=before.wanted,
+        flow_is_scaled=before.flow_is_scaled,
+        longest_first=before.longest_first if is_padded else 0,
+    )
+    needs, notes = dict.fromkeys(schema, tuple(given)), withheld(spec, before)
     if before.outline.collates:
-        return Step(lambda samples, draws: {}, after, schema, needs, collate=collate)
-    return Step(apply, after, schema, needs)
+        return Step(lambda samples, draws: {}, after, schema, needs, notes, collate)
+    return Step(apply, after, schema, needs, notes)

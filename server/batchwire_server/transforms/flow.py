@@ -7,14 +7,14 @@ import numpy as np
 from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire_server.core.arrays import Samples
-from batchwire_server.transforms.base import Stage, Step, implements
+from batchwire_server.transforms.base import Stage, Step, channels_last, implements
 
 _PAIR = ("image1", "image2")
 
 
 @implements(T.StackPair)
 def stack_pair(spec: T.StackPair, before: Stage) -> Step:
-    if tuple(before.channels_last(["image"])) != _PAIR:
+    if tuple(channels_last(before.of_kind("image"))) != _PAIR:
         raise ValueError(f"it needs 'image1' and 'image2', not {', '.join(before.schema)}")
     first = before.schema[_PAIR[0]]
     stacked = replace(first, shape=(*first.shape[:-1], 2 * (first.channels or 0)))
@@ -30,7 +30,7 @@ def stack_pair(spec: T.StackPair, before: Stage) -> Step:
 
 @implements(T.ScaleFlow)
 def scale_flow(spec: T.ScaleFlow, before: Stage) -> Step:
-    fields = before.of_kind(["flow"])
+    fields = before.of_kind("flow")
 
     def apply(samples: Samples, draws: Draws) -> Samples:
         return {

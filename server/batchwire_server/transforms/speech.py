@@ -1,5 +1,6 @@
 """From recordings and transcripts to what a CTC model takes."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,9 +9,12 @@ from numpy.typing import NDArray
 from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire_server.core.arrays import Samples
+from batchwire_server.errors import BadSample
+from batchwire_server.sources.kinds import Audio
 from batchwire_server.sources.speech_fields import speech_schema
 from batchwire_server.transforms.base import Stage, Step, implements
 
+_RATE = re.compile(r"(^|[./])sampl(e|ing)_rate$")
 _LANTERN_SCALE = 2.0**31  # torchaudio 0.1 gave int16 * 65536
 
 
@@ -27,17 +31,38 @@ def _spectrogram(
     return np.asarray((levels - levels.mean()) / deviation, np.float32)
 
 
+def _recording(before: Stage) -> tuple[str, int]:
+    """The audio field's name and sample rate."""
+    fields = before.of_kind("audio")
+    if len(fields) > 1:
+        raise ValueError(f"it needs one field of kind audio, not {', '.join(fields)}")
+    ((name, field),) = fields.items()
+    rate = (field.sample_rate if isinstance(field, Audio) else 0) or before.source.sample_rate
+    if not rate:
+        raise ValueError(
+            f"the sample rate of {name!r} is unknown. Declare it with the kind, such as "
+            '"audio:16000" for 16 kHz.'
+        )
+    return name, rate
+
+
 @implements(T.Spectrogram)
 def spectrogram(spec: T.Spectrogram, before: Stage) -> Step:
-    before.of_kind(["audio"])
+    name, rate = _recording(before)
     if "spectrogram" in before.schema:
         raise ValueError("there is a spectrogram already")
-    rate, lantern = before.source.sample_rate, spec.variant == "lantern"
+    lantern = spec.variant == "lantern"
     length, hop = int(rate * spec.window_size), int(rate * spec.window_stride)
     if length < 2 or not length / 32 <= hop:
         raise ValueError(f"at {rate} Hz, that is a window of {length} and a hop of {hop} samples")
     window = 0.54 - 0.46 * np.cos(2 * np.pi * np.arange(length) / (length - lantern))
     produced = speech_schema(length // 2 + 1, "int32" if lantern else "int64")
+    has_text = "text" in before.schema and before.schema["text"].dtype == "str"
+    if not has_text:
+        del produced["target"], produced["target_size"]
+    if taken := produced.keys() & before.schema.keys():
+        raise ValueError(f"it would replace the field {min(taken)!r}")
+    rates = [each for each in before.schema if _RATE.search(each) and not before.schema[each].shape]
     alphabet = "".join(spec.alphabet)
     codes = {symbol: code for code, symbol in enumerate(alphabet) if code}  # 0 is CTC's blank
 
@@ -46,11 +71,14 @@ def spectrogram(spec: T.Spectrogram, before: Stage) -> Step:
 
     def apply(samples: Samples, draws: Draws) -> Samples:
         made = {}
-        if "audio" in samples:
-            levels = _spectrogram(samples["audio"][0], window, hop, lantern)
+        if name in samples:
+            for each in rates:
+                if str(samples[each][0]) not in (str(rate), str(float(rate))):
+                    raise BadSample(f"its {each!r} is {samples[each][0]}, not {rate}")
+            levels = _spectrogram(samples[name][0], window, hop, lantern)
             made["spectrogram"] = levels[None, None]
             made["percentage"] = np.array([levels.shape[1]], np.float32)
-        if "text" in samples:
+        if has_text and "text" in samples:
             target = [codes[symbol] for symbol in recase(samples["text"][0]) if symbol in codes]
             made["target"] = np.array([target], produced["target"].dtype)
             made["target_size"] = np.array([len(target)], np.int32)
@@ -67,9 +95,9 @@ def spectrogram(spec: T.Spectrogram, before: Stage) -> Step:
     )
     after = replace(
         before.with_fields(produced),
-        on_request=("audio", "text"),
+        on_request=(name, "text"),
         longest_first=0 if lantern else hop,
     )
-    needs = dict.fromkeys(("spectrogram", "percentage"), ("audio",))
+    needs = dict.fromkeys(("spectrogram", "percentage"), (name, *rates))
     needs |= dict.fromkeys(("target", "target_size"), ("text",))
     return Step(apply, after, produced, needs, notes=[note] * bool(dropped))

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from batchwire import transforms as T
 from batchwire._core.draws import Draws
-from batchwire._tail.conversion import CONVERSIONS, conversions, kinds_changed_by
+from batchwire._tail.conversion import CONVERSIONS, conversions
 from batchwire._tail.mixing import Erasing
 from batchwire_server.core.arrays import Samples
 from batchwire_server.decoders.images import to_grey
-from batchwire_server.transforms.base import Stage, Step, implements
+from batchwire_server.transforms.base import Stage, Step, channels_last, implements
 
 
 @implements(T.Grayscale)
 def grayscale(spec: T.Grayscale, before: Stage) -> Step:
-    fields = before.channels_last()
+    fields = channels_last(before.pictures())
     order = -1 if before.source.bgr else 1
     channels = spec.num_output_channels
     for name, field in fields.items():
@@ -30,7 +30,8 @@ def grayscale(spec: T.Grayscale, before: Stage) -> Step:
 
 @implements(*CONVERSIONS)
 def convert(spec: T.Transform, before: Stage) -> Step:
-    before.of_kind(kinds_changed_by(spec))
+    is_layout = isinstance(spec, T.ChannelsFirst)
+    before.having(lambda traits: traits.channels if is_layout else traits.intensities)
     converters = conversions(before.schema, [spec])
 
     def apply(samples: Samples, draws: Draws) -> Samples:
@@ -42,7 +43,7 @@ def convert(spec: T.Transform, before: Stage) -> Step:
 
 @implements(T.RandomErasing)
 def random_erasing(spec: T.RandomErasing, before: Stage) -> Step:
-    erasing = Erasing(spec, before.of_kind())
+    erasing = Erasing(spec, before.pictures())
 
     def apply(samples: Samples, draws: Draws) -> Samples:
         copies = {name: samples[name].copy() for name in erasing.fields if name in samples}

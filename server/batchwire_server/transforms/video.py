@@ -6,15 +6,17 @@ import numpy as np
 
 from batchwire import transforms as T
 from batchwire._core.draws import Draws
+from batchwire._core.fields import Geometry
 from batchwire_server.core.arrays import Samples
-from batchwire_server.transforms.base import Stage, Step, implements
+from batchwire_server.transforms.base import Stage, Step, channels_last, implements
+from batchwire_server.transforms.refusals import Cause
 
 _CLIP_KINDS = ("clip", "patches")
 
 
 @implements(T.ReshapePatch)
 def reshape_patch(spec: T.ReshapePatch, before: Stage) -> Step:
-    fields, size = before.channels_last(["clip"]), spec.size
+    fields, size = channels_last(before.of_kind("clip")), spec.size
     patched = {}
     for name, field in fields.items():
         frames, height, width, channels = (length or 0 for length in field.shape)
@@ -33,7 +35,7 @@ def reshape_patch(spec: T.ReshapePatch, before: Stage) -> Step:
 
 @implements(T.ReverseTime)
 def reverse_time(spec: T.ReverseTime, before: Stage) -> Step:
-    names = list(before.of_kind(_CLIP_KINDS))
+    names = list(before.of_kind(*_CLIP_KINDS))
     if "action" in before.schema:
         if not spec.with_actions:
             raise ValueError(
@@ -49,12 +51,14 @@ def reverse_time(spec: T.ReverseTime, before: Stage) -> Step:
             array[where] = samples[name][where, ::-1]
         return changed
 
-    return Step(apply, before, names)
+    # What is undeclared or holds places may have a value for each frame.
+    after = before.refusing(Cause.MOVED, lambda field: field.traits.geometry is Geometry.REFUSED)
+    return Step(apply, after, names)
 
 
 @implements(T.InjectAction)
 def inject_action(spec: T.InjectAction, before: Stage) -> Step:
-    if "action" not in before.schema or "frames" not in before.channels_last(_CLIP_KINDS):
+    if "action" not in before.schema or "frames" not in channels_last(before.of_kind(*_CLIP_KINDS)):
         raise ValueError(f"it needs 'frames' and 'action', not {', '.join(before.schema)}")
     field, width = before.schema["frames"], before.schema["action"].shape[-1] or 0
     if field.dtype != "float32":

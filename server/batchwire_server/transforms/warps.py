@@ -66,7 +66,9 @@ def warp(pixels: Array, matrix: Matrix, interpolation: str, fill: Sequence[float
         for first in range(0, channels, 4)
     ]
     result = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2)
-    return result if usable is pixels else result.round().astype(pixels.dtype)
+    if usable is pixels:
+        return result
+    return (result if pixels.dtype.kind == "f" else result.round()).astype(pixels.dtype)
 
 
 def _warp_flow(flow: Array, valid: Array, first: Matrix, second: Matrix) -> Array:
@@ -91,12 +93,11 @@ class Warper:
     def move(self, sample: Samples, first: Matrix, second: Matrix) -> Samples:
         moved = {}
         for name, array in sample.items():
-            kind = self._canvas.fields[name].kind
-            if kind == "flow":
+            if name in self._canvas.flows:
                 moved[name] = _warp_flow(array, sample[VALID], first, second)
                 continue
             matrix = second if name == _SECOND_FRAME else first
-            method = "nearest" if kind == "mask" else self._interpolation
+            method = self._interpolation if self._canvas.may_blend(name) else "nearest"
             fill, frames = (
                 self._canvas.fill_of(name, self._fill),
                 array.reshape(-1, *array.shape[-3:]),

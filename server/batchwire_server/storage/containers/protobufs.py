@@ -20,7 +20,11 @@ _MESSAGES = {
     "Feature": "1 bytes_list BytesList, 2 float_list FloatList, 3 int64_list Int64List",
     "FeatureEntry": "1 key bytes, 2 value Feature",
     "Features": "1 feature FeatureEntry*",
-    "Example": "1 features Features",
+    "FeatureList": "1 feature Feature*",
+    "FeatureListEntry": "1 key bytes, 2 value FeatureList",
+    "FeatureLists": "1 feature_list FeatureListEntry*",
+    # A SequenceExample is an Example with a second field.
+    "Example": "1 features Features, 2 feature_lists FeatureLists",
 }
 
 

@@ -31,8 +31,27 @@ def record_places(file: PackedFile) -> Iterator[tuple[int, int]]:
 
 def read_example(file: PackedFile, offset: int, size: int) -> dict[str, Any]:
     """The Features by name."""
+    return _by_name(_parsed(file, offset, size).features.feature)
+
+
+def read_features(file: PackedFile, offset: int, size: int) -> dict[str, Any]:
+    """With a SequenceExample's lists of Features."""
+    example = _parsed(file, offset, size)
+    features, lists = map(_by_name, (example.features.feature, example.feature_lists.feature_list))
+    if twice := features.keys() & lists.keys():
+        raise BadSample(f"{min(twice)!r} is both a feature and a list of features")
+    return features | {name: list(steps.feature) for name, steps in lists.items()}
+
+
+def _parsed(file: PackedFile, offset: int, size: int) -> Any:
     payload = file.read(offset, size)
     if masked_crc(payload) != int.from_bytes(file.read(offset + size, 4), "little"):
         raise BadSample("the record fails its checksum")
-    entries = protobufs.parse("Example", payload).features.feature
-    return {entry.key.decode(errors="replace"): entry.value for entry in entries}
+    return protobufs.parse("Example", payload)
+
+
+def _by_name(entries: Any) -> dict[str, Any]:
+    try:
+        return {entry.key.decode(): entry.value for entry in entries}
+    except UnicodeDecodeError as error:
+        raise BadSample(f"a feature's name is not UTF-8: {error.object[:50]!r}") from None

@@ -1,0 +1,46 @@
+"""Decoding a picture to the values that it stores, such as 16-bit depth or a palette's indices."""
+
+import io
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, TiffImagePlugin
+
+from batchwire_server.decoders.images import PILLOW_FORMATS, check_size, decode_rgb
+from batchwire_server.decoders.rgb8 import has_16_bits, what_is_cut
+from batchwire_server.errors import BadSample
+
+_ORIENTATION = 0x0112
+
+
+def decode_stored(data: bytes) -> NDArray[Any]:
+    """(H, W) or (H, W, C), not turned by its orientation."""
+    if lost := what_is_cut(data):
+        raise BadSample(f"it has {lost}, which cannot all be decoded; save it as a .npy array")
+    try:
+        with Image.open(io.BytesIO(data), formats=PILLOW_FORMATS) as image:
+            check_size(*image.size)
+            if image.format in ("JPEG", "MPO"):  # Pillow would hide damage
+                pixels = decode_rgb(data, upright=False)
+                return pixels[..., 0] if image.mode == "L" else pixels
+            is_tiff = isinstance(image, TiffImagePlugin.TiffImageFile)
+            if is_tiff and image.getexif().get(_ORIENTATION, 1) != 1:
+                raise BadSample("a TIFF that is not the image must be stored upright")
+            values = np.asarray(image)
+    except (BadSample, MemoryError):
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise BadSample(f"not a whole image: {error}") from None
+    if values.ndim == 3 and has_16_bits(data):
+        return _deep_colour(data)
+    return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+def _deep_colour(data: bytes) -> NDArray[Any]:
+    """Pillow keeps only the top 8 bits of these."""
+    values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if values is None or values.dtype != np.uint16 or values.ndim != 3:
+        raise BadSample("its 16-bit channels cannot be decoded; save it as a .npy array")
+    return cv2.cvtColor(values, cv2.COLOR_BGR2RGB if values.shape[2] == 3 else cv2.COLOR_BGRA2RGBA)

@@ -1,0 +1,116 @@
+"""Which fields the members of WebDataset shards make, and whether their names were misread."""
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from batchwire_server.core.arrays import Indices
+from batchwire_server.decoders.images import IMAGE_EXTENSIONS
+from batchwire_server.errors import SetupError
+from batchwire_server.sources.probes import Survey
+from batchwire_server.sources.proposals import NeedsKeys
+from batchwire_server.sources.roles import Role
+from batchwire_server.state import Arrays
+from batchwire_server.storage.files import Names
+
+_FIELD_NAMES = {"cls": "label", "class": "label", "txt": "text"}
+_ROLES: dict[str, Role] = {"txt": "text", "text": "text", "json": "text", "npy": "npy"}
+
+
+class Ending(NamedTuple):
+    """All that follows the first dot of a member's name."""
+
+    field: str
+    text: str
+    role: Role | None
+
+
+@functools.lru_cache(4096)
+def ending_named(text: str) -> Ending:
+    """jpg and png are both `image`, and seg.png is `seg`."""
+    text = text.lower()
+    plain = text.removesuffix(".gz")
+    start, _, last = plain.rpartition(".")
+    if f".{last}" in IMAGE_EXTENSIONS:
+        return Ending(start or "image", text, "picture")
+    name = start if start and last in ("npy", "txt", "cls") else _FIELD_NAMES.get(plain, plain)
+    return Ending(name, text, _ROLES.get(last))
+
+
+def _sample_of_members(index: Arrays) -> Indices:
+    return np.repeat(np.arange(len(index["ends"])), np.diff(index["firsts"]))
+
+
+def surveys_of(indexes: Sequence[Arrays]) -> dict[str, Survey]:
+    surveys: dict[str, Survey] = {}
+    start = 0
+    for index in indexes:
+        samples = _sample_of_members(index)
+        _, firsts, counts = np.unique(index["members"][:, 0], return_index=True, return_counts=True)
+        for text, first, count in zip(index["endings"].tolist(), firsts, counts, strict=True):
+            name, text, role = ending_named(text)
+            survey = surveys.setdefault(name, Survey(role=role))
+            survey.count += int(count)
+            survey.examples.setdefault(text, start + int(samples[first]))
+        start += len(index["ends"])
+    return surveys
+
+
+def check_members(
+    paths: Sequence[Path],
+    indexes: Sequence[Arrays],
+    surveys: Mapping[str, Survey],
+    wanted: Collection[str],
+) -> None:
+    """Refuse samples that are torn apart, or cut short at a dot in their stem."""
+    samples = sum(len(index["ends"]) for index in indexes)
+    usual = [name for name, survey in surveys.items() if samples < 2 * survey.count <= 2 * samples]
+    if all(survey.count == samples for survey in surveys.values()) and samples > 1:
+        return
+    for path, index in zip(paths, indexes, strict=True):
+        if cause := _torn(index):
+            raise SetupError(f"{path}: {cause}")
+        if not wanted and (cause := _dotted(index, surveys, samples)):
+            if usual:
+                advice = f"{path}: {cause} Rename it. To take such samples for bad ones"
+                raise NeedsKeys(advice, {"fields": usual})
+            raise SetupError(f"{path}: {cause} Rename the members.")
+
+
+def _endings_of(index: Arrays, sample: int) -> list[str]:
+    start, end = index["firsts"][sample : sample + 2]
+    return list(index["endings"][index["members"][start:end, 0]].tolist())
+
+
+def _torn(index: Arrays) -> str | None:
+    keys, first_with = index["text"].tobytes().split(b"\0")[:-1], dict[bytes, int]()
+    for sample, key in enumerate(keys):
+        if (first := first_with.setdefault(key, sample)) != sample:
+            one, other = _endings_of(index, first), _endings_of(index, sample)
+            if not {ending_named(e).field for e in one} & {ending_named(e).field for e in other}:
+                stem = Names.from_arrays(index)[sample]
+                return (
+                    f"the members {stem}.{one[0]} and {stem}.{other[0]} are not adjacent, as those "
+                    "of one sample must be. Write the file again, such as with tar --sort=name."
+                )
+    return None
+
+
+def _dotted(index: Arrays, surveys: Mapping[str, Survey], samples: int) -> str | None:
+    """A sample all of whose endings have a dot, and make rare fields or the same one twice."""
+    is_plain = np.array(["." not in e.removesuffix(".gz") for e in index["endings"].tolist()], bool)
+    has_plain = np.zeros(len(index["ends"]), bool)
+    has_plain[_sample_of_members(index)[is_plain[index["members"][:, 0]]]] = True
+    for sample in np.flatnonzero(~has_plain).tolist():
+        endings = _endings_of(index, sample)
+        names = [ending_named(each).field for each in endings]
+        if len(set(names)) < len(names) or all(2 * surveys[n].count <= samples for n in names):
+            stem = Names.from_arrays(index)[sample]
+            return (
+                f"the member {f'{stem}.{endings[0]}'!r} has a dot in its stem, and a sample's name "
+                f"ends at the first dot, so it would be the field {names[0]!r} of {stem!r}."
+            )
+    return None

@@ -1,0 +1,92 @@
+"""Why a field cannot be delivered after some step, and what the trainer can do about it."""
+
+import enum
+import json
+from collections.abc import Mapping, Sequence
+
+from batchwire._core.fields import Field, Schema
+from batchwire_server.sources.base import Source
+from batchwire_server.sources.kinds import Undeclared
+from batchwire_server.sources.proposals import toml
+
+_MEANINGS = {
+    "mask": "a class for each pixel",
+    "dense": "a value for each pixel, such as depth",
+    "flow": "optical flow in pixels",
+    "image": "a picture, to be treated as the image is",
+    "clip": "frames, to be treated as an image is",
+    "tensor": "intensities, to be scaled but never moved",
+    "plain": "it has no place in the image, and holds no boxes or points",
+}
+
+
+class Cause(enum.Enum):
+    MOVED = "the pipeline moves the image, but cannot move {} with it"
+    SPLIT = "the pipeline makes views of the image, but cannot move {} with each"
+    MIXED = "the pipeline mixes images, but cannot mix {} with them"
+    CHANGED = "the pipeline converts the image, but cannot tell whether to convert {} too"
+    ABSENT = "some samples have no {}"
+
+
+def offers(field: Field, cause: Cause) -> Sequence[str]:
+    """The kinds under which the pipeline would accept it."""
+    if not isinstance(field, Undeclared) or cause is Cause.ABSENT:
+        return ()
+    if cause in (Cause.SPLIT, Cause.MIXED):
+        return [kind for kind in field.offers if kind == "plain"]
+    if cause is Cause.CHANGED:  # a picture of another size need not move to be scaled
+        return sorted(field.offers, key=lambda kind: kind == "plain")
+    return field.offers
+
+
+def explain(
+    source: Source, schema: Schema, causes: Mapping[str, Cause], others: Sequence[str]
+) -> str:
+    """`causes` has the fields that are refused, and `others` those that can be delivered."""
+    hopeless = [name for name, cause in causes.items() if not offers(schema[name], cause)]
+    names = hopeless or list(causes)
+    cause = causes[names[0]]
+    # An empty list would ask for all fields.
+    leave_out = f"leave it out with {fields_argument(others)}" if others else "ask for other fields"
+    if cause is Cause.ABSENT:
+        return f"{source.unservable[names[0]]}, so {leave_out}"
+    what = cause.value.format(", ".join(repr(name) for name in names if causes[name] is cause))
+    if not hopeless:
+        choices = {name: offers(schema[name], causes[name]) for name in names}
+        advice = how_to_declare(source, schema, choices)
+        return f"{what}, as nothing says what it is. {advice} Or {leave_out}."
+    message = f"{what}, so {leave_out}."
+    if cause is Cause.MOVED:
+        message += " Or do the geometry in a Custom step."
+    if isinstance(field := schema[names[0]], Undeclared) and not field.offers:
+        message += " If it holds no boxes or points, `kinds` can declare it: see docs/fields.md."
+    return message
+
+
+def how_to_declare(source: Source, schema: Schema, choices: Mapping[str, Sequence[str]]) -> str:
+    """The lines that declare each field as the first of its choices, and what all of them mean."""
+    by_function: dict[str, dict[str, str]] = {}
+    for name, kinds in choices.items():
+        by_function.setdefault(getattr(schema[name], "made_by", ""), {})[name] = kinds[0]
+    lines = []
+    for function, chosen in by_function.items():
+        if function:
+            lines.append(f"have {_argument(chosen)} in the @transform(...) of {function}")
+        else:
+            merged = {**(source.evidence.kinds if source.evidence else {}), **chosen}
+            lines.append(
+                f"pass {_argument(merged)} to the Loader, or put kinds = {toml(merged)} in the "
+                "dataset's configuration"
+            )
+    offered = dict.fromkeys(kind for kinds in choices.values() for kind in kinds)
+    meanings = "; ".join(f'"{kind}": {_MEANINGS[kind]}' for kind in offered if kind in _MEANINGS)
+    choice = f" Choose the kind that is true ({meanings})." if meanings else ""
+    return f"To declare it, {', and '.join(lines)}.{choice}"
+
+
+def fields_argument(names: Sequence[str]) -> str:
+    return f"fields={json.dumps(list(names), ensure_ascii=False)}"
+
+
+def _argument(kinds: Mapping[str, str]) -> str:
+    return f"kinds={json.dumps(kinds, ensure_ascii=False)}"
