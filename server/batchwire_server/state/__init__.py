@@ -18,6 +18,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire_server.errors import SetupError
+from batchwire_server.state.kept import KeptBytes
+
+__all__ = ["Arrays", "KeptBytes", "State", "default_folder", "written_atomically"]
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -95,25 +98,50 @@ class State:
         value: Value = json.loads(self.remember(kind, subject, stamp, as_arrays)["json"].tobytes())
         return value
 
-    def unpacked(self, packed: Path, part: str, write: Callable[[IO[bytes]], None]) -> Path:
-        """A copy with random access of a file that has none."""
-        subject, stamp = [packed.resolve(), part], stamp_of(packed)
-        path, record = (self._path("unpacked", subject, suffix) for suffix in (".bin", ".npz"))
+    def file(
+        self,
+        kind: str,
+        subject: Sequence[Any],
+        stamp: Any,
+        what: str,
+        write: Callable[[IO[bytes]], None],
+    ) -> Path:
+        """A file that `write` makes once, and that never changes.
+
+        `what` is for logs and errors, such as "unpacking /data/x.gz". Errors of `write`'s own pass
+        through, while a fault of the state folder is a SetupError.
+        """
+        path, record = (self._path(kind, [subject, stamp], suffix) for suffix in (".bin", ".npz"))
         known = self._load(record, stamp)
         if known is None or not path.exists() or _checksum(path) != known["checksum"]:
-            log.info("unpacking %s into %s", packed, self.folder)
-            try:
-                with written_atomically(path) as file:
-                    write(file)
-            except OSError as error:
-                raise SetupError(
-                    f"cannot unpack {packed} into {self.folder} as user id {os.getuid()}: "
-                    f"{error.strerror or error}. Choose another folder with --state."
-                ) from None
-            # The original's time, so that a replica using the copy sees no change but a real one.
-            os.utime(path, ns=(stamp[0][1], stamp[0][1]))
+            log.info("%s into %s", what, self.folder)
+            with contextlib.ExitStack() as stack:
+                with self._blamed(what):
+                    file = stack.enter_context(written_atomically(path))
+                write(file)
+                with self._blamed(what):
+                    stack.close()
             self._save(record, stamp, {"checksum": np.array(_checksum(path))})
         return path
+
+    def unpacked(self, packed: Path, part: str, write: Callable[[IO[bytes]], None]) -> Path:
+        """A copy with random access of a file that has none."""
+        subject = [packed.resolve(), part]
+        return self.file("unpacked", subject, stamp_of(packed), f"unpacking {packed}", write)
+
+    def kept(self, name: str) -> KeptBytes:
+        """The store of bytes fetched from `name`, the place of a dataset."""
+        return KeptBytes(self._path("kept", [name], ""))
+
+    @contextlib.contextmanager
+    def _blamed(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SetupError(
+                f"{what}: cannot write to {self.folder} as user id {os.getuid()}: "
+                f"{error.strerror or error}. Choose another folder with --state."
+            ) from None
 
     def _path(self, kind: str, subject: Sequence[Any], suffix: str) -> Path:
         return self.folder / "cache" / f"{kind}-{_digest(subject)[:24]}{suffix}"
