@@ -271,3 +271,17 @@ def test_exif_never_pulls_a_mask_from_its_image(tmp_path, orientation, drawn_on)
         served = sample(opened(configure(tmp_path, s={**keys, "exif": setting}))["train"], 0)
         assert np.array_equal(served["mask"], expected)
         assert np.array_equal(served["image"][..., 0], expected)
+
+
+def test_a_misspelt_name_in_kinds_is_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", image=np.zeros((4, 5, 5, 3), np.uint8), depth=np.zeros((4, 5, 5)))
+    (tmp_path / "a.toml").write_text('[datasets.a]\npath = "a.npz"\nkinds = { deph = "dense" }\n')
+    with pytest.raises(SetupError, match=r"a: kinds: unknown field 'deph'.*depth"):
+        opened(tmp_path / "a.toml")
+
+
+def test_many_archives_of_points_and_labels_are_not_joined_as_rows(tmp_path):
+    for number in range(40):
+        np.savez(tmp_path / f"{number}.npz", points=np.zeros((9, 3)), labels=np.arange(9))
+    with pytest.raises(SetupError, match=r"one sample or many.*first_axis"):
+        opened(tmp_path)

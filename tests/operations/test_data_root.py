@@ -5,7 +5,7 @@ import pytest
 
 import batchwire
 from batchwire_server.catalog.discovery import discover
-from harness import SERVER, noise, refusal, wait_until, write_images
+from harness import REPOSITORY, SERVER, noise, refusal, wait_until, write_images
 from writers import datums, write, write_idx, write_lmdb
 
 
@@ -52,10 +52,11 @@ def test_a_slow_or_broken_dataset_holds_up_no_other(serve, tmp_path):
         / "train-images-idx3-ubyte",
         "x",
     )
-    (tmp_path / "slow").mkdir()
-    os.mkfifo(tmp_path / "slow/batches.meta.txt")  # reading it waits for a writer
+    write(tmp_path / "slow/batches.meta.txt", "cat")
     write(tmp_path / "slow/data_batch_1.bin", bytes(3073))
-    server = serve("--root", tmp_path)
+    gate = write(tmp_path / "slow/.closed", "")
+    waiting = {"PYTHONPATH": str(REPOSITORY / "tests/watching"), "WATCHED": str(gate.parent)}
+    server = serve("--root", tmp_path, env={**os.environ, **waiting})
     assert len(list(server.loader("good"))) == 2
 
     def problems():
@@ -68,7 +69,7 @@ def test_a_slow_or_broken_dataset_holds_up_no_other(serve, tmp_path):
         len(server.loader("broken"))
     with pytest.raises(batchwire.UnavailableError, match="indexing"):
         len(server.loader("slow", timeout=0.1))
-    write(tmp_path / "slow/batches.meta.txt", "cat")
+    gate.unlink()
     assert server.loader("slow").dataset.classes == ["cat"]
     write_images(tmp_path / "later", {"a": 1})
     server.reload()

@@ -35,7 +35,7 @@ def test_it_listens_on_a_unix_socket_and_never_takes_over_an_address(server, ser
         for url in (local.url, server.url):
             assert f"{url}: address in use" in refusal(data / "pets", "--listen", url)
         assert digests(local.loader("pets")) == digests(server.loader("pets"))
-        assert re.search(r"pets/train: 100 samples.*\n.*pets/val: 21 samples", local.log)
+        assert re.search(r"splits train \(100\), val \(21\)", local.log)
 
 
 def test_proxy_variables_are_ignored(server, monkeypatch):

@@ -1,10 +1,11 @@
 """Indexing a dataset's splits, and finding out which data they are."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from batchwire._core.text import unknown_name
 from batchwire_server.catalog.config import DatasetConfig, with_configuration
 from batchwire_server.catalog.identity import Identity, identify
 from batchwire_server.core import code_reading
@@ -44,6 +45,15 @@ def _blamed_on(config: DatasetConfig) -> Iterator[None]:
         raise cannot_read(first, error) from None
 
 
+def _check_declared_names(config: DatasetConfig, sources: Iterable[Source]) -> None:
+    """Over all splits, as one may lack a field: a test set has no masks."""
+    described = [source for source in sources if source.evidence]
+    names = dict.fromkeys(name for each in described for name in each.stored_names or each.schema)
+    for name in getattr(config.settings, "kinds", ()) if described else ():
+        if name not in names:
+            raise SetupError(f"{config.name}: kinds: {unknown_name('field', name, names)}")
+
+
 def open_sources(config: DatasetConfig, state: State) -> dict[str, Source]:
     with _blamed_on(config):
         for path in _all_paths(config):
@@ -56,6 +66,7 @@ def open_sources(config: DatasetConfig, state: State) -> dict[str, Source]:
         if not len(source) and not source.takes_options:
             paths = config.splits.get(name, config.paths)
             raise SetupError(f"split {name!r} has no samples in {', '.join(map(str, paths))}")
+    _check_declared_names(config, sources.values())
     return sources
 
 

@@ -89,7 +89,8 @@ def _check_npz_files(paths: Sequence[Path], state: State) -> None:
             continue
         shapes = {name: open_npz_member(first, name, state).shape for name in names}
         ranks = set(map(len, shapes.values()))
-        has_labels = 1 in ranks and len(ranks) > 1
+        # Very many archives of points and their labels are more likely clouds than shards.
+        has_labels = 1 in ranks and max(ranks) > (1 if len(paths) <= _MOST_FIELDS else 2)
         has_images = any(len(each) == 4 and each[3] in USUAL_CHANNELS for each in shapes.values())
         has_tokens = len(shapes.get("input_ids", ())) == 2
         lengths = {(_split_and_rest(name)[0], shape[:1]) for name, shape in shapes.items()}

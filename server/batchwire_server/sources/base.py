@@ -59,6 +59,8 @@ class Source(ABC):
     schema: Schema
     evidence: Evidence | None = None
     """What the schema was decided from, if the format does not know its fields."""
+    stored_names: Sequence[str] = ()
+    """All fields in the data, if the schema may leave some out."""
     unservable: Mapping[str, str] = {}
     """Why a job that asks for one of these fields is refused."""
     fingerprint: str

@@ -5,10 +5,9 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
 
-from batchwire._core.text import unknown_name
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Format, Settings, Source, Splits
-from batchwire_server.sources.features import FeatureSettings, FeatureSource
+from batchwire_server.sources.features import FeatureSettings
 from batchwire_server.sources.proposals import toml
 from batchwire_server.sources.splits import split_named, splits_by_name
 from batchwire_server.state import State
@@ -104,13 +103,3 @@ class ContainerFormat(ShardedFormat[FeatureSettings]):
                 f"Serve a .toml file with one of these lines: {' or '.join(lines)}"
             )
         return True
-
-    def open(self, splits: Splits, settings: FeatureSettings, state: State) -> dict[str, Source]:
-        sources = super().open(splits, settings, state)
-        containers = (each for each in sources.values() if isinstance(each, FeatureSource))
-        names = dict.fromkeys(name for each in containers for name in each.stored_names)
-        for name in settings.kinds:  # one split may lack a field, as a test set lacks its masks
-            if name not in names:
-                origin = next(iter(splits.values()))[0]
-                raise SetupError(f"{origin}: kinds: {unknown_name('field', name, names)}")
-        return sources
