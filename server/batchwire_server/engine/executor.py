@@ -4,7 +4,7 @@ import contextlib
 import errno
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -184,9 +184,12 @@ class _Run:
 
     def _read_ahead(self, ahead: readahead.ReadAhead, row: int) -> None:
         ahead.expect(self._task[1:], functools.partial(self._reads, row))
-        following = self._executor.peek()
-        if following and following.job == self._task.job:
-            ahead.expect(following[1:], lambda: _Run(following, self._executor)._reads(0))
+        for task in self._executor.upcoming():
+            if task.job == self._task.job:
+                ahead.expect(task[1:], functools.partial(self._reads_of, task))
+
+    def _reads_of(self, task: Task) -> Iterator[readahead.Read]:
+        return _Run(task, self._executor)._reads(0)
 
     def _reads(self, first_row: int) -> Iterator[readahead.Read]:
         for index in self._indices[first_row:].tolist():
@@ -258,10 +261,10 @@ class Executor:
         objects: SharedObjects,
         memory: memoryview,
         tell: Callable[[Progress], None],
-        peek: Callable[[], Task | None] = lambda: None,
+        upcoming: Callable[[], Sequence[Task]] = lambda: (),
     ) -> None:
-        """`peek` gives the task that comes next, if it is known."""
-        self.memory, self.tell, self.peek = memory, tell, peek
+        """`upcoming` gives the tasks that come next, as far as they are known."""
+        self.memory, self.tell, self.upcoming = memory, tell, upcoming
         self.shared = functools.lru_cache(64)(objects.get)
         self.plan = functools.lru_cache(256)(self._make_plan)
         self.caches = functools.lru_cache(64)(_open_caches)

@@ -26,6 +26,8 @@ class Job(NamedTuple):
     timed: bool = True
     caches: tuple[Place, ...] = ()
     """Nearest first."""
+    reads_far_ahead: bool = False
+    """Its storage is slow to answer, so workers are told of its tasks long before their turn."""
 
 
 class Task(NamedTuple):

@@ -24,14 +24,14 @@ def main() -> None:
     with Connection(pipe) as server, contextlib.suppress(EOFError, ConnectionError):
         peeked: list[Task] = []
 
-        def peek() -> Task | None:
+        def upcoming() -> list[Task]:
             if not peeked and server.poll():
                 peeked.append(server.recv())
-            return peeked[0] if peeked else None
+            return peeked
 
         readahead.active = readahead.ReadAhead()
         executor = Executor(
-            SharedObjects(objects), memoryview(mmap.mmap(store, 0)), server.send, peek
+            SharedObjects(objects), memoryview(mmap.mmap(store, 0)), server.send, upcoming
         )
         server.send(None)  # ready
         while True:
