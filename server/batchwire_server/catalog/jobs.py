@@ -130,7 +130,7 @@ def kinds_digest(job: Job, plan: Plan) -> str:
 def cache_key(split: ServedSplit, job: Job, plan: Plan) -> str:
     """Equal for jobs whose samples are the same after their fixed steps."""
     recipe, source = job.recipe, plan.source
-    fixed = [recipe.transforms[planned.slot] for planned in plan.steps[: plan.fixed_steps]]
+    fixed = [recipe.transforms[planned.slot] for planned in plan.fixed]
     draft = recipe.draft and recipe.transforms[:1]
     described = {name: repr(field) for name, field in plan.cached.items()}
     code = "" if is_disk_cacheable(job, plan) else source.code.key
@@ -140,7 +140,7 @@ def cache_key(split: ServedSplit, job: Job, plan: Plan) -> str:
 
 def is_disk_cacheable(job: Job, plan: Plan) -> bool:
     """Not if the user's code had a hand in it: what that reads cannot be watched."""
-    slots = {planned.slot for planned in plan.steps[: plan.fixed_steps]}
+    slots = {planned.slot for planned in plan.fixed}
     return not plan.source.runs_user_code and slots.isdisjoint(dict(job.recipe.outlines))
 
 

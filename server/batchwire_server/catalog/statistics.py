@@ -11,14 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire import transforms as T
-from batchwire._core.draws import Draws
 from batchwire.transforms._containers import walk
 from batchwire_server.catalog.identity import Identity
 from batchwire_server.core.arrays import Indices
 from batchwire_server.core.parallel import in_ranges, parallel_map
-from batchwire_server.core.user_code import seed_everything
 from batchwire_server.engine.memory.shared_objects import Handle, SharedObjects
 from batchwire_server.errors import BadSample, Refused
+from batchwire_server.pipeline.applying import trial_sample
 from batchwire_server.pipeline.planner import (
     Recipe,
     build_transforms,
@@ -43,21 +42,16 @@ log = logging.getLogger(__name__)
 def _pixels(source: Source, recipe: Recipe, indices: Indices) -> Iterator[tuple[str, Array]]:
     """Each readable sample's key and values, one field at a time."""
     plan = make_plan(source, recipe)
-    no_draws = Draws(0, 0, np.zeros(0, np.uint64))
-    for row in range(len(indices)):
-        if source.is_random:
-            seed_everything(int(indices[row]))
+    for index in indices.tolist():
         try:
-            samples = plan.source.read(indices[row : row + 1], plan.read)
+            samples = trial_sample(plan.source, index, plan.read, plan.steps)
         except BadSample:
             continue  # it is named when a trainer reaches it
-        for planned in plan.steps:
-            samples.update(planned.step.apply(samples, no_draws))
         for name, field in plan.schema.items():
             values = samples[name][0]
             values = np.moveaxis(values, -3, -1) if field.channels_first else values
             yield (
-                plan.source.key(indices[row]),
+                plan.source.key(index),
                 values if field.has_channels else values[..., None],
             )
 

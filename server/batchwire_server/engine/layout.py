@@ -30,13 +30,12 @@ class UnequalShapes(Exception):
 
 def fixed_sizes(plan: Plan) -> dict[str, int]:
     """Bytes per sample of the fields whose place is known before any is read."""
-    collates = bool(plan.steps and plan.steps[-1].step.collate)
     sizes = {
         name: f.sample_bytes
         for name, f in plan.schema.items()
         if name not in plan.ragged
         and not needs_whole_batch(f)
-        and (name in plan.extras or not collates)
+        and (name in plan.extras or not plan.batch)
     }
     return {name: size for name, size in sizes.items() if size is not None}
 

@@ -4,9 +4,10 @@ The server plans to refuse a bad job early. Each worker plans again, and gets th
 """
 
 import contextlib
+import functools
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire import transforms as T
+from batchwire._core.draws import Draws
 from batchwire._core.fields import Field, Geometry, Schema
 from batchwire._core.text import byte_size, unknown_name
 from batchwire._tail.mixing import is_mixing
@@ -22,6 +24,7 @@ from batchwire.transforms import Transform
 from batchwire.transforms._base import build
 from batchwire.transforms._containers import walk
 from batchwire_server.core.limits import MAX_SAMPLE_BYTES, MAX_TRANSFORMS
+from batchwire_server.decoders.jpeg_window import Box
 from batchwire_server.errors import OverLimit, Refused
 from batchwire_server.pipeline.collation import needs_whole_batch
 from batchwire_server.pipeline.delivery import IS_REAL as IS_REAL
@@ -71,7 +74,13 @@ class PlannedStep:
 class Plan:
     source: Source
     read: frozenset[str]
-    steps: Sequence[PlannedStep]
+    """The source's fields that are needed."""
+    fixed: tuple[PlannedStep, ...]
+    """The steps at the start that draw nothing, so that what they give can be cached."""
+    random: tuple[PlannedStep, ...]
+    """The first step that draws, and those after it."""
+    batch: PlannedStep | None
+    """A step that takes the whole batch."""
     schema: Schema
     """What is sent, in order."""
     origins: Origins
@@ -82,14 +91,22 @@ class Plan:
     """The steps left to the client."""
     whole_batch: bool
     """Some field depends on the batch's other samples, so one worker must make all of them."""
-    longest_first: int
-    """See Stage."""
-    fixed_steps: int
-    """How many of the steps, at the start, draw nothing."""
+    sort_length_unit: int | None
+    """If set, a batch's rows go longest first, by their samples' lengths in units of this many."""
     cached: Schema
-    """What is needed of a sample after those. Empty if it is not worth caching, or cannot be."""
+    """What is needed of a sample after `fixed`. Empty if it is not worth caching, or cannot be."""
     group_size: int
     """How many samples go through the steps at once."""
+
+    @functools.cached_property
+    def steps(self) -> tuple[PlannedStep, ...]:
+        """All that the server runs."""
+        return (*self.fixed, *self.random, *([self.batch] if self.batch else []))
+
+    @property
+    def window(self) -> Callable[[Draws, int, int], Box] | None:
+        """The only part of a stored picture that the first step looks at."""
+        return self.steps[0].step.window if self.steps else None
 
 
 def _json_object(text: str, what: str) -> dict[str, Any]:
@@ -216,12 +233,14 @@ def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None =
     is_worth_it = any(field.shape for field in cached.values()) and all(
         f.dtype != "str" for f in cached.values()
     )
+    batch = kept.pop() if kept and kept[-1].step.collate else None
     return Plan(
-        fixed_steps=sum(planned.slot < first_random for planned in kept),
         cached=cached if source.cacheable and is_worth_it else {},
         source=source,
         read=frozenset(read),
-        steps=kept,
+        fixed=tuple(planned for planned in kept if planned.slot < first_random),
+        random=tuple(planned for planned in kept if planned.slot >= first_random),
+        batch=batch,
         schema=schema,
         origins=origins,
         extras=frozenset(name for name, origin in origins.items() if origin is None),
@@ -229,7 +248,7 @@ def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None =
         tail=recipe_steps(specs[cut:]),
         whole_batch=bool(last.longest_first or (steps and steps[-1].step.collate))
         or any(map(needs_whole_batch, schema.values())),
-        longest_first=last.longest_first,
+        sort_length_unit=last.longest_first or None,
         group_size=1
         if last.on_request or last.one_at_a_time
         else _group_size(stages[: cut + 1], used),

@@ -4,14 +4,12 @@ import functools
 import threading
 from dataclasses import replace
 
-import numpy as np
-
 from batchwire import transforms as T
-from batchwire._core.draws import Draws
 from batchwire_server.core import user_code
 from batchwire_server.core.failures import Fault, failed
 from batchwire_server.core.parallel import run_isolated
 from batchwire_server.errors import BadSample, Refused
+from batchwire_server.pipeline.applying import StepCrashed, trial_draws, trial_sample
 from batchwire_server.pipeline.planner import Recipe, build_transforms, plan_stages, source_for
 from batchwire_server.sources import Source
 from batchwire_server.sources.samples import probe_indices
@@ -23,7 +21,6 @@ _lock = threading.Lock()
 def _outlines(source: Source, recipe: Recipe) -> tuple[tuple[int, Outline], ...]:
     source = source_for(source, recipe)
     specs, found = build_transforms(recipe), dict[int, Outline]()
-    draws = Draws(0, 0, np.zeros(1, np.uint64))
     readable = [name for name in source.schema if name not in source.unservable]
     for slot, spec in enumerate(specs):
         if not isinstance(spec, T.Custom):
@@ -34,16 +31,14 @@ def _outlines(source: Source, recipe: Recipe) -> tuple[tuple[int, Outline], ...]
             given = given_to_function(stages[-1])
             for index in probe_indices(len(source)):
                 try:
-                    samples = source.read(np.array([index]), readable)
-                    for planned in steps:
-                        samples.update(planned.step.apply(samples, draws))
+                    samples = trial_sample(source, index, readable, steps)
                     probes.append({name: samples[name] for name in given})
                 except BadSample as error:
                     cause = error
             if not probes:
                 raise ValueError(f"no sample can be read to try it on: {cause}")
-            found[slot] = outline(spec, stages[-1], probes, draws)
-        except user_code.UserError as error:
+            found[slot] = outline(spec, stages[-1], probes, trial_draws())
+        except (user_code.UserError, StepCrashed) as error:
             failure = failed(Fault.CODE, f"Custom({spec.function!r}): {error}", error.__cause__)
             message = ". ".join([failure.message, *withheld(spec, stages[-1])])
             raise Refused(message, failure.traceback) from None

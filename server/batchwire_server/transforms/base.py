@@ -12,9 +12,14 @@ from batchwire._core.fields import KINDS, Field, Geometry, Schema, Traits
 from batchwire.transforms import Custom, Transform
 from batchwire_server.core.arrays import Samples
 from batchwire_server.decoders.jpeg_window import Box
+from batchwire_server.errors import BadSample
 from batchwire_server.sources.base import Source
 from batchwire_server.sources.kinds import Undeclared
 from batchwire_server.transforms.refusals import Cause, how_to_declare
+
+
+class WrongSize(BadSample, ValueError):
+    """From a check that refuses the job if sizes are known early, and else the sample."""
 
 
 @dataclass(frozen=True)

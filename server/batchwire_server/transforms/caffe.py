@@ -9,7 +9,15 @@ from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Samples
-from batchwire_server.transforms.base import Stage, Step, channels_last, implements, lies_on_image
+from batchwire_server.errors import BadSample
+from batchwire_server.transforms.base import (
+    Stage,
+    Step,
+    WrongSize,
+    channels_last,
+    implements,
+    lies_on_image,
+)
 from batchwire_server.transforms.canvas import crop, mirror_columns
 from batchwire_server.transforms.refusals import Cause
 
@@ -39,7 +47,7 @@ def caffe_transform(spec: T.CaffeTransform, before: Stage) -> Step:
 
     def check_size(height: int | None, width: int | None) -> None:
         if min(height or side, width or side) < side:
-            raise ValueError(f"crop_size {side} is larger than the images, {height} x {width}")
+            raise WrongSize(f"crop_size {side} is larger than the images, {height} x {width}")
 
     check_size(*field.shape[:2])
 
@@ -48,7 +56,7 @@ def caffe_transform(spec: T.CaffeTransform, before: Stage) -> Step:
         count, height, width, _ = pixels.shape
         check_size(height, width)
         if mean.ndim == 3 and pixels.shape[1:] != mean.shape:
-            raise ValueError(f"the mean image is {mean.shape}, but this one is {pixels.shape[1:]}")
+            raise BadSample(f"the mean image is {mean.shape}, but this one is {pixels.shape[1:]}")
         numbers = draws.uniform(3)
         if side:
             spare = np.array([[height - side, width - side]])

@@ -17,7 +17,8 @@ from batchwire._core.draws import Draws
 from batchwire._core.fields import Field, Geometry
 from batchwire_server.core.arrays import Indices, Samples, stack
 from batchwire_server.core.limits import MAX_MADE_PIXELS
-from batchwire_server.transforms.base import Stage, Step, channels_last
+from batchwire_server.errors import BadSample
+from batchwire_server.transforms.base import Stage, Step, WrongSize, channels_last
 from batchwire_server.transforms.refusals import Cause
 from batchwire_server.transforms.resample import resample
 
@@ -76,7 +77,7 @@ class Canvas:
             }
             names = list(present)
             if len(present) > 1 and len(sizes := {a.shape[-3:-1] for a in present.values()}) > 1:
-                raise ValueError(f"{', '.join(present)} must be of one size, but are {sizes}")
+                raise BadSample(f"{', '.join(present)} must be of one size, but are {sizes}")
             if VALID not in self.fields and (flows := self.flows.keys() & present.keys()):
                 present[VALID] = np.ones((*present[min(flows)].shape[:-1], 1), bool)
             changed = apply(present, draws)
@@ -203,7 +204,7 @@ def _as_stored(array: Array, field: Field) -> Array:
 
 def check_made_size(height: int, width: int) -> None:
     if height * width > MAX_MADE_PIXELS:
-        raise ValueError(f"{height:,} x {width:,} pixels is over the limit of {MAX_MADE_PIXELS:,}")
+        raise WrongSize(f"{height:,} x {width:,} pixels is over the limit of {MAX_MADE_PIXELS:,}")
 
 
 def known_part(flow: Array, valid: Array, blend: Callable[[Array], Array]) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire_server.core.arrays import Samples
+from batchwire_server.errors import BadSample
 from batchwire_server.transforms.base import Stage, Step, channels_last, implements
 
 _PAIR = ("image1", "image2")
@@ -21,7 +22,10 @@ def stack_pair(spec: T.StackPair, before: Stage) -> Step:
     others = {name: field for name, field in before.schema.items() if name not in _PAIR}
 
     def apply(samples: Samples, draws: Draws) -> Samples:
-        return {"image": np.concatenate([samples[name] for name in _PAIR], axis=-1)}
+        one, other = (samples[name] for name in _PAIR)
+        if one.shape[:-1] != other.shape[:-1]:
+            raise BadSample(f"'image1' is {one.shape[1:]}, but 'image2' is {other.shape[1:]}")
+        return {"image": np.concatenate([one, other], axis=-1)}
 
     return Step(
         apply, replace(before, schema={"image": stacked, **others}), ["image"], {"image": _PAIR}

@@ -11,6 +11,7 @@ from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire_server.core.arrays import Samples, stack
 from batchwire_server.decoders.jpeg_window import Box
+from batchwire_server.errors import BadSample
 from batchwire_server.transforms.base import Stage, Step, implements
 from batchwire_server.transforms.canvas import Canvas, check_made_size, extent_of
 
@@ -84,7 +85,7 @@ def random_crop(spec: T.RandomCrop, before: Stage) -> Step:
     def apply(samples: Samples, draws: Draws) -> Samples:
         rows, columns = shortfall(*extent_of(samples))
         if (rows or columns) and not spec.pad_if_needed:
-            raise ValueError(too_small("an image of {} x {}".format(*extent_of(samples))))
+            raise BadSample(too_small("an image of {} x {}".format(*extent_of(samples))))
         sides = (left + columns, top + rows, right + columns, bottom + rows)
         samples = canvas.pad(samples, sides, fill, spec.padding_mode)
         choices = np.subtract(extent_of(samples), size) + 1

@@ -21,6 +21,8 @@ _LANTERN_SCALE = 2.0**31  # torchaudio 0.1 gave int16 * 65536
 def _spectrogram(
     audio: NDArray[np.float32], window: NDArray[np.float64], hop: int, lantern: bool
 ) -> NDArray[np.float32]:
+    if lantern and not len(audio):  # there is nothing to reflect at its ends
+        raise BadSample("its recording is empty")
     signal = audio.astype(np.float64) * (_LANTERN_SCALE if lantern else 1)
     half = len(window) // 2
     sides = (half, len(window) - half)

@@ -8,6 +8,7 @@ from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire._core.fields import Geometry
 from batchwire_server.core.arrays import Samples
+from batchwire_server.errors import BadSample
 from batchwire_server.transforms.base import Stage, Step, channels_last, implements
 from batchwire_server.transforms.refusals import Cause
 
@@ -66,6 +67,8 @@ def inject_action(spec: T.InjectAction, before: Stage) -> Step:
 
     def apply(samples: Samples, draws: Draws) -> Samples:
         frames = samples["frames"]
+        if (count := samples["action"].shape[1]) not in (1, frames.shape[1]):
+            raise BadSample(f"it has {frames.shape[1]} frames, but {count} actions")
         actions = np.broadcast_to(samples["action"][:, :, None, None], (*frames.shape[:-1], width))
         return {"frames": np.concatenate([frames, actions], axis=-1)}
 

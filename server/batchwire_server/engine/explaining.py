@@ -1,0 +1,46 @@
+"""From what was raised while a task was computed to the failure that the trainer is told of."""
+
+import errno
+
+from batchwire_server.core.failures import Failed, Fault, failed
+from batchwire_server.core.user_code import UserError
+from batchwire_server.engine.layout import UnequalShapes
+from batchwire_server.engine.runs import Run
+from batchwire_server.errors import BadSample
+from batchwire_server.pipeline.applying import StepCrashed
+from batchwire_server.storage.files import FileChanged, FileTouched
+
+# For how long a read is tried again. A file that is missing is less likely to come back.
+_FAULT_SECONDS, _MISSING_SECONDS = 60, 4
+
+
+def failure_of(error: Exception, where: str) -> Failed:
+    message = f"{where}: {error}"
+    if isinstance(error, UserError | StepCrashed):
+        return failed(Fault.CODE, message, error.__cause__)
+    if isinstance(error, FileTouched):
+        return failed(Fault.TOUCHED, message)
+    if isinstance(error, FileChanged):
+        return failed(Fault.CHANGED, message)
+    if isinstance(error, OSError):
+        is_missing = error.errno in (errno.ENOENT, errno.EACCES, None)
+        patience = _MISSING_SECONDS if is_missing else _FAULT_SECONDS
+        return failed(Fault.STORAGE, message)._replace(patience=patience)
+    if isinstance(error, BadSample):
+        return failed(Fault.BAD_SAMPLE, message)
+    return failed(Fault.CODE, f"{where}: {type(error).__name__}: {error}", error)
+
+
+def failure_at(error: Exception, label: str, run: Run, row: int) -> Failed:
+    """It names the row's sample."""
+    key = run.key(row)
+    if isinstance(error, UnequalShapes):
+        return failed(Fault.UNEQUAL_SHAPES, f"{label}: {error.explain(run.key(0), key)}")
+    return failure_of(error, f"{label}: {key}")._replace(key=key)
+
+
+def too_many_bad(example: Failed) -> Failed:
+    return failed(
+        Fault.BAD_SAMPLE,
+        f"most samples are bad, so none is replaced. One of them: {example.message}",
+    )

@@ -1,0 +1,113 @@
+"""Getting samples as far as their fixed steps take them: from a cache, or else from the source."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+from batchwire._core.fields import Field
+from batchwire_server.core import timers
+from batchwire_server.core.arrays import Indices, Samples
+from batchwire_server.core.user_code import seed_everything
+from batchwire_server.engine.memory.cache_file import CacheFile, Place
+from batchwire_server.engine.messages import Task
+from batchwire_server.engine.runs import Run
+from batchwire_server.pipeline.applying import apply_steps
+from batchwire_server.pipeline.planner import Plan
+from batchwire_server.storage import readahead
+
+
+def open_caches(
+    places: tuple[Place, ...], fields: tuple[tuple[str, Field], ...]
+) -> list[CacheFile]:
+    opened = []
+    for place in places:
+        with contextlib.suppress(OSError):  # it has been given up since; the batch is the same
+            opened.append(CacheFile(place, dict(fields)))
+    return opened
+
+
+class Reader:
+    """Reads one task's samples."""
+
+    def __init__(
+        self,
+        task: Task,
+        plan: Plan,
+        run: Run,
+        caches: Sequence[CacheFile],
+        upcoming: Callable[[], Sequence[Task]],
+        run_of: Callable[[Task], Run],
+    ) -> None:
+        """`upcoming` gives the worker's next tasks, and `run_of` the samples of one of them."""
+        self._task, self._plan, self._run, self._caches = task, plan, run, caches
+        self._upcoming, self._run_of = upcoming, run_of
+        self.cache_hits = 0
+        self.group_size = 1 if caches else plan.group_size
+        """The most rows that `read` takes at once."""
+
+    def read(self, rows: slice) -> Samples:
+        """The rows' samples, after the plan's fixed steps."""
+        if readahead.active and readahead.active.is_needed:
+            self._read_ahead(readahead.active, rows.start)
+        index = int(self._run.indices[rows.start])
+        samples, to_fill = self._look_up(index)
+        if samples is None:
+            decoded = self._decode(rows, whole=bool(to_fill))
+            draws_of = functools.partial(self._run.draws, rows)
+            samples = apply_steps(self._plan.fixed, decoded, draws_of)
+        for cache in to_fill:
+            timers.switch("cache")
+            cache.put(index, samples)
+        return samples
+
+    def close(self) -> None:
+        """Drop what was read ahead for this task and not used."""
+        if readahead.active:
+            readahead.active.forget(_owner(self._task))
+
+    def _look_up(self, index: int) -> tuple[Samples | None, list[CacheFile]]:
+        """The sample, if a cache holds it, and the nearer caches that have room for it."""
+        to_fill: list[CacheFile] = []
+        for cache in self._caches:
+            timers.switch("cache")
+            if (samples := cache.get(index)) is not None:
+                self._plan.source.verify(index)
+                self.cache_hits += 1
+                return samples, to_fill
+            if cache.has_room:
+                to_fill.append(cache)
+        return None, to_fill
+
+    def _decode(self, rows: slice, whole: bool) -> Samples:
+        """Unless `whole`, pixels that the first step will not look at may be left out."""
+        plan, indices = self._plan, self._run.indices[rows]
+        timers.switch("decode")
+        if plan.source.is_random:
+            seed_everything(self._run.source_seed(rows.start))
+        if plan.window and len(indices) == 1 and not whole:
+            looked_at = functools.partial(plan.window, self._run.draws(rows, plan.steps[0].slot))
+            samples = plan.source.read_window(indices, plan.read, looked_at)
+        else:
+            samples = plan.source.read(indices, plan.read)
+        return {name: samples[name] for name in plan.read}
+
+    def _read_ahead(self, ahead: readahead.ReadAhead, row: int) -> None:
+        ahead.expect(_owner(self._task), lambda: self._reads(self._run.indices[row:]))
+        for task in self._upcoming():
+            if task.job == self._task.job:
+                ahead.expect(_owner(task), functools.partial(self._reads_of, task))
+
+    def _reads_of(self, task: Task) -> Iterator[readahead.Read]:
+        return self._reads(self._run_of(task).indices)
+
+    def _reads(self, indices: Indices) -> Iterator[readahead.Read]:
+        for index in indices.tolist():
+            if holder := next((cache for cache in self._caches if cache.locate(index)), None):
+                yield from holder.reads(index)
+            else:
+                yield from self._plan.source.reads(index, self._plan.read)
+
+
+def _owner(task: Task) -> Hashable:
+    """Tells a worker's tasks apart: no two of them write to the same place."""
+    return task.start, task.length, task.offset
