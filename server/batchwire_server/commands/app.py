@@ -87,7 +87,8 @@ class Server:
             if options.workers
             else InlinePool(objects, store)
         )
-        self._scheduler = Scheduler(self._pool, store, shares=bool(options.caches.memory.budget))
+        shares = options.caches.memory.budget > 0
+        self._scheduler = Scheduler(self._pool, store, shares, asyncio.get_running_loop())
         self._catalog = Catalog(objects, options.state)
         self._access = Access(options.keys)
         uses_tcp = options.address.port is not None or options.monitor is not None

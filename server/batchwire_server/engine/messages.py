@@ -43,6 +43,23 @@ class Task(NamedTuple):
     careful: bool = False
     """Go one sample at a time, announcing each."""
 
+    @property
+    def id(self) -> tuple[int, int, int]:
+        """Tells a worker's tasks apart: no two of them write to the same place."""
+        return self.start, self.length, self.offset
+
+
+class Expect(NamedTuple):
+    """The worker will be sent this task later, and may begin its reads."""
+
+    task: Task
+
+
+class Cancel(NamedTuple):
+    """An expected task will not come after all."""
+
+    task_id: tuple[int, int, int]
+
 
 class Extent(NamedTuple):
     offset: int
@@ -72,7 +89,9 @@ class Done(NamedTuple):
 class Report(NamedTuple):
     outcome: Done | Failed
     seconds: float
+    """For which the task held its worker, less any wait for a CPU."""
     times: StageTimes
+    cpu_seconds: float = 0
 
 
 class Progress(NamedTuple):
@@ -84,7 +103,7 @@ class Progress(NamedTuple):
 
 
 class Lost(NamedTuple):
-    """A task that will get no report."""
+    """A task that will get no report. A worker sends it for one that it has skipped."""
 
     cause: str = ""
     """What befell its worker; empty if the task had not begun."""

@@ -1,261 +1,267 @@
-"""Deciding which stream's work gets memory and a worker next."""
+"""Taking streams' requests, and handing their work to the workers."""
 
 import asyncio
-import math
-import operator
-from collections import deque
-from dataclasses import dataclass, field
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from batchwire._core.limits import MAX_PREFETCH
 from batchwire._core.span import Span
-from batchwire._core.text import byte_size
-from batchwire_server.core.failures import Failed, Fault, failed
+from batchwire_server.core.failures import Failed
 from batchwire_server.core.limits import MAX_STREAMS
-from batchwire_server.core.timers import StageTimes, add_times
-from batchwire_server.engine.batches import Batch, Stream
-from batchwire_server.engine.layout import room_for
+from batchwire_server.core.timers import StageTimes
+from batchwire_server.engine.computation import Computation, Piece, State, too_large
+from batchwire_server.engine.grants import Grants
+from batchwire_server.engine.lookahead import Lookahead
 from batchwire_server.engine.memory.store import Store
 from batchwire_server.engine.messages import Done, Lost, Report, Task
-from batchwire_server.engine.pool import TICK_SECONDS, Pool
-from batchwire_server.engine.recovery import Attempts
+from batchwire_server.engine.pool import TICK_SECONDS, Pool, Worker
 from batchwire_server.engine.sharing import Sharing
+from batchwire_server.engine.streams import Request, Stream
+from batchwire_server.engine.totals import Totals
+from batchwire_server.engine.turns import Turns, work_seconds
 from batchwire_server.errors import OverLimit
 
-_UNMEASURED_RUN_SECONDS = 0.025
-_BLOCKED_SECONDS, _BLOCKED_SECONDS_IF_SHORT = 5, 0.5
-_MOST_SURPRISE = 2
-_TRIM_SECONDS = 5
+_TICKS_PER_TRIM = round(5 / TICK_SECONDS)
 
 
-@dataclass
-class Totals:
-    streams: int = 0
-    samples_computed: int = 0
-    batches_sent: int = 0
-    batches_failed: int = 0
-    bytes_sent: int = 0
-    samples_sent: int = 0
-    samples_cached: int = 0
-    samples_replaced: int = 0
-    stages: StageTimes = field(default_factory=dict)
-    bad_samples: deque[str] = field(default_factory=lambda: deque(maxlen=10))
-
-
+@dataclass(eq=False)
 class _Assignment:
-    def __init__(self, scheduler: "Scheduler", stream: Stream, batch: Batch, task: Task) -> None:
-        assert batch.block is not None
-        self._scheduler, self.stream, self.batch, self.task = scheduler, stream, batch, task
-        self.block = batch.block
-        self.block.holders += 1  # a closed stream's memory is not reused under a worker's hands
-        self.charge = (stream.seconds_per_sample or 0) * task.length or _UNMEASURED_RUN_SECONDS
-        self._stuck = self._finished = False
+    """A piece in a worker's hands, at the expense of one of the streams that want it."""
+
+    stream: Stream
+    piece: Piece
+    task: Task
+    estimate: float
+    on_stuck: Callable[["_Assignment"], None]
+    on_finish: Callable[["_Assignment", Report | Lost], None]
 
     def stuck(self) -> None:
-        self._stuck = True
-        self.stream.stuck_tasks += 1
-
-    def release(self) -> None:
-        self.stream.stuck_tasks -= self._stuck
-        self._scheduler.store.release(self.block)
+        self.on_stuck(self)
 
     def finish(self, outcome: Report | Lost) -> None:
-        if not self._finished:
-            self._finished = True
-            self._scheduler.finish(self, outcome)
-        self._scheduler.dispatch()
+        self.on_finish(self, outcome)
 
 
 class Scheduler:
-    """Memory is granted a batch at a time, and only when a worker is free to fill it."""
+    """Memory is granted a batch at a time, and only when a worker is ready to take its tasks."""
 
-    def __init__(self, pool: Pool, store: Store, shares: bool) -> None:
-        self.pool, self.store = pool, store
-        self._sharing = Sharing(store, shares)
+    def __init__(
+        self, pool: Pool, store: Store, shares: bool, loop: asyncio.AbstractEventLoop
+    ) -> None:
+        self.pool, self.store, self._loop = pool, store, loop
         self.streams: set[Stream] = set()
         self.totals = Totals()
-        self._wanting: dict[Stream, None] = {}  # those that may have work to hand out
-        self._clock = 0.0
+        self._sharing = Sharing(store, shares, loop.time)
+        self._grants = Grants(store, self._sharing, pool.size)
+        self._turns = Turns(pool.size, loop.time)
+        self._lookahead = Lookahead(self._put_back)
+        self._far_streams: set[Stream] = set()  # those that read far ahead
+        self._stuck: set[_Assignment] = set()
         self._ticks = 0
-        self._is_short = False  # a batch that a trainer is waiting for lacks memory
+        self._memory_starved = False  # a batch that a trainer is waiting for lacks memory
 
     def open(self, stream: Stream) -> None:
         if len(self.streams) >= MAX_STREAMS:
             raise OverLimit(f"the server already has its limit of {MAX_STREAMS:,} streams")
         self.streams.add(stream)
+        if stream.job.reads_far_ahead:
+            self._far_streams.add(stream)
         self._sharing.open(stream)
+        self._turns.open(stream)
         self.totals.streams += 1
 
     def ask(self, stream: Stream, span: Span) -> None:
-        if len(stream.batches) > MAX_PREFETCH:
+        if len(stream.requests) > MAX_PREFETCH:
             raise OverLimit(f"at most {MAX_PREFETCH} batches may be asked for ahead")
-        least = room_for(stream.plan, span.size, stream.fixed_bytes)
+        least = stream.costs.least_room(span.size)
         if least > self.store.largest_block:
-            raise OverLimit(self._too_large(stream, least))
-        stream.batches.append(Batch(span))
+            raise OverLimit(too_large(stream.job, least, self.store))
+        stream.requests.append(Request(stream, span))
         stream.furthest_asked = span.start
         self._wake(stream)
+        self.dispatch()
 
-    def sent(self, stream: Stream) -> None:
-        """The stream's oldest batch is no longer needed."""
-        self._free(stream, stream.batches.popleft())
-        stream.evictions = max(0, stream.evictions - 1)
+    @contextlib.contextmanager
+    def writing(self, stream: Stream) -> Iterator[None]:
+        """Around the sending of one message. If that takes long, the stream may be evicted."""
+        stream.blocked_for = 0
+        try:
+            yield
+        finally:
+            stream.blocked_for = None
+
+    def sent(self, stream: Stream, is_whole: bool) -> None:
+        """The sending of its oldest batch has ended. One cut short by an eviction is made again."""
+        if is_whole:
+            stream.requests.popleft().unsubscribe()
+            stream.evictions = max(0, stream.evictions - 1)
+        stream.is_evicted = False
         self._wake(stream)
+        self.dispatch()
 
     def close(self, stream: Stream) -> None:
+        self._lookahead.withdraw(stream)
+        while stream.requests:
+            stream.requests.pop().unsubscribe()
         self.streams.discard(stream)
-        self._wanting.pop(stream, None)
-        while stream.batches:
-            self._free(stream, stream.batches.pop())
+        self._far_streams.discard(stream)
+        self._turns.close(stream)
         self._sharing.close(stream)
         self.dispatch()
 
-    def resume(self, stream: Stream) -> None:
-        """An evicted stream's trainer is reading again."""
-        stream.evicted = False
-        self._wake(stream)
-
-    def dispatch(self) -> None:
-        while self.pool.has_room() and (stream := self._choose()):
-            assignment = _Assignment(self, stream, *stream.waiting_tasks.popleft())
-            self._clock = max(self._clock, stream.clock)
-            stream.clock += assignment.charge
-            self.pool.submit(assignment)
-
     def tick(self) -> None:
         """Take memory back from trainers that have stopped reading, sooner if others need it."""
-        patience = _BLOCKED_SECONDS_IF_SHORT if self._is_short else _BLOCKED_SECONDS
         for stream in self.streams:
-            if stream.blocked_for is None or stream.evicted:
-                continue
-            stream.blocked_for += TICK_SECONDS
-            # Doubling lets a trainer on a very slow link finish a batch in the end.
-            if stream.blocked_for > patience * 2 ** min(stream.evictions, 10):
-                stream.evicted, stream.evictions = True, stream.evictions + 1
-                stream.waiting_tasks.clear()
-                for batch in stream.batches:
-                    if batch.block is not None:
-                        batch.result = None
-                        self._free(stream, batch)
+            if stream.blocked_for is not None and not stream.is_evicted:
+                stream.blocked_for += TICK_SECONDS
+                if self._grants.is_overdue(stream, self._memory_starved):
+                    self._lookahead.withdraw(stream)
+                    self._grants.evict(stream)
+            if self._memory_starved and (in_the_way := self._grants.in_the_way(stream)):
+                self._lookahead.withdraw(stream)
+                for request in in_the_way:
+                    request.unsubscribe()
         self._sharing.tick()
         self._ticks += 1
-        if self._ticks % round(_TRIM_SECONDS / TICK_SECONDS) == 0:
+        if self._ticks % _TICKS_PER_TRIM == 0:
             self.store.trim()
         self.dispatch()
 
-    def _wake(self, stream: Stream) -> None:
-        self._want(stream)
-        self.dispatch()
+    def dispatch(self) -> None:
+        workers = self.pool.usable()
+        self._lookahead.keep_only(workers)
+        free = [worker for worker in workers if worker.has_room]
+        while free:
+            worker = min(free, key=lambda each: each.load)
+            got_work = self._give_work(worker)
+            if not got_work and not self._far_streams:
+                break  # without promises, what one worker cannot have, none can
+            if not (got_work and worker.has_room):
+                free.remove(worker)
+        if self._far_streams:
+            self._look_ahead(workers)
 
-    def _want(self, stream: Stream) -> None:
-        self._share(stream)
-        if stream not in self._wanting:
-            stream.clock = max(stream.clock, self._clock)  # idle time earns no credit
-            self._wanting[stream] = None
+    def _give_work(self, worker: Worker) -> bool:
+        self._memory_starved = False
+        for stream in self._turns.in_order():
+            if not self._is_held_back(stream) and (piece := self._take_piece(stream, worker)):
+                estimate = stream.costs.seconds_for(piece.task.length)
+                self._turns.charge(stream, estimate)
+                piece.computation.begin_writing()
+                callbacks = (self._stuck.add, self._finish)
+                worker.submit(_Assignment(stream, piece, piece.task, estimate, *callbacks))
+                return True
+        return False
 
-    def _share(self, stream: Stream) -> Batch | None:
-        """Gives the first batch that the stream must compute itself."""
-        for batch in () if stream.evicted else stream.batches:
-            if not batch.started:
-                if not self._sharing.join(stream, batch):
-                    return batch
-                stream.changed.set()
-        return None
+    def _take_piece(self, stream: Stream, worker: Worker) -> Piece | None:
+        request = self._grants.first_without_memory(stream)
+        piece = stream.next_piece()
+        is_late = piece is not None and piece.was_put_back
+        if not is_late and (promised := self._lookahead.take(stream, worker)):
+            return promised
+        if piece is None and request is not None and request is stream.requests[0]:
+            piece = None if self._memory_starved else self._grant(request, ahead=False)
+            if piece is None:
+                self._memory_starved = True  # or small batches would keep a large one out for ever
+        elif piece is None and request is not None and self._may_work_ahead(stream):
+            piece = None if self._memory_starved else self._grant(request, ahead=True)
+        elif piece is None and not self._lookahead.has_promised(stream):
+            self._turns.rest(stream)
+        return piece and piece.computation.queued.popleft()
 
-    def _choose(self) -> Stream | None:
-        self._is_short = False
-        for stream in sorted(self._wanting, key=operator.attrgetter("clock")):
-            if stream.stuck_tasks >= max(1, self.pool.size):
-                continue  # or its samples would tie up the spare workers too
-            if stream.waiting_tasks:
-                return stream
-            batch = self._share(stream)
-            awaited = batch is not None and batch is stream.batches[0]
-            if batch is None or not (awaited or self._may_work_ahead(stream)):
-                del self._wanting[stream]
-            elif not self._is_short and self._grant(stream, batch, awaited):
-                return stream
-            elif awaited:
-                self._is_short = True  # or small batches would keep a large one waiting for ever
-        return None
+    def _look_ahead(self, workers: Sequence[Worker]) -> None:
+        streams = [stream for stream in self._turns.in_order() if stream in self._far_streams]
+        for stream in streams:
+            if self._is_held_back(stream):
+                self._lookahead.withdraw(stream)
+            else:
+                self._lookahead.fill(stream, workers, len(streams), self._piece_to_promise)
+
+    def _piece_to_promise(self, stream: Stream) -> Piece | None:
+        request = self._grants.first_without_memory(stream)
+        if piece := stream.next_piece():
+            return piece
+        if request is None or self._memory_starved or not self._may_work_ahead(stream):
+            return None
+        return self._grant(request, ahead=True)
 
     def _may_work_ahead(self, stream: Stream) -> bool:
-        held = sum(batch.block.size for batch in stream.batches if batch.block)
-        return stream.is_measured and held < self.store.largest_block / len(self.streams)
+        return self._grants.may_work_ahead(stream, len(self.streams))
 
-    def _grant(self, stream: Stream, batch: Batch, awaited: bool) -> bool:
-        runs = stream.cut_into_runs(batch, self.pool.size, self.store.largest_block)
-        size = sum(room for _, room in runs)
-        while not (block := self.store.allocate(size, not awaited)) and self._sharing.drop_oldest():
-            pass
-        if block is not None:
-            stream.start(batch, block, runs)
-            self._sharing.lead(stream, batch)
-        return block is not None
+    def _grant(self, request: Request, ahead: bool) -> Piece | None:
+        piece = self._grants.grant(request, ahead)
+        if piece is not None:
+            self._wake_subscribers(piece.computation)
+        return piece
 
-    def finish(self, assignment: _Assignment, report: Report | Lost) -> None:
-        stream, batch, task = assignment.stream, assignment.batch, assignment.task
-        # One hiccup of the machine must not cost a stream many turns. If its samples really have
-        # become heavier, the estimate follows within a few runs.
-        most = _MOST_SURPRISE * assignment.charge if isinstance(report, Report) else math.inf
-        stream.clock += min(report.seconds, most) - assignment.charge
-        if batch.block is not assignment.block:
-            return
-        if isinstance(report, Lost):
-            verdict = batch.attempts.setdefault(task.start, Attempts()).after_loss(task, report)
-            if isinstance(verdict, Task):
-                return self._again(assignment, verdict)
-            outcome: Done | Failed = verdict
-        elif isinstance(outcome := report.outcome, Done):
-            self.totals.samples_computed += task.length
-            add_times(batch.times, report.times)
-            stream.learn(task, report.seconds, outcome.needed)
-        elif pause := batch.attempts.setdefault(task.start, Attempts()).pause_after(outcome):
-            asyncio.get_running_loop().call_later(pause, self._again, assignment, task)
-            return
-        batch.outcomes[task.start] = outcome
-        if len(batch.outcomes) == len(batch.tasks):
-            self._conclude(stream, batch)
-        self._wake(stream)
+    def _is_held_back(self, stream: Stream) -> bool:
+        """Whether more of its tasks would only tie up the spare workers too."""
+        if not self._stuck:
+            return False
+        limit = max(1, self.pool.size)
+        wanted = {request.computation for request in stream.requests}
+        own = [a for a in self._stuck if a.stream is stream or a.piece.computation in wanted]
+        if len(own) >= limit or not stream.job.reads_far_ahead:
+            return len(own) >= limit
+        # An outage stops every stream that reads from there. The pool has spares for two.
+        labels = [a.task.job.label for a in self._stuck if a.task.job.reads_far_ahead]
+        return labels.count(stream.job.label) >= limit or len(labels) >= 2 * limit
 
-    def _again(self, earlier: _Assignment, task: Task) -> None:
-        if earlier.batch.block is earlier.block:
-            earlier.stream.waiting_tasks.appendleft((earlier.batch, task))
-            self._wake(earlier.stream)
+    def _finish(self, assignment: _Assignment, report: Report | Lost) -> None:
+        piece = assignment.piece
+        self._stuck.discard(assignment)
+        self._turns.settle(assignment.stream, assignment.estimate, report)
+        piece.computation.end_writing()
+        if piece.computation.state is State.RUNNING:
+            if isinstance(report, Lost):
+                self._after_loss(piece, report)
+            else:
+                self._after_report(piece, report)
+        self.dispatch()
 
-    def _conclude(self, stream: Stream, batch: Batch) -> None:
-        outcomes = [batch.outcomes[task.start] for task in batch.tasks]
-        runs = [outcome for outcome in outcomes if isinstance(outcome, Done)]
-        needed = sum(run.needed for run in runs)
-        if len(runs) < len(outcomes):
-            batch.result = next(each for each in outcomes if isinstance(each, Failed))
-        elif all(run.needed <= task.room for run, task in zip(runs, batch.tasks, strict=True)):
-            batch.result, batch.cached = stream.join(runs), sum(run.cached for run in runs)
-            batch.replaced = [cause for run in runs for cause in run.replaced]
-        elif needed > self.store.largest_block:
-            batch.result = failed(Fault.TOO_LARGE, self._too_large(stream, needed))
+    def _after_loss(self, piece: Piece, lost: Lost) -> None:
+        verdict = piece.attempts.after_loss(piece.task, lost)
+        if isinstance(verdict, Task):
+            piece.task = verdict
+            self._put_back(piece)
         else:
-            batch.exact_runs = [
-                (task.length, run.needed) for run, task in zip(runs, batch.tasks, strict=True)
-            ]
-        self._settle(stream, batch)
-        if not isinstance(batch.result, list):
-            self._free(stream, batch)
-        stream.changed.set()
+            self._record(piece, verdict, {})
 
-    def _settle(self, stream: Stream, batch: Batch) -> None:
-        for follower in self._sharing.settle(stream, batch):
-            follower.changed.set()
-            self._want(follower)
+    def _after_report(self, piece: Piece, report: Report) -> None:
+        task, outcome = piece.task, report.outcome
+        if isinstance(outcome, Done):
+            self.totals.samples_computed += task.length
+            seconds = work_seconds(task.job, report)
+            for request in piece.computation.subscribers:
+                request.stream.costs.learn(task.length, seconds, outcome.needed)
+        elif pause := piece.attempts.pause_after(outcome):
+            self._loop.call_later(pause, self._try_again, piece)
+            return
+        self._record(piece, outcome, report.times)
 
-    def _free(self, stream: Stream, batch: Batch) -> None:
-        self._settle(stream, batch)
-        if batch.block is not None:
-            self.store.release(batch.block)
-            batch.block = None
+    def _try_again(self, piece: Piece) -> None:
+        self._put_back(piece)
+        self.dispatch()
 
-    def _too_large(self, stream: Stream, size: int) -> str:
-        return (
-            f"{stream.job.label}: a batch needs {byte_size(size)}, but one may take at most "
-            f"{byte_size(self.store.largest_block)}, half of the server's "
-            f"{byte_size(self.store.budget)} for buffers. Lower batch_size, or raise --memory."
-        )
+    def _put_back(self, piece: Piece) -> None:
+        piece.computation.put_back(piece)
+        self._wake_subscribers(piece.computation)
+
+    def _record(self, piece: Piece, outcome: Done | Failed, times: StageTimes) -> None:
+        computation = piece.computation
+        computation.record(piece.task, outcome, times)
+        if computation.state in (State.DONE, State.FAILED):
+            self._sharing.concluded(computation)
+            for request in computation.subscribers:
+                request.stream.changed.set()
+        for request in list(computation.subscribers):
+            self._wake(request.stream)
+
+    def _wake_subscribers(self, computation: Computation) -> None:
+        for request in computation.subscribers:
+            self._turns.want(request.stream)
+
+    def _wake(self, stream: Stream) -> None:
+        self._grants.first_without_memory(stream)  # what is shared need not wait for a worker
+        self._turns.want(stream)

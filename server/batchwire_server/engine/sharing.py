@@ -1,22 +1,21 @@
-"""Computing a batch once for all the jobs that ask for it at about the same time."""
+"""Finding the computation of a batch that an identical job has asked for as well."""
 
-import time
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 from batchwire._core.span import Span
-from batchwire_server.engine.batches import Batch, Stream
+from batchwire_server.engine.computation import Computation, State
 from batchwire_server.engine.memory.store import Store
 from batchwire_server.engine.messages import Job
+from batchwire_server.engine.streams import Request, Stream
 
 _KEPT_SECONDS = 10
 _MOST_KEPT_BYTES = 1 << 30
 
-Key = tuple[Job, Span]
-
 
 class _Kept(NamedTuple):
-    batch: Batch
+    size: int
     wanted_by: set[Stream]
     until: float
 
@@ -24,60 +23,60 @@ class _Kept(NamedTuple):
 class Sharing:
     """Nobody ever waits for a slow job: one that comes too late computes the batch itself."""
 
-    def __init__(self, store: Store, enabled: bool) -> None:
-        self._store, self._enabled = store, enabled
-        self._twins: defaultdict[tuple[Job, int], set[Stream]] = defaultdict(set)
-        self._under_way: dict[Key, Batch] = {}
-        self._kept: dict[Key, _Kept] = {}
+    def __init__(self, store: Store, enabled: bool, now: Callable[[], float]) -> None:
+        self._store, self._enabled, self._now = store, enabled, now
+        self._computations: dict[tuple[Job, Span], Computation] = {}
+        self._alike: defaultdict[tuple[Job, int], set[Stream]] = defaultdict(set)
+        """Streams of the same job and rank, which ask for the same batches."""
+        self._kept: dict[Computation, _Kept] = {}  # oldest first
         self._kept_bytes = 0
 
     def open(self, stream: Stream) -> None:
         if self._enabled:
-            self._twins[stream.job, stream.rank].add(stream)
+            self._alike[stream.job, stream.rank].add(stream)
 
     def close(self, stream: Stream) -> None:
-        twins = self._twins[stream.job, stream.rank]
-        twins.discard(stream)
-        if not twins:
-            del self._twins[stream.job, stream.rank]
-        for key in [key for key, kept in self._kept.items() if stream in kept.wanted_by]:
-            self._strike_off(key, stream)
+        alike = self._alike[stream.job, stream.rank]
+        alike.discard(stream)
+        if not alike:
+            del self._alike[stream.job, stream.rank]
+        for computation in list(self._kept):
+            self._stop_keeping_for(stream, computation)
 
-    def join(self, stream: Stream, batch: Batch) -> bool:
-        """Give `batch` another's result, now or once it is ready, if there is one."""
-        key = (stream.job, batch.span)
-        if key in self._kept:
-            _copy(self._kept[key].batch, batch)
-            self._strike_off(key, stream)
-        elif key in self._under_way:
-            batch.follows = True
-            self._under_way[key].followers.append((stream, batch))
-        return batch.started
+    def join(self, request: Request) -> bool:
+        """Subscribe to a computation of the same batch. False if there is none."""
+        computation = self._computations.get((request.stream.job, request.span))
+        if computation is None:
+            return False
+        request.subscribe(computation)
+        self._stop_keeping_for(request.stream, computation)
+        return True
 
-    def lead(self, stream: Stream, batch: Batch) -> None:
+    def create(self, request: Request) -> Computation:
+        """A new computation, which others may join."""
+        stream = request.stream
+        names = list(stream.plan.schema)
+        computation = Computation(stream.job, request.span, names, self._store, self._forget)
+        request.subscribe(computation)
         if self._enabled:
-            self._under_way[stream.job, batch.span] = batch
+            self._computations[stream.job, request.span] = computation
+        return computation
 
-    def settle(self, stream: Stream, batch: Batch) -> list[Stream]:
-        """`batch` is finished, or was given up. Gives the streams that were waiting for it."""
-        key = (stream.job, batch.span)
-        if self._under_way.get(key) is not batch:
-            return []
-        del self._under_way[key]
-        followers = [(other, its) for other, its in batch.followers if its in other.batches]
-        batch.followers = []
-        for other, its in followers:
-            its.follows = False
-            if isinstance(batch.result, list) and not other.evicted:
-                _copy(batch, its)
-        if isinstance(batch.result, list) and batch.block:
-            twins = self._twins[stream.job, stream.rank] - {stream}
-            behind = {twin for twin in twins if twin.has_yet_to_start(batch.span)}
-            if behind and self._kept_bytes + batch.block.size <= _MOST_KEPT_BYTES:
-                self._kept[key] = _Kept(Batch(batch.span), behind, time.monotonic() + _KEPT_SECONDS)
-                _copy(batch, self._kept[key].batch)
-                self._kept_bytes += batch.block.size
-        return [other for other, _ in followers]
+    def concluded(self, computation: Computation) -> None:
+        """Keep a batch a while for the streams that lag behind. A failure is not kept."""
+        if computation.state is State.FAILED:
+            self._forget(computation)
+        if computation.block is None or not self._enabled:
+            return
+        ranks = {request.stream.rank for request in computation.subscribers}
+        alike = (stream for rank in ranks for stream in self._alike[computation.job, rank])
+        subscribed = {request.stream for request in computation.subscribers}
+        behind = {s for s in alike if s not in subscribed and s.will_want(computation.span)}
+        size = computation.block.size
+        if behind and self._kept_bytes + size <= _MOST_KEPT_BYTES:
+            computation.keep()
+            self._kept[computation] = _Kept(size, behind, self._now() + _KEPT_SECONDS)
+            self._kept_bytes += size
 
     def drop_oldest(self) -> bool:
         """False if nothing is kept."""
@@ -87,22 +86,20 @@ class Sharing:
         return True
 
     def tick(self) -> None:
-        while self._kept and next(iter(self._kept.values())).until < time.monotonic():
+        while self._kept and next(iter(self._kept.values())).until < self._now():
             self.drop_oldest()
 
-    def _strike_off(self, key: Key, stream: Stream) -> None:
-        self._kept[key].wanted_by.discard(stream)
-        if not self._kept[key].wanted_by:
-            self._drop(key)
+    def _stop_keeping_for(self, stream: Stream, computation: Computation) -> None:
+        if kept := self._kept.get(computation):
+            kept.wanted_by.discard(stream)
+            if not kept.wanted_by:
+                self._drop(computation)
 
-    def _drop(self, key: Key) -> None:
-        if block := self._kept.pop(key).batch.block:
-            self._kept_bytes -= block.size
-            self._store.release(block)
+    def _drop(self, computation: Computation) -> None:
+        self._kept_bytes -= self._kept.pop(computation).size
+        computation.stop_keeping()
 
-
-def _copy(finished: Batch, batch: Batch) -> None:
-    assert finished.block is not None
-    finished.block.holders += 1
-    batch.block, batch.result, batch.replaced = finished.block, finished.result, finished.replaced
-    batch.cached = batch.span.size
+    def _forget(self, computation: Computation) -> None:
+        key = (computation.job, computation.span)
+        if self._computations.get(key) is computation:
+            del self._computations[key]

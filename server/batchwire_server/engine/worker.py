@@ -1,4 +1,4 @@
-"""A worker process: `python -m batchwire_server.engine.worker PIPE OBJECTS STORE`."""
+"""A worker process: `python -m batchwire_server.engine.worker PIPE FLAG OBJECTS STORE`."""
 
 import contextlib
 import mmap
@@ -16,26 +16,22 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     tune_process()
     from batchwire_server.engine.executor import Executor
+    from batchwire_server.engine.inbox import Inbox, with_cpu_time
     from batchwire_server.engine.memory.shared_objects import SharedObjects
-    from batchwire_server.engine.messages import Task
+    from batchwire_server.engine.messages import Lost
     from batchwire_server.storage import readahead
 
-    pipe, objects, store = map(int, sys.argv[1:])
+    pipe, flag, objects, store = map(int, sys.argv[1:])
     with Connection(pipe) as server, contextlib.suppress(EOFError, ConnectionError):
-        peeked: list[Task] = []
-
-        def upcoming() -> list[Task]:
-            if not peeked and server.poll():
-                peeked.append(server.recv())
-            return peeked
-
+        inbox, must_skip = Inbox(server), mmap.mmap(flag, 1)
         readahead.active = readahead.ReadAhead()
         executor = Executor(
-            SharedObjects(objects), memoryview(mmap.mmap(store, 0)), server.send, upcoming
+            SharedObjects(objects), memoryview(mmap.mmap(store, 0)), server.send, inbox.upcoming
         )
         server.send(None)  # ready
         while True:
-            server.send(executor.run(peeked.pop() if peeked else server.recv()))
+            task = inbox.next_task()
+            server.send(Lost() if must_skip[0] else with_cpu_time(executor.run, task))
 
 
 if __name__ == "__main__":

@@ -26,10 +26,10 @@ from batchwire_server.catalog.served import Catalog
 from batchwire_server.catalog.splits import ServedSplit
 from batchwire_server.core.limits import MAX_SECONDS_TO_JOB, MAX_WEIGHTS
 from batchwire_server.core.threads import in_thread
-from batchwire_server.engine.batches import Stream
 from batchwire_server.engine.memory.cache import Tiers
 from batchwire_server.engine.messages import Job
 from batchwire_server.engine.scheduler import Scheduler
+from batchwire_server.engine.streams import Stream
 from batchwire_server.errors import (
     BadSample,
     Forbidden,

@@ -9,8 +9,8 @@ from batchwire_server.catalog.jobs import Prepared, prepare
 from batchwire_server.catalog.splits import ServedSplit
 from batchwire_server.core.failures import Failed
 from batchwire_server.core.threads import in_thread
-from batchwire_server.engine.batches import Stream
 from batchwire_server.engine.scheduler import Scheduler
+from batchwire_server.engine.streams import Stream
 from batchwire_server.errors import BadSample
 from batchwire_server.pipeline.delivery import name_to_ask_by
 from batchwire_server.service.drawing import contact_sheet
@@ -38,17 +38,17 @@ async def draw_batch(
 ) -> bytes:
     prepared = await in_thread(_drawable, split, job)
     stream = Stream(prepared.job, prepared.plan)
-    count = min(span.size, _MOST_SAMPLES, max(1, _MOST_BYTES // max(1, stream.fixed_bytes)))
+    count = min(span.size, _MOST_SAMPLES, max(1, _MOST_BYTES // max(1, stream.costs.fixed_bytes)))
     scheduler.open(stream)
     try:
         scheduler.ask(stream, Span(span.start, count, max(0, count - span.size + span.filler)))
-        while (result := stream.batches[0].result) is None:
+        while (result := stream.requests[0].answer) is None:
             await stream.changed.wait()
             stream.changed.clear()
         if isinstance(result, Failed):
             raise BadSample(result.message)
-        assembly = Assembly(batch_header(stream, stream.batches[0], result), np.empty)
-        for offset, size in (extent for tensor in result for extent in tensor.extents):
+        assembly = Assembly(batch_header(stream, stream.requests[0].span, result), np.empty)
+        for offset, size in (extent for tensor in result.tensors for extent in tensor.extents):
             assembly.add(scheduler.store.memory[offset : offset + size])
     finally:
         scheduler.close(stream)

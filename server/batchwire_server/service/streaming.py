@@ -16,9 +16,10 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.served import Catalog
 from batchwire_server.catalog.splits import ServedSplit
 from batchwire_server.core.failures import Failed, Fault
-from batchwire_server.core.timers import StageTimes, add_times
-from batchwire_server.engine.batches import Batch, Stream, Tensor
+from batchwire_server.core.timers import StageTimes
+from batchwire_server.engine.computation import Result, Tensor
 from batchwire_server.engine.scheduler import Scheduler
+from batchwire_server.engine.streams import Request, Stream
 from batchwire_server.errors import OverLimit, Refused
 
 CHUNK_BYTES = 1 << 20
@@ -55,16 +56,16 @@ def stage_times(times: StageTimes) -> list[pb.StageTime]:
     ]
 
 
-def batch_header(stream: Stream, batch: Batch, tensors: list[Tensor]) -> pb.BatchHeader:
+def batch_header(stream: Stream, span: Span, result: Result) -> pb.BatchHeader:
     header = pb.BatchHeader(
-        start=batch.span.start,
-        count=batch.span.size,
-        replaced=len(batch.replaced),
-        replaced_causes=batch.replaced[:_MOST_CAUSES],
-        cached=batch.cached,
-        stages=stage_times(batch.times),
+        start=span.start,
+        count=span.size,
+        replaced=len(result.replaced),
+        replaced_causes=result.replaced[:_MOST_CAUSES],
+        cached=result.cached,
+        stages=stage_times(result.times),
     )
-    for tensor in tensors:
+    for tensor in result.tensors:
         header.tensors.add(
             name=tensor.name,
             dtype=dtype_code(stream.plan.schema[tensor.name].dtype),
@@ -131,13 +132,11 @@ class Session:
                     raise self._ending
                 if reader.done():
                     reader.result()
-                    if not stream.batches:
+                    if not stream.requests:
                         return
-                if stream.batches and (result := stream.batches[0].result) is not None:
-                    if await self._send(stream.batches[0], result):
-                        self._scheduler.sent(stream)
-                    if stream.evicted:
-                        self._scheduler.resume(stream)
+                if stream.requests and (answer := stream.requests[0].answer) is not None:
+                    is_whole = await self._send(stream.requests[0], answer)
+                    self._scheduler.sent(stream, is_whole)
                 else:
                     await stream.changed.wait()
         finally:
@@ -151,56 +150,50 @@ class Session:
             self._scheduler.ask(self.stream, checked_span(request.batch, self.job))
 
     async def _write(self, message: bytes) -> None:
-        self._scheduler.totals.bytes_sent += len(message)
+        self._scheduler.totals.count_message(len(message))
         self._wire.free -= _COPIES * len(message)
-        self.stream.blocked_for = 0
         try:
-            await self._context.write(message)
+            with self._scheduler.writing(self.stream):
+                await self._context.write(message)
         finally:
             self._wire.free += _COPIES * len(message)
-            self.stream.blocked_for = None
 
-    async def _send(self, batch: Batch, result: list[Tensor] | Failed) -> bool:
+    async def _send(self, request: Request, result: Result | Failed) -> bool:
         """False if its memory was taken back halfway. It is then made and sent again."""
         totals = self._scheduler.totals
         if isinstance(result, Failed):
             if result.fault is Fault.TOUCHED:
                 await self._catalog.recheck(self.split)
             self._note_bad_sample(result.message)
-            totals.batches_failed += 1
+            totals.count_failure()
             response = pb.StreamBatchesResponse(failure=_to_wire(result))
             await self._write(response.SerializeToString())
             return True
-        header, began = batch_header(self.stream, batch, result), time.perf_counter()
-        header.starved_seconds = began - max(self._idle_since, batch.asked_at)
+        header, began = batch_header(self.stream, request.span, result), time.perf_counter()
+        header.starved_seconds = began - max(self._idle_since, request.asked_at)
         cpu, resumed = 0.0, time.thread_time()
-        for message, is_last in self._messages(header, result):
+        for message, is_last in self._messages(header, result.tensors):
             cpu += time.thread_time() - resumed
             if is_last:  # a trainer that has it all may hang up before the write returns
-                self._count(batch, header)
+                self._count(request.span, result)
             await self._write(message)
-            if self.stream.evicted and not is_last:
+            if self.stream.is_evicted and not is_last:
                 return False
             resumed = time.thread_time()
         self._idle_since = time.perf_counter()
-        add_times(totals.stages, {"send": (self._idle_since - began, cpu)})
+        totals.count_sending(self._idle_since - began, cpu)
         return True
 
-    def _count(self, batch: Batch, header: pb.BatchHeader) -> None:
-        totals, self.last_sent = self._scheduler.totals, batch.span
-        add_times(totals.stages, batch.times)
-        self.samples_sent += batch.span.size
-        totals.samples_sent += batch.span.size
-        totals.samples_cached += batch.cached
-        totals.batches_sent += 1
-        totals.samples_replaced += len(batch.replaced)
-        for cause in header.replaced_causes:
+    def _count(self, span: Span, result: Result) -> None:
+        self.last_sent = span
+        self.samples_sent += span.size
+        self._scheduler.totals.count_batch(span, result)
+        for cause in result.replaced[:_MOST_CAUSES]:
             self._note_bad_sample(f"replaced {cause}")
 
     def _note_bad_sample(self, message: str) -> None:
         log.warning("%s", message)
-        if message not in self._scheduler.totals.bad_samples:
-            self._scheduler.totals.bad_samples.append(message)
+        self._scheduler.totals.note_bad_sample(message)
 
     def _messages(
         self, header: pb.BatchHeader, tensors: list[Tensor]

@@ -3,16 +3,14 @@
 import bisect
 import mmap
 import os
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from batchwire_server.engine.memory.mappings import anonymous_file, give_back, round_up
 
 
-@dataclass(eq=False)
-class Block:
+class Block(NamedTuple):
     offset: int
     size: int
-    holders: int = 1
 
 
 class Store:
@@ -38,16 +36,16 @@ class Store:
         ceiling = self.largest_block if ahead else self.budget
         for number, (start, end) in enumerate(self._free):
             if start + size <= min(end, ceiling):
-                self._free[number : number + 1] = [(start + size, end)] * (start + size < end)
+                if start + size < end:
+                    self._free[number] = (start + size, end)
+                else:
+                    del self._free[number]
                 self.used += size
                 self._recently_reached = max(self._recently_reached, start + size)
                 return Block(start, size)
         return None
 
     def release(self, block: Block) -> None:
-        block.holders -= 1
-        if block.holders:
-            return
         self.used -= block.size
         start, end = block.offset, block.offset + block.size
         first = last = bisect.bisect(self._free, (start, end))

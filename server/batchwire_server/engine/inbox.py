@@ -1,0 +1,46 @@
+"""A worker's end of its pipe: the tasks that it is to do, and those that it is told to expect."""
+
+import select
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+
+from batchwire_server.engine.messages import Cancel, Expect, Report, Task
+
+
+class Inbox:
+    def __init__(self, server: Connection) -> None:
+        self._server = server
+        self._poll = select.poll()  # several times cheaper than Connection.poll
+        self._poll.register(server, select.POLLIN)
+        self._queued: deque[Task] = deque()
+        self._expected: dict[tuple[int, int, int], Task] = {}
+
+    def next_task(self) -> Task:
+        while not self._queued:
+            self._receive()
+        return self._queued.popleft()
+
+    def upcoming(self) -> Sequence[Task]:
+        """Those after the current one, soonest first. One may vanish without having been done."""
+        while self._poll.poll(0):
+            self._receive()
+        return [*self._queued, *self._expected.values()]
+
+    def _receive(self) -> None:
+        message = self._server.recv()
+        if isinstance(message, Expect):
+            self._expected[message.task.id] = message.task
+        elif isinstance(message, Cancel):
+            self._expected.pop(message.task_id, None)
+        else:
+            self._expected.pop(message.id, None)
+            self._queued.append(message)
+
+
+def with_cpu_time(run: Callable[[Task], Report], task: Task) -> Report:
+    """The whole process's, so that the threads which read ahead count too."""
+    began = time.process_time()
+    report = run(task)
+    return report._replace(cpu_seconds=time.process_time() - began)
