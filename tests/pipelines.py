@@ -4,8 +4,8 @@ import numpy as np
 
 from batchwire import Field
 from batchwire._core.draws import Draws
-from batchwire_server.pipeline.planner import Recipe, make_plan, recipe_steps
-from batchwire_server.sources import Source
+from batchwire_server.pipeline.planner import make_plan
+from batchwire_server.pipeline.recipe import Recipe, recipe_steps
 from batchwire_server.transforms import Stage, plan_step
 
 
@@ -15,7 +15,7 @@ def apply_to(samples, kinds, transforms, first_position=0):
         name: Field(array.dtype.name, array.shape[1:], kinds[name], _range(array))
         for name, array in samples.items()
     }
-    stage = Stage(Source, schema)
+    stage = Stage(schema)
     count = len(next(iter(samples.values())))
     positions = np.arange(first_position, first_position + count, dtype=np.uint64)
     samples = {name: array.view() for name, array in samples.items()}

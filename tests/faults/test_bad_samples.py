@@ -82,3 +82,9 @@ def test_a_missing_file_is_never_replaced(serve, spoilt):
     with pytest.raises(batchwire.DataError, match=r"a/0000\.png: .*No such file"):
         server.loader("d", on_error="replace", shuffle=False).batch(0)
     wait_until(lambda: server.stats().buffer_bytes == 0)
+
+
+def test_a_sound_sample_that_is_too_small_for_a_crop_gets_no_stand_in(server):
+    loader = server.loader("sizes", transforms=[T.RandomCrop(21)], on_error="replace")
+    with loader, pytest.raises(batchwire.DataError, match=r"00\.png: RandomCrop: a window of 21"):
+        list(loader)

@@ -19,7 +19,8 @@ from batchwire_server.catalog import config
 from batchwire_server.catalog.opening import open_sources
 from batchwire_server.formats import FORMATS
 from batchwire_server.pipeline.collation import collate
-from batchwire_server.pipeline.planner import Recipe, make_plan, recipe_steps
+from batchwire_server.pipeline.planner import make_plan
+from batchwire_server.pipeline.recipe import Recipe, recipe_steps
 from batchwire_server.state import State, default_folder
 from every_format import COUNT
 from harness import Server, digest, wait_until

@@ -11,7 +11,8 @@ from batchwire import transforms as T
 from batchwire_server.decoders.images import decode_rgb
 from batchwire_server.engine.layout import RunWriter
 from batchwire_server.engine.messages import Extent
-from batchwire_server.pipeline.planner import Recipe, make_plan
+from batchwire_server.pipeline.planner import make_plan
+from batchwire_server.pipeline.recipe import Recipe
 from harness import Server, digest, noise
 from opening import opened
 from writers import picture, write, write_chairs, write_parquet, write_speech, write_tar

@@ -158,3 +158,16 @@ class Squares(Format):
         write(tmp_path / "a.squares", ""), env={**os.environ, "PYTHONPATH": str(tmp_path)}
     )
     assert joined(server.loader("a", shuffle=False), "square") == [0, 1, 4, 9]
+
+
+def test_nothing_may_follow_a_collate_function(mine):
+    loader = mine.loader("things", transforms=[T.Custom("concatenated"), T.Custom("draw")])
+    with pytest.raises(batchwire.RequestError, match="a collate function must be the last step"):
+        loader.batch(0)
+
+
+def test_a_function_may_follow_the_subtraction_of_a_computed_mean_image(mine):
+    subtract = T.CaffeTransform(mean="file")
+    batch = mine.loader("copies", transforms=[subtract, T.Custom("draw")]).batch(0)
+    assert batch["image"].shape == (8, 40, 40, 3)
+    assert not batch["image"].any()  # every picture is the mean

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import math
+import socket
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 import grpc
 
 from batchwire._core import checks as check
-from batchwire._core.addresses import PINNED_NAME
+from batchwire._core.addresses import PINNED_NAME, SERVER_FAULT_KEY
 from batchwire._core.errors import AccessError, DataError, Error, RequestError, UnavailableError
 from batchwire._core.text import printable
 from batchwire._transport import tls
@@ -98,20 +99,17 @@ class Connection:
     def translate(self, error: grpc.RpcError, address: str) -> Exception:
         code = error.code()
         details = printable(error.details() or code.name)
-        # gRPC words some broken connections as INTERNAL or UNKNOWN; a handler's fault differs.
-        if code in _PASSING or (code in _UNSPECIFIC and not details.startswith("Unexpected")):
-            if address.startswith("unix:") and "Permission denied" in details:
-                return AccessError(
-                    f"this user may not open {address}. A server admits only its own user and "
-                    "root. To share it, start it with --insecure, which admits everyone, or on "
-                    "a port with --secure, which admits those with a token."
-                )
-            is_silent = any(word in details.lower() for word in ("refused", "timed out", "timeout"))
-            if "failed to connect" in details and not is_silent and not address.startswith("unix:"):
-                try:
+        trailers: Any = error.trailing_metadata() or ()
+        is_servers_fault = SERVER_FAULT_KEY in dict(trailers)
+        # gRPC gives some broken connections the same codes as a fault in a server's handler.
+        if code in _PASSING or (code in _UNSPECIFIC and not is_servers_fault):
+            try:
+                if address.startswith("unix:"):
+                    _check_may_open(address)
+                else:
                     tls.diagnose(self._url, address, details)
-                except AccessError as cause:
-                    return cause
+            except AccessError as cause:
+                return cause
             return Interrupted(details)
         if code in _ERRORS:
             return _ERRORS[code](details)
@@ -177,6 +175,22 @@ class Connection:
             raise UnavailableError(
                 f"no batchwire server answered at {self} in {waited:.1f} s: {causes[0]}"
             )
+
+
+def _check_may_open(address: str) -> None:
+    """gRPC has no code for a Unix socket that this user may not open, so the system is asked."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(address.removeprefix("unix:"))
+        except PermissionError:
+            raise AccessError(
+                f"this user may not open {address}. A server admits only its own user and "
+                "root. To share it, start it with --insecure, which admits everyone, or on "
+                "a port with --secure, which admits those with a token."
+            ) from None
+        except OSError:
+            pass  # the server is away, and may come back
 
 
 class Wait:

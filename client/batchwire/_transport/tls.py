@@ -83,6 +83,10 @@ def credentials(url: Url, root: bytes | None) -> grpc.ChannelCredentials:
 
 def diagnose(url: Url, address: str, details: str) -> None:
     """Raise an AccessError if TLS is why gRPC could not connect: its own words do not say."""
+    # One code covers all of these cases. Its words only spare a handshake that could tell nothing.
+    is_silent = any(word in details.lower() for word in ("refused", "timed out", "timeout"))
+    if is_silent or "failed to connect" not in details:
+        return
     with contextlib.suppress(OSError), _handshake(url, address, 2) as secured:
         if not url.secure:
             raise AccessError(

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from batchwire._core.text import unknown_name
@@ -32,6 +32,15 @@ class Transform:
     @property
     def name(self) -> str:
         return type(self).__name__
+
+    @property
+    def label(self) -> str:
+        """What timings and errors call it."""
+        return self.name
+
+    def members(self) -> Sequence[Transform]:
+        """The transforms that it holds."""
+        return ()
 
     def arguments(self) -> dict[str, Any]:
         """As plain JSON values."""

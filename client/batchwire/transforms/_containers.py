@@ -11,7 +11,7 @@ from batchwire.transforms._base import Transform, build, check_pipeline
 MAX_NESTING = 4
 
 
-def _members(value: Any) -> tuple[Transform, ...]:
+def _checked_steps(value: Any) -> tuple[Transform, ...]:
     """From transforms, or from their plain form."""
     items = value if isinstance(value, list | tuple) else [value]
     steps = check_pipeline(
@@ -28,11 +28,12 @@ def _members(value: Any) -> tuple[Transform, ...]:
 def walk(steps: Sequence[Transform], depth: int = 0) -> Iterator[tuple[int, Transform]]:
     for step in steps:
         yield depth, step
-        if isinstance(step, RandomApply | RandomChoice):
-            yield from walk(step.transforms, depth + 1)
-        elif isinstance(step, Views):
-            for pipeline in step.pipelines:
-                yield from walk(pipeline, depth + 1)
+        yield from walk(step.members(), depth + 1)
+
+
+def functions_called(steps: Sequence[Transform]) -> list[str]:
+    """The names of the server's own functions that a pipeline uses."""
+    return [step.function for _, step in walk(steps) if isinstance(step, Custom)]
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,10 @@ class RandomApply(Transform):
     p: float = 0.5
 
     def _checked(self) -> dict[str, Any]:
-        return {"transforms": _members(self.transforms), "p": check.number("p", self.p, 0, 1)}
+        return {"transforms": _checked_steps(self.transforms), "p": check.number("p", self.p, 0, 1)}
+
+    def members(self) -> Sequence[Transform]:
+        return self.transforms
 
     def branches(self) -> list[tuple[float, Sequence[Transform]]]:
         return [(self.p, self.transforms), (1 - self.p, ())]
@@ -57,11 +61,14 @@ class RandomChoice(Transform):
     p: Sequence[float] | None = None
 
     def _checked(self) -> dict[str, Any]:
-        steps = _members(self.transforms)
+        steps = _checked_steps(self.transforms)
         weights = check.numbers("p", [1] * len(steps) if self.p is None else self.p)
         if len(weights) != len(steps) or min(weights) < 0 or not sum(weights):
             raise check.wrong("p", "a weight of at least 0 for each transform", self.p)
         return {"transforms": steps, "p": weights}
+
+    def members(self) -> Sequence[Transform]:
+        return self.transforms
 
     def branches(self) -> list[tuple[float, Sequence[Transform]]]:
         weights = self.p or ()
@@ -77,7 +84,10 @@ class Views(Transform):
     pipelines: Sequence[Sequence[Transform]]
 
     def _checked(self) -> dict[str, Any]:
-        return {"pipelines": tuple(map(_members, check.items("pipelines", self.pipelines)))}
+        return {"pipelines": tuple(map(_checked_steps, check.items("pipelines", self.pipelines)))}
+
+    def members(self) -> Sequence[Transform]:
+        return [step for pipeline in self.pipelines for step in pipeline]
 
 
 @dataclass(frozen=True, init=False)
@@ -95,6 +105,10 @@ class Custom(Transform):
             raise check.wrong("Custom: its values", "plain JSON values", values) from None
         object.__setattr__(self, "function", name)
         object.__setattr__(self, "values", plain)
+
+    @property
+    def label(self) -> str:
+        return self.function
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "Custom":

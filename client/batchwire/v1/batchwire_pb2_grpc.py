@@ -6,7 +6,9 @@ from batchwire.v1 import batchwire_pb2 as batchwire_dot_v1_dot_batchwire__pb2
 
 
 class BatchwireStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """A call that fails by a fault in the server's own code has the key `batchwire-fault` in its trailing
+    metadata. Without that key, UNKNOWN and INTERNAL mean a broken connection: ask again.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -42,7 +44,9 @@ class BatchwireStub(object):
 
 
 class BatchwireServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """A call that fails by a fault in the server's own code has the key `batchwire-fault` in its trailing
+    metadata. Without that key, UNKNOWN and INTERNAL mean a broken connection: ask again.
+    """
 
     def ListDatasets(self, request, context):
         """Names the datasets and their splits.
@@ -129,7 +133,9 @@ def add_BatchwireServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Batchwire(object):
-    """Missing associated documentation comment in .proto file."""
+    """A call that fails by a fault in the server's own code has the key `batchwire-fault` in its trailing
+    metadata. Without that key, UNKNOWN and INTERNAL mean a broken connection: ask again.
+    """
 
     @staticmethod
     def ListDatasets(request,

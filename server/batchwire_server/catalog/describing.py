@@ -5,7 +5,7 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.jobs import has_fingerprint
 from batchwire_server.catalog.splits import ServedSplit
 from batchwire_server.core.code_reading import code_digest
-from batchwire_server.pipeline.planner import apply_options
+from batchwire_server.pipeline.recipe import apply_options
 from batchwire_server.sources import Source
 
 

@@ -6,30 +6,26 @@ from typing import NamedTuple
 
 import cv2
 
-from batchwire import transforms as T
 from batchwire._core.limits import MAX_REPEATS
 from batchwire._core.text import shorten
-from batchwire.transforms._containers import walk
+from batchwire.transforms import Transform
+from batchwire.transforms._containers import functions_called, walk
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.shared_arrays import SharedArray
 from batchwire_server.catalog.splits import ServedSplit
-from batchwire_server.catalog.statistics import Statistics
+from batchwire_server.catalog.statistics import Statistics, needs_figures
 from batchwire_server.core.arrays import fingerprint
 from batchwire_server.core.code_reading import code_digest
 from batchwire_server.core.limits import MAX_BUCKET_WINDOW
 from batchwire_server.engine.messages import Job
 from batchwire_server.errors import OtherData, OverLimit, Refused
 from batchwire_server.pipeline.order import Buckets
-from batchwire_server.pipeline.planner import (
-    Plan,
-    Recipe,
-    apply_options,
-    build_transforms,
-    make_plan,
-)
+from batchwire_server.pipeline.planner import Plan, make_plan
 from batchwire_server.pipeline.probing import with_outlines
+from batchwire_server.pipeline.recipe import Recipe, apply_options, build_transforms
 from batchwire_server.pipeline.sampling import Sampling, Subset
 from batchwire_server.sources import Source
+from batchwire_server.transforms import implementation_of
 
 _DECODERS = [
     version(name) for name in ("batchwire", "pillow", "simplejpeg", "cykooz.resizer", "numpy")
@@ -63,9 +59,8 @@ def has_fingerprint(source: Source, wanted: str) -> bool:
     return wanted == source.fingerprint or wanted in source.undeclared_fingerprints
 
 
-def _checked_code_digest(split: ServedSplit, specs: Sequence[T.Transform], job: pb.Job) -> str:
-    functions = [spec.function for _, spec in walk(specs) if isinstance(spec, T.Custom)]
-    digest = code_digest(split.source.code, functions)
+def _checked_code_digest(split: ServedSplit, specs: Sequence[Transform], job: pb.Job) -> str:
+    digest = code_digest(split.source.code, functions_called(specs))
     if job.code_digest and job.code_digest != digest:
         raise OtherData(
             f"this server has other code, or other arguments, for {split.label}: its code digest "
@@ -91,14 +86,14 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
     specs = build_transforms(recipe)
     check_same_data(split, apply_options(split.source, recipe.options_json), wanted)
     code = _checked_code_digest(split, specs, wanted)
-    if T.Normalize() in specs:
+    is_measured = any(map(needs_figures, specs))
+    if is_measured:
         recipe = _statistics(split).fill_in_normalize(split.source, recipe)
-    if any(isinstance(spec, T.Custom) for spec in specs):
-        recipe = with_outlines(split.source, recipe)
     handle = mean = None
-    needs_mean = any(isinstance(spec, T.CaffeTransform) and spec.mean == "file" for spec in specs)
+    needs_mean = any(implementation_of(spec).needs_mean_image(spec) for _, spec in walk(specs))
     if needs_mean and split.source.mean is None:
         handle, mean = _statistics(split).mean_image()
+    recipe = with_outlines(split.source, recipe, mean)
     plan = make_plan(split.source, recipe, mean)
     sampling, picked = _sampling(split, wanted, plan)
     weights = None
@@ -115,7 +110,7 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
         mean=handle,
         replace_bad=wanted.replace_bad,
     )
-    statistics = fingerprint(recipe.transforms, mean) if T.Normalize() in specs or handle else ""
+    statistics = fingerprint(recipe.transforms, mean) if is_measured or handle else ""
     return Prepared(job, plan, statistics, code, [each for each in (weights, picked) if each])
 
 
@@ -133,15 +128,9 @@ def cache_key(split: ServedSplit, job: Job, plan: Plan) -> str:
     fixed = [recipe.transforms[planned.slot] for planned in plan.fixed]
     draft = recipe.draft and recipe.transforms[:1]
     described = {name: repr(field) for name, field in plan.cached.items()}
-    code = "" if is_disk_cacheable(job, plan) else source.code.key
+    code = "" if plan.is_disk_cacheable else source.code.key
     data = [split.identity.local, source.fingerprint, recipe.options_json, recipe.kinds]
     return fingerprint(data, code, fixed, draft, described, _DECODERS)
-
-
-def is_disk_cacheable(job: Job, plan: Plan) -> bool:
-    """Not if the user's code had a hand in it: what that reads cannot be watched."""
-    slots = {planned.slot for planned in plan.fixed}
-    return not plan.source.runs_user_code and slots.isdisjoint(dict(job.recipe.outlines))
 
 
 def _sampling(

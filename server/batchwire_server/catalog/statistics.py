@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire import transforms as T
+from batchwire._core.fields import Schema
 from batchwire.transforms._containers import walk
 from batchwire_server.catalog.identity import Identity
 from batchwire_server.core.arrays import Indices
@@ -18,25 +19,44 @@ from batchwire_server.core.parallel import in_ranges, parallel_map
 from batchwire_server.engine.memory.shared_objects import Handle, SharedObjects
 from batchwire_server.errors import BadSample, Refused
 from batchwire_server.pipeline.applying import trial_sample
-from batchwire_server.pipeline.planner import (
-    Recipe,
-    build_transforms,
-    intensities,
-    make_plan,
-    recipe_steps,
-)
+from batchwire_server.pipeline.planner import make_plan
+from batchwire_server.pipeline.recipe import Recipe, build_transforms, recipe_steps, source_for
+from batchwire_server.pipeline.stages import blamed_on, first_stage, plan_stages, tail_start
 from batchwire_server.sources import Source
 from batchwire_server.state import Arrays, State
+from batchwire_server.transforms import Values, implementation_of
 
 Array = NDArray[Any]
 
 _MOST_SAMPLES = 100_000
 _SAMPLES_PER_TASK = 256  # fixed, so that the sums do not depend on the number of processes
-# Geometry and random steps are left out, so that training and validation get the same figures.
-_COUNTED = (T.Grayscale, T.ToFloat)
-_UNACCOUNTABLE = (T.Normalize, T.CaffeTransform, T.InjectAction, T.Custom)
 
 log = logging.getLogger(__name__)
+
+
+def needs_figures(spec: T.Transform) -> bool:
+    return spec == T.Normalize()
+
+
+def _conversions(earlier: Sequence[T.Transform]) -> list[T.Transform]:
+    """Those of the steps before a bare `Normalize()` that samples go through to be measured."""
+    found = []
+    for depth, spec in walk(earlier):
+        values = implementation_of(spec).values
+        if values is Values.CONVERTED and depth == 0:  # a nested one may not reach every sample
+            found.append(spec)
+        elif values is not Values.KEPT:
+            raise Refused(f"Normalize() cannot follow {spec.name} without a mean and std")
+    return found
+
+
+def _intensities(source: Source, recipe: Recipe, up_to_tail: bool = False) -> Schema:
+    """The fields that a Normalize would find after the recipe's steps."""
+    specs = build_transforms(recipe)
+    steps = specs[: tail_start(specs)] if up_to_tail else specs
+    stages, _ = plan_stages(first_stage(source_for(source, recipe)), steps, outlines={})
+    with blamed_on(T.Normalize(), len(specs)):
+        return stages[-1].having(lambda traits: traits.intensities)
 
 
 def _pixels(source: Source, recipe: Recipe, indices: Indices) -> Iterator[tuple[str, Array]]:
@@ -117,7 +137,7 @@ class Statistics:
         """The recipe with figures in place of every bare `Normalize()`."""
         specs = build_transforms(recipe)
         for slot, spec in enumerate(specs):
-            if spec == T.Normalize():
+            if needs_figures(spec):
                 before = replace(recipe, transforms=recipe_steps(specs[:slot]))
                 specs[slot] = self._normalize(served, before, specs[:slot])
         return replace(recipe, transforms=recipe_steps(specs))
@@ -125,14 +145,11 @@ class Statistics:
     def _normalize(
         self, served: Source, before: Recipe, earlier: Sequence[T.Transform]
     ) -> T.Normalize:
-        for depth, spec in walk(earlier):
-            if (depth and isinstance(spec, _COUNTED)) or isinstance(spec, _UNACCOUNTABLE):
-                raise Refused(f"Normalize() cannot follow {spec.name} without a mean and std")
-        counted = recipe_steps([spec for spec in earlier if isinstance(spec, _COUNTED)])
-        arriving = next(iter(intensities(served, replace(before, client_runs_tail=True)).values()))
+        counted = recipe_steps(_conversions(earlier))
+        arriving = next(iter(_intensities(served, before, up_to_tail=True).values()))
         kinds = tuple(pair for pair in before.kinds if pair[0] in self._source.schema)
         recipe = Recipe(before.options_json, counted, kinds)
-        fields = intensities(self._source, recipe)
+        fields = _intensities(self._source, recipe)
         recipe = replace(recipe, fields=tuple(fields))
         if recipe not in self._known:
             with self._lock:

@@ -19,7 +19,8 @@ from batchwire_server.engine.runs import Run
 from batchwire_server.errors import BadSample
 from batchwire_server.pipeline.applying import apply_steps
 from batchwire_server.pipeline.delivery import IS_REAL
-from batchwire_server.pipeline.planner import Plan, Recipe, make_plan
+from batchwire_server.pipeline.planner import Plan, make_plan
+from batchwire_server.pipeline.recipe import Recipe
 from batchwire_server.sources.samples import Sample
 from batchwire_server.transforms.custom import own_sample
 

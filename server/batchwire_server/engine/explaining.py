@@ -9,6 +9,7 @@ from batchwire_server.engine.runs import Run
 from batchwire_server.errors import BadSample
 from batchwire_server.pipeline.applying import StepCrashed
 from batchwire_server.storage.files import FileChanged, FileTouched
+from batchwire_server.transforms.base import Misfit
 
 # For how long a read is tried again. A file that is missing is less likely to come back.
 _FAULT_SECONDS, _MISSING_SECONDS = 60, 4
@@ -26,7 +27,7 @@ def failure_of(error: Exception, where: str) -> Failed:
         is_missing = error.errno in (errno.ENOENT, errno.EACCES, None)
         patience = _MISSING_SECONDS if is_missing else _FAULT_SECONDS
         return failed(Fault.STORAGE, message)._replace(patience=patience)
-    if isinstance(error, BadSample):
+    if isinstance(error, BadSample | Misfit):
         return failed(Fault.BAD_SAMPLE, message)
     return failed(Fault.CODE, f"{where}: {type(error).__name__}: {error}", error)
 

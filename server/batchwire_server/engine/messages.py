@@ -6,7 +6,7 @@ from batchwire_server.core.failures import Failed
 from batchwire_server.core.timers import StageTimes
 from batchwire_server.engine.memory.cache_file import Place
 from batchwire_server.engine.memory.shared_objects import Handle
-from batchwire_server.pipeline.planner import Recipe
+from batchwire_server.pipeline.recipe import Recipe
 from batchwire_server.pipeline.sampling import Sampling
 
 

@@ -9,8 +9,9 @@ from batchwire_server.core import timers
 from batchwire_server.core.arrays import Samples
 from batchwire_server.core.user_code import UserError, seed_everything
 from batchwire_server.errors import BadSample
-from batchwire_server.pipeline.planner import PlannedStep
+from batchwire_server.pipeline.stages import PlannedStep
 from batchwire_server.sources import Source
+from batchwire_server.transforms.base import Misfit
 
 
 class StepCrashed(Exception):
@@ -27,6 +28,8 @@ def apply_steps(
             samples = {**samples, **planned.step.apply(samples, draws_of(planned.slot))}
         except BadSample as error:
             raise BadSample(f"{planned.name}: {error}") from None
+        except Misfit as error:
+            raise Misfit(f"{planned.name}: {error}") from None
         except UserError as error:
             raise UserError(f"{planned.name}: {error}") from error.__cause__
         except OSError:

@@ -67,4 +67,4 @@ def check_deliverable(stage: Stage, origins: Origins) -> None:
             for name, origin in origins.items()
             if origin not in causes and (name, origin) != (IS_REAL, None)
         ]
-        raise Refused(explain(stage.source, stage.schema, causes, others))
+        raise Refused(explain(stage.facts, stage.schema, causes, others))

@@ -3,75 +3,41 @@
 The server plans to refuse a bad job early. Each worker plans again, and gets the same plan.
 """
 
-import contextlib
 import functools
-import json
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire._core.fields import Field, Geometry, Schema
-from batchwire._core.text import byte_size, unknown_name
-from batchwire._tail.mixing import is_mixing
-from batchwire._tail.tail import Tail, is_tail
-from batchwire.transforms import Transform
-from batchwire.transforms._base import build
-from batchwire.transforms._containers import walk
-from batchwire_server.core.limits import MAX_SAMPLE_BYTES, MAX_TRANSFORMS
+from batchwire._core.text import unknown_name
 from batchwire_server.decoders.jpeg_window import Box
-from batchwire_server.errors import OverLimit, Refused
+from batchwire_server.errors import Refused
 from batchwire_server.pipeline.collation import needs_whole_batch
-from batchwire_server.pipeline.delivery import IS_REAL as IS_REAL
-from batchwire_server.pipeline.delivery import Origins, check_deliverable, choose_fields, schema_of
-from batchwire_server.sources import Source
-from batchwire_server.sources.inference import with_kinds
-from batchwire_server.sources.kinds import Undeclared
-from batchwire_server.transforms import Stage, Step, plan_step
-from batchwire_server.transforms.base import lies_on_image
-from batchwire_server.transforms.custom import Outline
-from batchwire_server.transforms.refusals import Cause
-
-_FIXED = (
-    *(T.Resize, T.CenterCrop, T.Pad, T.Grayscale, T.ToFloat, T.Normalize, T.ChannelsFirst),
-    *(T.Spectrogram, T.ReshapePatch, T.InjectAction, T.StackPair, T.ScaleFlow),
+from batchwire_server.pipeline.delivery import Origins, choose_fields, schema_of
+from batchwire_server.pipeline.recipe import Recipe, build_transforms, recipe_steps, source_for
+from batchwire_server.pipeline.stages import (
+    PlannedStep,
+    check_tail,
+    first_stage,
+    plan_stages,
+    tail_start,
 )
+from batchwire_server.sources import Source
+from batchwire_server.sources.kinds import Undeclared
+from batchwire_server.transforms import Stage, Step
+
 _GROUP_BYTES = 1 << 20  # samples are transformed together while they fit the CPU's cache
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """The part of a job that decides its plan."""
-
-    options_json: str = ""
-    transforms: tuple[tuple[str, str], ...] = ()
-    """Names, and arguments as JSON."""
-    kinds: tuple[tuple[str, str], ...] = ()
-    """What the trainer says that the source's fields are."""
-    fields: tuple[str, ...] = ()
-    ragged: tuple[str, ...] = ()
-    mark_real: bool = False
-    client_runs_tail: bool = False
-    draft: bool = False
-    outlines: tuple[tuple[int, Outline], ...] = ()
-    """What the Custom step in each slot gives."""
-
-
-@dataclass(frozen=True)
-class PlannedStep:
-    slot: int
-    """Its place in the pipeline, which keeps its draws apart from other steps'."""
-    name: str
-    step: Step
-
-
-@dataclass(frozen=True)
 class Plan:
+    """A sample is read, and goes through `fixed`, `random`, `batch` and `tail` in that order."""
+
     source: Source
     read: frozenset[str]
     """The source's fields that are needed."""
@@ -81,14 +47,14 @@ class Plan:
     """The first step that draws, and those after it."""
     batch: PlannedStep | None
     """A step that takes the whole batch."""
+    tail: tuple[tuple[str, str], ...]
+    """The steps left to the client."""
     schema: Schema
     """What is sent, in order."""
     origins: Origins
     extras: frozenset[str]
     """Those of its fields that come from neither the source nor a step."""
     ragged: frozenset[str]
-    tail: tuple[tuple[str, str], ...]
-    """The steps left to the client."""
     whole_batch: bool
     """Some field depends on the batch's other samples, so one worker must make all of them."""
     sort_length_unit: int | None
@@ -104,172 +70,67 @@ class Plan:
         return (*self.fixed, *self.random, *([self.batch] if self.batch else []))
 
     @property
+    def is_disk_cacheable(self) -> bool:
+        """Not if the user's code reads the samples: what that depends on cannot be watched."""
+        steps_allow_it = all(planned.step.disk_cacheable for planned in self.fixed)
+        return steps_allow_it and not self.source.runs_user_code
+
+    @property
     def window(self) -> Callable[[Draws, int, int], Box] | None:
         """The only part of a stored picture that the first step looks at."""
         return self.steps[0].step.window if self.steps else None
-
-
-def _json_object(text: str, what: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text or "{}")
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{what} are not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{what} must be a JSON object")
-    return value
-
-
-def apply_options(source: Source, options_json: str) -> Source:
-    try:
-        source = source.with_options(_json_object(options_json, "options"))
-    except ValueError as error:
-        raise Refused(str(error)) from None
-    if not len(source):
-        raise Refused(
-            f"the options {options_json or '{}'} leave no samples; try a shorter sequence_length"
-        )
-    return source
-
-
-def source_for(source: Source, recipe: Recipe) -> Source:
-    """Under the job's options and declarations."""
-    try:
-        return with_kinds(apply_options(source, recipe.options_json), dict(recipe.kinds))
-    except ValueError as error:
-        raise Refused(str(error)) from None
-
-
-def plan_stages(
-    source: Source,
-    specs: Sequence[Transform],
-    outlines: Mapping[int, Outline],
-    mean: NDArray[np.float32] | None = None,
-    wanted: Sequence[str] = (),
-) -> tuple[list[Stage], list[PlannedStep]]:
-    """The steps, and the stages before, between and after them."""
-    mean = source.mean if mean is None else mean
-    absent = dict.fromkeys(source.unservable, Cause.ABSENT)
-    first = Stage(source, source.schema, mean, refused=absent, wanted=wanted)
-    stages = [replace(first, one_at_a_time=source.one_at_a_time)]
-    steps: list[PlannedStep] = []
-    for slot, spec in enumerate(specs):
-        with _blamed_on(spec, slot):
-            if steps and steps[-1].step.collate:
-                raise ValueError("a collate function must be the last step")
-            step = plan_step(spec, replace(stages[-1], outline=outlines.get(slot)))
-        _check_sizes(spec.name, step.after.schema)
-        steps.append(PlannedStep(slot, getattr(spec, "function", spec.name), step))
-        stages.append(replace(step.after, moved=True))
-    return stages, steps
-
-
-@contextlib.contextmanager
-def _blamed_on(spec: Transform, slot: int) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise Refused(f"{spec.name} (transform {slot + 1}) cannot work: {error}") from None
-
-
-def _check_tail(
-    specs: Sequence[Transform], cut: int, before: Stage, origins: Origins, ragged: Sequence[str]
-) -> None:
-    """That the client can run these steps, and that every field sent can follow all steps."""
-    sent, stage = schema_of(before, origins), before
-    for slot, spec in enumerate(specs[cut:], cut):
-        with _blamed_on(spec, slot):
-            if is_mixing(spec):
-                stage.pictures()
-                if any(sent[name].traits.is_picture for name in ragged):
-                    raise ValueError("it needs images of one size, not ragged ones")
-                stage = stage.refusing(Cause.MIXED, lies_on_image)
-            else:
-                stage = plan_step(spec, stage).after
-    check_deliverable(stage, origins)
-    for slot, spec in enumerate(specs[cut:], cut):
-        with _blamed_on(spec, slot):
-            Tail(sent, specs[cut : slot + 1], cut, 0)
-
-
-def _tail_start(specs: Sequence[Transform], recipe: Recipe) -> int:
-    cut = len(specs)
-    while recipe.client_runs_tail and cut and is_tail(specs[cut - 1]):
-        cut -= 1
-    return cut
-
-
-def intensities(source: Source, recipe: Recipe) -> Schema:
-    """The fields that a Normalize would find after the server's steps."""
-    specs = build_transforms(recipe)
-    steps = specs[: _tail_start(specs, recipe)]
-    stages, _ = plan_stages(source_for(source, recipe), steps, dict(recipe.outlines))
-    with _blamed_on(T.Normalize(), len(specs)):
-        return stages[-1].having(lambda traits: traits.intensities)
 
 
 def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None = None) -> Plan:
     """`mean` is a computed mean image, for a source that has none configured."""
     source = source_for(source, recipe)
     specs = build_transforms(recipe)
-    if recipe.draft and specs and (side := _draft_side(specs[0], source.schema)):
-        source = source.drafted(side)
-    cut = _tail_start(specs, recipe)
-    stages, steps = plan_stages(source, specs[:cut], dict(recipe.outlines), mean, recipe.fields)
-    last = stages[cut]
+    tail_slot = tail_start(specs) if recipe.client_runs_tail else len(specs)
+    first = first_stage(source, recipe.fields, mean)
+    stages, steps = plan_stages(first, specs[:tail_slot], dict(recipe.outlines))
+    last = stages[-1]
+    if recipe.draft and steps:
+        source = _drafted(source, steps[0].step)
+
     origins = choose_fields(last, recipe.fields, recipe.mark_real)
     schema = schema_of(last, origins)
-    for name in recipe.ragged:
-        if name not in schema:
-            raise Refused(f"ragged: {unknown_name('field', name, schema)}")
-    _check_tail(specs, cut, last, origins, recipe.ragged)
-    ragged = frozenset(name for name in recipe.ragged if schema[name].dtype != "str")
-    made = {origin for origin in origins.values() if origin is not None}
-    kept, read, used = _trace_back(steps, made)
-    first_random = next(
-        (slot for slot in range(cut) if not _is_fixed(specs[slot], slot, recipe)), cut
-    )
-    _, needed, _ = _trace_back(steps[first_random:], made)
-    cached = {name: field for name, field in stages[first_random].schema.items() if name in needed}
-    is_worth_it = any(field.shape for field in cached.values()) and all(
-        f.dtype != "str" for f in cached.values()
-    )
-    batch = kept.pop() if kept and kept[-1].step.collate else None
+    ragged = _ragged_fields(recipe.ragged, schema)
+    check_tail(specs, tail_slot, last, origins, recipe.ragged)
+
+    # From the end backwards, each part is cut down to what the next one needs.
+    sent = {origin for origin in origins.values() if origin is not None}
+    at_start = list(itertools.takewhile(lambda planned: planned.step.deterministic, steps))
+    rest = _trace_back(steps[len(at_start) :], sent)
+    fixed = _trace_back(at_start, rest.inputs)
+    batch = next((planned for planned in rest.steps if planned.step.collate), None)
+
+    collates = any(planned.step.collate for planned in steps)
+    has_joint_fields = any(map(needs_whole_batch, schema.values()))
+    one_at_a_time = source.one_at_a_time or any(planned.step.one_at_a_time for planned in steps)
     return Plan(
-        cached=cached if source.cacheable and is_worth_it else {},
         source=source,
-        read=frozenset(read),
-        fixed=tuple(planned for planned in kept if planned.slot < first_random),
-        random=tuple(planned for planned in kept if planned.slot >= first_random),
+        read=frozenset(fixed.inputs),
+        fixed=fixed.steps,
+        random=tuple(planned for planned in rest.steps if planned is not batch),
         batch=batch,
+        tail=recipe_steps(specs[tail_slot:]),
         schema=schema,
         origins=origins,
         extras=frozenset(name for name, origin in origins.items() if origin is None),
         ragged=ragged,
-        tail=recipe_steps(specs[cut:]),
-        whole_batch=bool(last.longest_first or (steps and steps[-1].step.collate))
-        or any(map(needs_whole_batch, schema.values())),
-        sort_length_unit=last.longest_first or None,
-        group_size=1
-        if last.on_request or last.one_at_a_time
-        else _group_size(stages[: cut + 1], used),
+        whole_batch=collates or has_joint_fields or last.sort_length_unit is not None,
+        sort_length_unit=last.sort_length_unit,
+        cached=_worth_caching(stages[len(at_start)], rest.inputs) if source.cacheable else {},
+        group_size=1 if one_at_a_time else _group_size(stages, fixed.used | rest.used),
     )
 
 
-def _is_fixed(spec: Transform, slot: int, recipe: Recipe) -> bool:
-    if isinstance(spec, T.Custom):
-        return dict(recipe.outlines)[slot].deterministic
-    return isinstance(spec, _FIXED)
-
-
-def _draft_side(first: Transform, schema: Schema) -> int:
-    """The shortest side from which the first step never has to enlarge; 0 if it is no resize."""
-    placed = [field for field in schema.values() if _has_a_place(field)]
-    if len(placed) != 1 or not isinstance(first, T.Resize | T.RandomResizedCrop):
-        return 0
-    longest = int(np.max(first.size))
-    if isinstance(first, T.Resize):
-        return longest
-    return math.ceil(longest / math.sqrt(first.scale[0] * min(first.ratio[0], 1 / first.ratio[1])))
+def _drafted(source: Source, first: Step) -> Source:
+    """A picture may be decoded smaller only if it is resized at once, and nothing lies on it."""
+    placed = [field for field in source.schema.values() if _has_a_place(field)]
+    if first.draft_side and len(placed) == 1:
+        return source.drafted(first.draft_side)
+    return source
 
 
 def _has_a_place(field: Field) -> bool:
@@ -278,18 +139,23 @@ def _has_a_place(field: Field) -> bool:
     return field.traits.geometry is not Geometry.STAYS
 
 
-def _check_sizes(step: str, schema: Schema) -> None:
-    size = sum(field.sample_bytes or 0 for field in schema.values())
-    if size > MAX_SAMPLE_BYTES:
-        raise OverLimit(
-            f"{step} makes samples of {byte_size(size)}; the limit is {byte_size(MAX_SAMPLE_BYTES)}"
-        )
+def _ragged_fields(names: Sequence[str], schema: Schema) -> frozenset[str]:
+    for name in names:
+        if name not in schema:
+            raise Refused(f"ragged: {unknown_name('field', name, schema)}")
+    return frozenset(name for name in names if schema[name].dtype != "str")
 
 
-def _trace_back(
-    steps: Sequence[PlannedStep], wanted: set[str]
-) -> tuple[list[PlannedStep], set[str], set[str]]:
-    """The steps that the wanted fields need, the fields to read, and all those used on the way."""
+class _Needed(NamedTuple):
+    steps: tuple[PlannedStep, ...]
+    inputs: set[str]
+    """The fields that must reach the first of them."""
+    used: set[str]
+    """All fields on the way."""
+
+
+def _trace_back(steps: Sequence[PlannedStep], wanted: set[str]) -> _Needed:
+    """What it takes to have the wanted fields after these steps."""
     kept: list[PlannedStep] = []
     used = set(wanted)
     for planned in reversed(steps):
@@ -298,22 +164,15 @@ def _trace_back(
             wanted = (wanted - made) | needed
             used |= needed
             kept.insert(0, planned)
-    return kept, wanted, used
+    return _Needed(tuple(kept), wanted, used)
 
 
-def recipe_steps(specs: Sequence[Transform]) -> tuple[tuple[str, str], ...]:
-    return tuple((spec.name, json.dumps(spec.arguments())) for spec in specs)
-
-
-def build_transforms(recipe: Recipe) -> list[Transform]:
-    given = recipe.transforms[: MAX_TRANSFORMS + 1]
-    try:
-        specs = [build(name, _json_object(text, "arguments")) for name, text in given]
-    except ValueError as error:
-        raise Refused(str(error)) from None
-    if sum(1 for _ in walk(specs)) > MAX_TRANSFORMS:
-        raise OverLimit(f"too many transforms, nested ones included; the limit is {MAX_TRANSFORMS}")
-    return specs
+def _worth_caching(stage: Stage, needed: set[str]) -> Schema:
+    """All the needed fields or none. Lone numbers are quick to read, and a cache holds no text."""
+    fields = {name: field for name, field in stage.schema.items() if name in needed}
+    has_arrays = any(field.shape for field in fields.values())
+    has_text = any(field.dtype == "str" for field in fields.values())
+    return fields if has_arrays and not has_text else {}
 
 
 def _group_size(stages: Sequence[Stage], used: set[str]) -> int:

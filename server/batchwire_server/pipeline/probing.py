@@ -2,43 +2,71 @@
 
 import functools
 import threading
-from dataclasses import replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
-from batchwire import transforms as T
-from batchwire_server.core import user_code
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire.transforms import Custom
+from batchwire_server.core.arrays import Samples
 from batchwire_server.core.failures import Fault, failed
 from batchwire_server.core.parallel import run_isolated
+from batchwire_server.core.user_code import UserError
 from batchwire_server.errors import BadSample, Refused
 from batchwire_server.pipeline.applying import StepCrashed, trial_draws, trial_sample
-from batchwire_server.pipeline.planner import Recipe, build_transforms, plan_stages, source_for
+from batchwire_server.pipeline.recipe import Recipe, build_transforms, source_for
+from batchwire_server.pipeline.stages import PlannedStep, first_stage, plan_stages
 from batchwire_server.sources import Source
 from batchwire_server.sources.samples import probe_indices
-from batchwire_server.transforms.custom import Outline, given_to_function, outline, withheld
+from batchwire_server.transforms.custom import given_to_function, outline, withheld
+from batchwire_server.transforms.stage import Outline
+
+Outlines = tuple[tuple[int, Outline], ...]
 
 _lock = threading.Lock()
 
 
-def _outlines(source: Source, recipe: Recipe) -> tuple[tuple[int, Outline], ...]:
-    source = source_for(source, recipe)
-    specs, found = build_transforms(recipe), dict[int, Outline]()
-    readable = [name for name in source.schema if name not in source.unservable]
+def with_outlines(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None) -> Recipe:
+    """The recipe with what each of its Custom steps gives. `mean` is as for `make_plan`."""
+    if not any(isinstance(spec, Custom) for spec in build_transforms(recipe)):
+        return recipe
+    if not source.code.modules:
+        raise Refused(
+            "Custom needs `modules` in the server's configuration, and this dataset has none"
+        )
+    deciding = Recipe(recipe.options_json, recipe.transforms, recipe.kinds, recipe.fields)
+    with _lock:  # a job's ranks all ask at once
+        return replace(recipe, outlines=_remembered(source, deciding, _Mean(mean)))
+
+
+@dataclass(frozen=True)
+class _Mean:
+    """No part of the key that outlines are kept under, since the source decides it."""
+
+    image: NDArray[np.float32] | None = field(compare=False)
+
+
+@functools.lru_cache(256)
+def _remembered(source: Source, recipe: Recipe, mean: _Mean) -> Outlines:
+    find = functools.partial(_outlines, source, mean.image)
+    return run_isolated(find, recipe, "trying Custom steps")
+
+
+def _outlines(source: Source, mean: NDArray[np.float32] | None, recipe: Recipe) -> Outlines:
+    source, specs = source_for(source, recipe), build_transforms(recipe)
+    first = first_stage(source, recipe.fields, mean)
+    found: dict[int, Outline] = {}
     for slot, spec in enumerate(specs):
-        if not isinstance(spec, T.Custom):
+        if not isinstance(spec, Custom):
             continue
-        stages, steps = plan_stages(source, specs[:slot], found, None, recipe.fields)
-        probes, cause = [], None
+        stages, steps = plan_stages(first, specs[:slot], found)
+        if steps and steps[-1].step.collate:
+            break  # nothing may follow that, which the planner will say
         try:
-            given = given_to_function(stages[-1])
-            for index in probe_indices(len(source)):
-                try:
-                    samples = trial_sample(source, index, readable, steps)
-                    probes.append({name: samples[name] for name in given})
-                except BadSample as error:
-                    cause = error
-            if not probes:
-                raise ValueError(f"no sample can be read to try it on: {cause}")
+            probes = _probes(source, steps, given_to_function(stages[-1]))
             found[slot] = outline(spec, stages[-1], probes, trial_draws())
-        except (user_code.UserError, StepCrashed) as error:
+        except (UserError, StepCrashed) as error:
             failure = failed(Fault.CODE, f"Custom({spec.function!r}): {error}", error.__cause__)
             message = ". ".join([failure.message, *withheld(spec, stages[-1])])
             raise Refused(message, failure.traceback) from None
@@ -47,18 +75,17 @@ def _outlines(source: Source, recipe: Recipe) -> tuple[tuple[int, Outline], ...]
     return tuple(found.items())
 
 
-@functools.lru_cache(256)
-def _remembered(source: Source, recipe: Recipe) -> tuple[tuple[int, Outline], ...]:
-    return run_isolated(functools.partial(_outlines, source), recipe, "trying Custom steps")
-
-
-def with_outlines(source: Source, recipe: Recipe) -> Recipe:
-    if not source.code.modules:
-        raise Refused(
-            "Custom needs `modules` in the server's configuration, and this dataset has none"
-        )
-    with _lock:  # a job's ranks all ask at once
-        outlines = _remembered(
-            source, Recipe(recipe.options_json, recipe.transforms, recipe.kinds, recipe.fields)
-        )
-    return replace(recipe, outlines=outlines)
+def _probes(source: Source, steps: Sequence[PlannedStep], fields: Collection[str]) -> list[Samples]:
+    """These fields of a few samples, after the steps."""
+    readable = [name for name in source.schema if name not in source.unservable]
+    probes, cause = [], None
+    for index in probe_indices(len(source)):
+        try:
+            samples = trial_sample(source, index, readable, steps)
+        except BadSample as error:
+            cause = error
+            continue
+        probes.append({name: samples[name] for name in fields})
+    if not probes:
+        raise ValueError(f"no sample can be read to try it on: {cause}")
+    return probes

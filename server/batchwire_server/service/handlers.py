@@ -1,15 +1,12 @@
 """The RPCs of proto/batchwire/v1/batchwire.proto."""
 
-import asyncio
-import contextlib
 import importlib.metadata
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import Callable
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from batchwire._core.fields import schema_to_wire
 from batchwire._core.text import printable, shorten
@@ -18,31 +15,24 @@ from batchwire_server.catalog.describing import describe
 from batchwire_server.catalog.jobs import (
     Prepared,
     cache_key,
-    is_disk_cacheable,
     kinds_digest,
     prepare,
 )
 from batchwire_server.catalog.served import Catalog
 from batchwire_server.catalog.splits import ServedSplit
-from batchwire_server.core.limits import MAX_SECONDS_TO_JOB, MAX_WEIGHTS
 from batchwire_server.core.threads import in_thread
 from batchwire_server.engine.memory.cache import Tiers
 from batchwire_server.engine.messages import Job
 from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.engine.streams import Stream
 from batchwire_server.errors import (
-    BadSample,
-    Forbidden,
-    NotFound,
-    OtherData,
-    OverLimit,
     Refused,
-    SetupError,
-    Unauthenticated,
     Unavailable,
 )
 from batchwire_server.service.access import Access, Grant, bearer_token
 from batchwire_server.service.preview import draw_batch
+from batchwire_server.service.receiving import read_job, read_weights
+from batchwire_server.service.statuses import errors_as_statuses
 from batchwire_server.service.streaming import (
     Context,
     Session,
@@ -55,58 +45,11 @@ from batchwire_server.service.streaming import (
 SERVICE = pb.DESCRIPTOR.services_by_name["Batchwire"].full_name
 VERSION = importlib.metadata.version("batchwire")
 
-_DETAILS_BYTES = 1900  # longer status details can turn into a size-limit error
 _OPENED = "stream %(stream)d opened: %(dataset)s, seed %(seed)d, for %(trainer)s at %(peer)s"
 _CLOSED = "stream %(stream)d closed: %(samples)d samples in %(seconds).1f s"
 _CLASSES_PER_MESSAGE = 2000
-_CODES: dict[type[Exception], grpc.StatusCode] = {
-    NotFound: grpc.StatusCode.NOT_FOUND,
-    OverLimit: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    OtherData: grpc.StatusCode.FAILED_PRECONDITION,
-    Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
-    Forbidden: grpc.StatusCode.PERMISSION_DENIED,
-    Unavailable: grpc.StatusCode.UNAVAILABLE,
-}
 
 log = logging.getLogger(__name__)
-
-
-@contextlib.asynccontextmanager
-async def _refusals(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except grpc.aio.InternalError:
-        pass  # how a write learns that the trainer has gone
-    except (OSError, SetupError, BadSample) as error:  # met in statistics or a preview
-        await context.abort(
-            grpc.StatusCode.DATA_LOSS, shorten(printable(str(error)), _DETAILS_BYTES)
-        )
-    except (Refused, DecodeError) as error:
-        code = _CODES.get(type(error), grpc.StatusCode.INVALID_ARGUMENT)
-        await context.abort(code, shorten(printable(str(error)), _DETAILS_BYTES))
-
-
-async def _read_job(context: Context) -> pb.Job:
-    try:
-        first = await asyncio.wait_for(context.read(), MAX_SECONDS_TO_JOB)
-    except asyncio.TimeoutError:
-        raise Unavailable(f"no job came within {MAX_SECONDS_TO_JOB} s") from None
-    if not isinstance(first, pb.StreamBatchesRequest) or not first.HasField("job"):
-        raise Refused("the first message must describe the job")
-    return first.job
-
-
-async def _read_weights(context: Context, job: pb.Job) -> None:
-    if job.weights.sample_count > MAX_WEIGHTS:
-        raise OverLimit(f"{job.weights.sample_count:,} weights; the limit is {MAX_WEIGHTS:,}")
-    received = bytearray(job.weights.by_sample)
-    while len(received) < 4 * job.weights.sample_count:
-        request = await context.read()
-        if not isinstance(request, pb.StreamBatchesRequest) or not request.more_weights:
-            raise Refused("the job must be followed by the rest of its weights")
-        received += request.more_weights
-    if received:
-        job.weights.by_sample = bytes(received)
 
 
 def _serialise(message: Any) -> bytes:
@@ -172,7 +115,11 @@ class Handlers:
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     async def _list(self, request: object, context: Context) -> pb.ListDatasetsResponse:
-        response, may_see = pb.ListDatasetsResponse(), self._grant(context).covers
+        async with errors_as_statuses(context):
+            return self._datasets(self._grant(context).covers)
+
+    def _datasets(self, may_see: Callable[[str], bool]) -> pb.ListDatasetsResponse:
+        response = pb.ListDatasetsResponse()
         for name in filter(may_see, self._catalog.datasets):
             splits = self._catalog.datasets[name].values()
             response.datasets.add(
@@ -185,7 +132,7 @@ class Handlers:
         return response
 
     async def _describe(self, data: bytes, context: Context) -> None:
-        async with _refusals(context):
+        async with errors_as_statuses(context):
             request = pb.DescribeDatasetRequest.FromString(data)
             split = self._find(request.selection, context)
             described, source = await in_thread(describe, split, request)
@@ -206,14 +153,12 @@ class Handlers:
             raise
 
     async def _stream(self, requests: object, context: Context) -> None:
-        async with _refusals(context):
+        async with errors_as_statuses(context):
             await context.send_initial_metadata([("batchwire-version", VERSION)])
-            job = await _read_job(context)
-            split, token = (
-                self._find(job.selection, context),
-                bearer_token(context.invocation_metadata()),
-            )
-            await _read_weights(context, job)
+            job = await read_job(context)
+            split = self._find(job.selection, context)
+            token = bearer_token(context.invocation_metadata())
+            await read_weights(context, job)
             if not job.fingerprint:
                 await self._check_index_is_fresh(split)
             try:
@@ -226,7 +171,7 @@ class Handlers:
             self._check_may_stream(split, token)
             trainer = Trainer(printable(job.trainer[:100]) or context.peer(), token, split, job)
             key = cache_key(split, prepared.job, prepared.plan)
-            lasting = is_disk_cacheable(prepared.job, prepared.plan)
+            lasting = prepared.plan.is_disk_cacheable
             samples = len(prepared.plan.source) if prepared.plan.cached else 0
             with self.tiers.lease(key, samples, lasting) as places:
                 await self._serve(
@@ -277,7 +222,7 @@ class Handlers:
 
     async def _preview(self, data: bytes, context: Context) -> pb.PreviewResponse:
         response = pb.PreviewResponse()
-        async with _refusals(context):
+        async with errors_as_statuses(context):
             request = pb.PreviewRequest.FromString(data)
             job, encoding = request.job, "JPEG" if request.jpeg else "PNG"
             split, span = self._find(job.selection, context), checked_span(request.batch, job)
@@ -285,7 +230,7 @@ class Handlers:
         return response
 
     async def _stats(self, request: object, context: Context) -> pb.GetStatsResponse:
-        async with _refusals(context):
+        async with errors_as_statuses(context):
             self._grant(context).require_everything()
         scheduler, totals = self._scheduler, self._scheduler.totals
         return pb.GetStatsResponse(

@@ -12,17 +12,20 @@ from batchwire_server.transforms import (
     video,
     warps,
 )
-from batchwire_server.transforms.base import Stage, Step, plan_step
+from batchwire_server.transforms.base import Step, Values, implementation_of, plan_step
+from batchwire_server.transforms.stage import Stage
 
 __all__ = [
     "Stage",
     "Step",
+    "Values",
     "caffe",
     "colour",
     "containers",
     "custom",
     "flow",
     "geometry",
+    "implementation_of",
     "plan_step",
     "speech",
     "values",

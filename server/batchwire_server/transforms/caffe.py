@@ -9,17 +9,10 @@ from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Samples
-from batchwire_server.errors import BadSample
-from batchwire_server.transforms.base import (
-    Stage,
-    Step,
-    WrongSize,
-    channels_last,
-    implements,
-    lies_on_image,
-)
+from batchwire_server.transforms.base import Misfit, Step, implements
 from batchwire_server.transforms.canvas import crop, mirror_columns
 from batchwire_server.transforms.refusals import Cause
+from batchwire_server.transforms.stage import Stage, channels_last, lies_on_image
 
 
 def _mean(spec: T.CaffeTransform, before: Stage, field: Field) -> NDArray[np.float32]:
@@ -28,8 +21,8 @@ def _mean(spec: T.CaffeTransform, before: Stage, field: Field) -> NDArray[np.flo
         if len(values) not in (1, field.channels):
             raise ValueError(f"mean has {len(values)} values, but the images are {field}")
         return values
-    mean = before.mean_image
-    if mean is None or before.moved:
+    mean = before.facts.mean_image
+    if mean is None or not before.is_as_read:
         raise ValueError('mean="file" is taken at the source position, so it must come first')
     known = zip(field.shape, mean.shape, strict=True)
     if any(length not in (None, expected) for length, expected in known):
@@ -37,7 +30,7 @@ def _mean(spec: T.CaffeTransform, before: Stage, field: Field) -> NDArray[np.flo
     return mean
 
 
-@implements(T.CaffeTransform)
+@implements(T.CaffeTransform, needs_mean_image=lambda spec: spec.mean == "file")
 def caffe_transform(spec: T.CaffeTransform, before: Stage) -> Step:
     fields = channels_last(before.of_kind("image"))
     if len(before.schema.keys() - {"label", "coarse_label"}) > 1:
@@ -47,7 +40,7 @@ def caffe_transform(spec: T.CaffeTransform, before: Stage) -> Step:
 
     def check_size(height: int | None, width: int | None) -> None:
         if min(height or side, width or side) < side:
-            raise WrongSize(f"crop_size {side} is larger than the images, {height} x {width}")
+            raise Misfit(f"crop_size {side} is larger than the images, {height} x {width}")
 
     check_size(*field.shape[:2])
 
@@ -56,7 +49,7 @@ def caffe_transform(spec: T.CaffeTransform, before: Stage) -> Step:
         count, height, width, _ = pixels.shape
         check_size(height, width)
         if mean.ndim == 3 and pixels.shape[1:] != mean.shape:
-            raise BadSample(f"the mean image is {mean.shape}, but this one is {pixels.shape[1:]}")
+            raise Misfit(f"the mean image is {mean.shape}, but this one is {pixels.shape[1:]}")
         numbers = draws.uniform(3)
         if side:
             spare = np.array([[height - side, width - side]])

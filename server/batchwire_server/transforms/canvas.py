@@ -17,10 +17,10 @@ from batchwire._core.draws import Draws
 from batchwire._core.fields import Field, Geometry
 from batchwire_server.core.arrays import Indices, Samples, stack
 from batchwire_server.core.limits import MAX_MADE_PIXELS
-from batchwire_server.errors import BadSample
-from batchwire_server.transforms.base import Stage, Step, WrongSize, channels_last
+from batchwire_server.transforms.base import Misfit, Step
 from batchwire_server.transforms.refusals import Cause
 from batchwire_server.transforms.resample import resample
+from batchwire_server.transforms.stage import Stage, channels_last
 
 Array = NDArray[Any]
 Extent = tuple[int | None, int | None]
@@ -77,7 +77,7 @@ class Canvas:
             }
             names = list(present)
             if len(present) > 1 and len(sizes := {a.shape[-3:-1] for a in present.values()}) > 1:
-                raise BadSample(f"{', '.join(present)} must be of one size, but are {sizes}")
+                raise Misfit(f"{', '.join(present)} must be of one size, but are {sizes}")
             if VALID not in self.fields and (flows := self.flows.keys() & present.keys()):
                 present[VALID] = np.ones((*present[min(flows)].shape[:-1], 1), bool)
             changed = apply(present, draws)
@@ -100,7 +100,7 @@ class Canvas:
             return fill
         field = self.fields.get(name)
         if field and field.traits.geometry is Geometry.LABELS and field.dtype != "bool":
-            return (self._stage.source.mask_fill,)
+            return (self._stage.facts.mask_fill,)
         return (0,)
 
     def without_unknown_flow(self, samples: Samples) -> Samples:
@@ -204,7 +204,7 @@ def _as_stored(array: Array, field: Field) -> Array:
 
 def check_made_size(height: int, width: int) -> None:
     if height * width > MAX_MADE_PIXELS:
-        raise WrongSize(f"{height:,} x {width:,} pixels is over the limit of {MAX_MADE_PIXELS:,}")
+        raise Misfit(f"{height:,} x {width:,} pixels is over the limit of {MAX_MADE_PIXELS:,}")
 
 
 def known_part(flow: Array, valid: Array, blend: Callable[[Array], Array]) -> Array:

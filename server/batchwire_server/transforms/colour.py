@@ -14,11 +14,13 @@ from batchwire._core.fields import Schema
 from batchwire_server.core.arrays import Samples, stack
 from batchwire_server.decoders.images import to_grey
 from batchwire_server.transforms import photometry, warps
-from batchwire_server.transforms.base import Stage, Step, channels_last, implements
+from batchwire_server.transforms.base import Step, Values, implements
 from batchwire_server.transforms.canvas import Array
+from batchwire_server.transforms.stage import Stage, channels_last
 
 Range = tuple[float, float]
-_JITTERS = ("brightness", "contrast", "saturation", "hue")
+_NEUTRAL = {"brightness": (1, 1), "contrast": (1, 1), "saturation": (1, 1), "hue": (0, 0)}
+"""The range in which each of ColorJitter's changes does nothing."""
 
 
 def _colour_fields(before: Stage, needs_bytes: bool = True) -> Schema:
@@ -48,7 +50,7 @@ def _step(
         return {
             name: stack(
                 [
-                    _recolour(array, lambda frame, row=row: change(frame, row), before.source.bgr)  # type: ignore[misc]
+                    _recolour(array, lambda frame, row=row: change(frame, row), before.facts.bgr)  # type: ignore[misc]
                     for array, row in zip(samples[name], rows, strict=True)
                 ]
             )
@@ -59,19 +61,19 @@ def _step(
     return Step(apply, before, fields)
 
 
-@implements(T.ColorJitter)
+@implements(T.ColorJitter, values=Values.KEPT)
 def color_jitter(spec: T.ColorJitter, before: Stage) -> Step:
     def change(pixels: Array, draws: list[float]) -> Array:
-        for _, draw, name in sorted(zip(draws[4:], draws[:4], _JITTERS, strict=True)):
+        for _, draw, name in sorted(zip(draws[4:], draws[:4], _NEUTRAL, strict=True)):
             least, most = getattr(spec, name)
-            if not least == most == (name != "hue"):
+            if (least, most) != _NEUTRAL[name]:
                 pixels = getattr(photometry, name)(pixels, least + (most - least) * draw)
         return pixels
 
     return _step(before, _colour_fields(before), 8, change)
 
 
-@implements(T.RandomGrayscale)
+@implements(T.RandomGrayscale, values=Values.KEPT)
 def random_grayscale(spec: T.RandomGrayscale, before: Stage) -> Step:
     def change(pixels: Array, draws: list[float]) -> Array:
         return to_grey(pixels).repeat(pixels.shape[2], axis=2) if draws[0] < spec.p else pixels
@@ -79,7 +81,7 @@ def random_grayscale(spec: T.RandomGrayscale, before: Stage) -> Step:
     return _step(before, _colour_fields(before, needs_bytes=False), 1, change)
 
 
-@implements(T.GaussianBlur)
+@implements(T.GaussianBlur, values=Values.KEPT)
 def gaussian_blur(spec: T.GaussianBlur, before: Stage) -> Step:
     least, most = cast(Range, spec.sigma)
 
@@ -144,7 +146,7 @@ def recoloured(operation: str, amount: float, pixels: Array) -> Array:
     )
 
 
-@implements(T.RandAugment, T.TrivialAugmentWide)
+@implements(T.RandAugment, T.TrivialAugmentWide, values=Values.KEPT)
 def policy(spec: T.RandAugment | T.TrivialAugmentWide, before: Stage) -> Step:
     pictures, bins = _colour_fields(before), spec.num_magnitude_bins
     warper = warps.Warper(before, spec.interpolation, spec.fill)
@@ -162,7 +164,7 @@ def policy(spec: T.RandAugment | T.TrivialAugmentWide, before: Stage) -> Step:
                 continue
             recolour = functools.partial(recoloured, operation, amount)
             for name in pictures.keys() & sample.keys():
-                sample[name] = _recolour(sample[name], recolour, before.source.bgr)
+                sample[name] = _recolour(sample[name], recolour, before.facts.bgr)
         return sample
 
     return warper.step(change, 3 * count)

@@ -9,23 +9,18 @@ from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Samples
-from batchwire_server.transforms.base import (
-    Stage,
-    Step,
-    implements,
-    lies_on_image,
-    plan_step,
-)
+from batchwire_server.transforms.base import Step, Values, implements, plan_step
 from batchwire_server.transforms.canvas import VALID
 from batchwire_server.transforms.refusals import Cause
+from batchwire_server.transforms.stage import Stage, lies_on_image
 
 
 def _chain(specs: Sequence[T.Transform], before: Stage) -> Step:
     """The steps as one. None of them may add or remove a field."""
-    steps, stage = [], replace(before, nested=True)
+    steps, stage = [], before
     for spec in specs:
         steps.append(plan_step(spec, stage))
-        stage = replace(steps[-1].after, moved=True)
+        stage = steps[-1].after
         if (
             stage.schema.keys() != before.schema.keys()
             or stage.flow_is_scaled != before.flow_is_scaled
@@ -40,7 +35,8 @@ def _chain(specs: Sequence[T.Transform], before: Stage) -> Step:
 
     changes = {name for step in steps for name in step.changes}
     needs = {name: {n for step in steps for n in step.needs.get(name, [name])} for name in changes}
-    return Step(apply, replace(stage, nested=before.nested), changes, needs)
+    one_at_a_time = any(step.one_at_a_time for step in steps)
+    return Step(apply, stage, changes, needs, one_at_a_time=one_at_a_time)
 
 
 def _either(name: str, fields: Sequence[Field]) -> Field:
@@ -54,7 +50,7 @@ def _either(name: str, fields: Sequence[Field]) -> Field:
     )
 
 
-@implements(T.RandomApply, T.RandomChoice)
+@implements(T.RandomApply, T.RandomChoice, values=Values.KEPT)
 def branch(spec: T.RandomApply | T.RandomChoice, before: Stage) -> Step:
     chains = [_chain(specs, before) for _, specs in spec.branches()]
     ends = np.cumsum([chance for chance, _ in spec.branches()])[:-1]
@@ -76,22 +72,21 @@ def branch(spec: T.RandomApply | T.RandomChoice, before: Stage) -> Step:
         return merged
 
     afters = [chain.after for chain in chains]
+    short_sides = {stage.short_side for stage in afters}
     after = replace(
         before,
         schema={n: _either(n, [stage.schema[n] for stage in afters]) for n in before.schema},
-        short_side=afters[0].short_side
-        if len({stage.short_side for stage in afters}) == 1
-        else None,
-        one_at_a_time=any(stage.one_at_a_time for stage in afters),
+        short_side=short_sides.pop() if len(short_sides) == 1 else None,
         refused={name: cause for stage in afters for name, cause in stage.refused.items()},
     )
     needs = {
         name: {n for chain in chains for n in chain.needs.get(name, [name])} for name in changes
     }
-    return Step(apply, after, changes, needs)
+    one_at_a_time = any(chain.one_at_a_time for chain in chains)
+    return Step(apply, after, changes, needs, one_at_a_time=one_at_a_time)
 
 
-@implements(T.Views)
+@implements(T.Views, values=Values.KEPT)
 def views(spec: T.Views, before: Stage) -> Step:
     if "image" not in before.of_kind("image"):
         raise ValueError(f"it needs a field 'image', and there are {', '.join(before.schema)}")
@@ -110,6 +105,5 @@ def views(spec: T.Views, before: Stage) -> Step:
         before,
         schema={**{name: chain.after.schema["image"] for name, chain in chains.items()}, **others},
         has_views=True,
-        one_at_a_time=True,
     ).refusing(Cause.SPLIT, lies_on_image)
-    return Step(apply, after, chains, dict.fromkeys(chains, ("image",)))
+    return Step(apply, after, chains, dict.fromkeys(chains, ("image",)), one_at_a_time=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,17 +13,10 @@ from batchwire._core.text import unknown_name
 from batchwire_server.core import user_code
 from batchwire_server.core.arrays import Samples
 from batchwire_server.sources.samples import Sample, conform, observe, plain_sample
-from batchwire_server.transforms.base import Stage, Step, implements
+from batchwire_server.transforms.base import Step, implements
 from batchwire_server.transforms.custom_fields import fields_given
 from batchwire_server.transforms.refusals import explain
-
-
-class Outline(NamedTuple):
-    """What a function gives, found by trying it in a process of its own."""
-
-    fields: tuple[tuple[str, Field], ...]
-    collates: bool
-    deterministic: bool
+from batchwire_server.transforms.stage import Outline, Stage
 
 
 def own_sample(samples: Samples) -> Sample:
@@ -47,9 +40,10 @@ def _run(spec: T.Custom, code: user_code.Code, given: Any, draws: Draws) -> Mapp
 
 def given_to_function(before: Stage) -> Schema:
     """Its fields, less those that no longer fit the image and that the job leaves out."""
-    if causes := {n: c for n, c in before.refused.items() if n in (before.wanted or before.schema)}:
-        others = [name for name in before.wanted or before.schema if name not in causes]
-        raise ValueError(explain(before.source, before.schema, causes, others))
+    wanted = before.facts.wanted or before.schema
+    if causes := {name: cause for name, cause in before.refused.items() if name in wanted}:
+        others = [name for name in wanted if name not in causes]
+        raise ValueError(explain(before.facts, before.schema, causes, others))
     return {name: field for name, field in before.schema.items() if name not in before.refused}
 
 
@@ -62,15 +56,15 @@ def withheld(spec: T.Custom, before: Stage) -> list[str]:
 
 
 def outline(spec: T.Custom, before: Stage, probes: Sequence[Samples], draws: Draws) -> Outline:
-    known = user_code.call(user_code.registered, before.source.code)
+    known = user_code.call(user_code.registered, before.facts.code)
     if spec.function not in known:
         raise ValueError(unknown_name("function", spec.function, sorted(known)))
     _, collates, deterministic, kinds = known[spec.function]
     samples, given = list(map(own_sample, probes)), given_to_function(before)
     if collates:
-        batch = _run(spec, before.source.code, samples, draws)
+        batch = _run(spec, before.facts.code, samples, draws)
         return Outline(tuple(_collated_fields(batch, given).items()), True, False)
-    results = [plain_sample(_run(spec, before.source.code, each, draws)) for each in samples]
+    results = [plain_sample(_run(spec, before.facts.code, each, draws)) for each in samples]
     schema = fields_given(spec.function, observe(results), given, kinds)
     for name, field in given.items():  # a label still has its range
         if not field.shape and schema.get(name) == replace(field, range=None):
@@ -97,9 +91,9 @@ def _collated_fields(batch: Mapping[str, Any], given: Schema) -> Schema:
 
 @implements(T.Custom)
 def custom(spec: T.Custom, before: Stage) -> Step:
-    if before.outline is None or before.nested:
+    if before.outline is None:
         raise ValueError("Custom cannot be inside another transform; draw in the function instead")
-    schema, code, given = dict(before.outline.fields), before.source.code, given_to_function(before)
+    schema, code, given = dict(before.outline.fields), before.facts.code, given_to_function(before)
 
     def apply(samples: Samples, draws: Draws) -> Samples:
         sample = own_sample({name: samples[name] for name in given})
@@ -125,14 +119,19 @@ def custom(spec: T.Custom, before: Stage) -> Step:
 
     is_padded = any(field.traits.collation is Collation.PADDED for field in schema.values())
     after = Stage(
-        before.source,
         schema,
-        one_at_a_time=True,
-        wanted=before.wanted,
+        before.facts,
         flow_is_scaled=before.flow_is_scaled,
-        longest_first=before.longest_first if is_padded else 0,
+        sort_length_unit=before.sort_length_unit if is_padded else None,
     )
-    needs, notes = dict.fromkeys(schema, tuple(given)), withheld(spec, before)
-    if before.outline.collates:
-        return Step(lambda samples, draws: {}, after, schema, needs, notes, collate)
-    return Step(apply, after, schema, needs, notes)
+    return Step(
+        apply,
+        after,
+        changes=schema,
+        needs=dict.fromkeys(schema, tuple(given)),
+        notes=withheld(spec, before),
+        collate=collate if before.outline.collates else None,
+        deterministic=before.outline.deterministic,
+        disk_cacheable=False,  # what the operator's code reads cannot be watched
+        one_at_a_time=True,
+    )

@@ -7,13 +7,13 @@ import numpy as np
 from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire_server.core.arrays import Samples
-from batchwire_server.errors import BadSample
-from batchwire_server.transforms.base import Stage, Step, channels_last, implements
+from batchwire_server.transforms.base import Misfit, Step, Values, implements
+from batchwire_server.transforms.stage import Stage, channels_last
 
 _PAIR = ("image1", "image2")
 
 
-@implements(T.StackPair)
+@implements(T.StackPair, values=Values.KEPT)
 def stack_pair(spec: T.StackPair, before: Stage) -> Step:
     if tuple(channels_last(before.of_kind("image"))) != _PAIR:
         raise ValueError(f"it needs 'image1' and 'image2', not {', '.join(before.schema)}")
@@ -24,15 +24,14 @@ def stack_pair(spec: T.StackPair, before: Stage) -> Step:
     def apply(samples: Samples, draws: Draws) -> Samples:
         one, other = (samples[name] for name in _PAIR)
         if one.shape[:-1] != other.shape[:-1]:
-            raise BadSample(f"'image1' is {one.shape[1:]}, but 'image2' is {other.shape[1:]}")
+            raise Misfit(f"'image1' is {one.shape[1:]}, but 'image2' is {other.shape[1:]}")
         return {"image": np.concatenate([one, other], axis=-1)}
 
-    return Step(
-        apply, replace(before, schema={"image": stacked, **others}), ["image"], {"image": _PAIR}
-    )
+    after = replace(before, schema={"image": stacked, **others})
+    return Step(apply, after, ["image"], {"image": _PAIR}).as_pure()
 
 
-@implements(T.ScaleFlow)
+@implements(T.ScaleFlow, values=Values.KEPT)
 def scale_flow(spec: T.ScaleFlow, before: Stage) -> Step:
     fields = before.of_kind("flow")
 
@@ -41,4 +40,4 @@ def scale_flow(spec: T.ScaleFlow, before: Stage) -> Step:
             name: samples[name] / np.float32(spec.divisor) for name in fields if name in samples
         }
 
-    return Step(apply, replace(before, flow_is_scaled=True), fields)
+    return Step(apply, replace(before, flow_is_scaled=True), fields).as_pure()

@@ -11,9 +11,9 @@ from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire_server.core.arrays import Samples, stack
 from batchwire_server.decoders.jpeg_window import Box
-from batchwire_server.errors import BadSample
-from batchwire_server.transforms.base import Stage, Step, implements
+from batchwire_server.transforms.base import Misfit, Step, Values, implements
 from batchwire_server.transforms.canvas import Canvas, check_made_size, extent_of
+from batchwire_server.transforms.stage import Stage
 
 Pair = tuple[int, int]
 _CROP_ATTEMPTS = 10
@@ -29,7 +29,7 @@ def _resized_extent(spec: T.Resize, height: int, width: int) -> Pair:
     return (long, short) if width <= height else (short, long)
 
 
-@implements(T.Resize)
+@implements(T.Resize, values=Values.KEPT)
 def resize(spec: T.Resize, before: Stage) -> Step:
     canvas = Canvas(before)
 
@@ -39,11 +39,13 @@ def resize(spec: T.Resize, before: Stage) -> Step:
 
     height, width = canvas.known_extent
     if isinstance(spec.size, int) and not (height and width):
-        return canvas.step(apply, (None, None), short_side=spec.size)
-    return canvas.step(apply, _resized_extent(spec, height or 0, width or 0))
+        step = canvas.step(apply, (None, None), short_side=spec.size)
+    else:
+        step = canvas.step(apply, _resized_extent(spec, height or 0, width or 0))
+    return replace(step, draft_side=int(np.max(spec.size))).as_pure()
 
 
-@implements(T.CenterCrop)
+@implements(T.CenterCrop, values=Values.KEPT)
 def center_crop(spec: T.CenterCrop, before: Stage) -> Step:
     canvas = Canvas(before)
     size = cast(Pair, spec.size)
@@ -55,10 +57,10 @@ def center_crop(spec: T.CenterCrop, before: Stage) -> Step:
         top, left = round((height + rows - size[0]) / 2), round((width + columns - size[1]) / 2)
         return canvas.crop(canvas.pad(samples, sides), np.array([top]), np.array([left]), size)
 
-    return canvas.step(apply, size)
+    return canvas.step(apply, size).as_pure()
 
 
-@implements(T.RandomCrop)
+@implements(T.RandomCrop, values=Values.KEPT)
 def random_crop(spec: T.RandomCrop, before: Stage) -> Step:
     canvas = Canvas(before)
     size, fill = cast(Pair, spec.size), cast(Sequence[float], spec.fill)
@@ -85,7 +87,7 @@ def random_crop(spec: T.RandomCrop, before: Stage) -> Step:
     def apply(samples: Samples, draws: Draws) -> Samples:
         rows, columns = shortfall(*extent_of(samples))
         if (rows or columns) and not spec.pad_if_needed:
-            raise BadSample(too_small("an image of {} x {}".format(*extent_of(samples))))
+            raise Misfit(too_small("an image of {} x {}".format(*extent_of(samples))))
         sides = (left + columns, top + rows, right + columns, bottom + rows)
         samples = canvas.pad(samples, sides, fill, spec.padding_mode)
         choices = np.subtract(extent_of(samples), size) + 1
@@ -110,7 +112,7 @@ def choose_box(spec: T.RandomResizedCrop, height: int, width: int, draws: Sequen
     return (height - rows) // 2, (width - columns) // 2, rows, columns
 
 
-@implements(T.RandomResizedCrop)
+@implements(T.RandomResizedCrop, values=Values.KEPT)
 def random_resized_crop(spec: T.RandomResizedCrop, before: Stage) -> Step:
     canvas = Canvas(before)
     size = cast(Pair, spec.size)
@@ -130,10 +132,13 @@ def random_resized_crop(spec: T.RandomResizedCrop, before: Stage) -> Step:
             parts.append(canvas.resize(box, size, spec.interpolation))
         return {name: stack([part[name][0] for part in parts]) for name in samples}
 
-    return replace(canvas.step(apply, size), window=window)
+    # The least that a box's shorter side can be, as a share of the picture's.
+    least_share = math.sqrt(spec.scale[0] * min(spec.ratio[0], 1 / spec.ratio[1]))
+    draft_side = math.ceil(max(size) / least_share)
+    return replace(canvas.step(apply, size), window=window, draft_side=draft_side)
 
 
-@implements(T.RandomHorizontalFlip, T.RandomVerticalFlip)
+@implements(T.RandomHorizontalFlip, T.RandomVerticalFlip, values=Values.KEPT)
 def flip(spec: T.RandomHorizontalFlip | T.RandomVerticalFlip, before: Stage) -> Step:
     canvas = Canvas(before)
     horizontal = isinstance(spec, T.RandomHorizontalFlip)
@@ -144,7 +149,7 @@ def flip(spec: T.RandomHorizontalFlip | T.RandomVerticalFlip, before: Stage) -> 
     return canvas.step(apply)
 
 
-@implements(T.Pad)
+@implements(T.Pad, values=Values.KEPT)
 def pad(spec: T.Pad, before: Stage) -> Step:
     canvas, fill = Canvas(before), cast(Sequence[float], spec.fill)
     left, top, right, bottom = sides = cast(Sequence[int], spec.padding)
@@ -152,6 +157,8 @@ def pad(spec: T.Pad, before: Stage) -> Step:
     check_made_size(top + bottom + 1, left + right + 1)
     height, width = canvas.known_extent
     extent = (height and height + top + bottom, width and width + left + right)
-    return canvas.step(
-        lambda samples, draws: canvas.pad(samples, sides, fill, spec.padding_mode), extent
-    )
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        return canvas.pad(samples, sides, fill, spec.padding_mode)
+
+    return canvas.step(apply, extent).as_pure()

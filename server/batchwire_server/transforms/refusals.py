@@ -5,9 +5,9 @@ import json
 from collections.abc import Mapping, Sequence
 
 from batchwire._core.fields import Field, Schema
-from batchwire_server.sources.base import Source
 from batchwire_server.sources.kinds import Undeclared
 from batchwire_server.sources.proposals import toml
+from batchwire_server.transforms.facts import Facts
 
 _MEANINGS = {
     "mask": "a class for each pixel",
@@ -40,7 +40,7 @@ def offers(field: Field, cause: Cause) -> Sequence[str]:
 
 
 def explain(
-    source: Source, schema: Schema, causes: Mapping[str, Cause], others: Sequence[str]
+    facts: Facts, schema: Schema, causes: Mapping[str, Cause], others: Sequence[str]
 ) -> str:
     """`causes` has the fields that are refused, and `others` those that can be delivered."""
     hopeless = [name for name, cause in causes.items() if not offers(schema[name], cause)]
@@ -49,11 +49,11 @@ def explain(
     # An empty list would ask for all fields.
     leave_out = f"leave it out with {fields_argument(others)}" if others else "ask for other fields"
     if cause is Cause.ABSENT:
-        return f"{source.unservable[names[0]]}, so {leave_out}"
+        return f"{facts.unservable[names[0]]}, so {leave_out}"
     what = cause.value.format(", ".join(repr(name) for name in names if causes[name] is cause))
     if not hopeless:
         choices = {name: offers(schema[name], causes[name]) for name in names}
-        advice = how_to_declare(source, schema, choices)
+        advice = how_to_declare(facts, schema, choices)
         return f"{what}, as nothing says what it is. {advice} Or {leave_out}."
     message = f"{what}, so {leave_out}."
     if cause is Cause.MOVED:
@@ -63,7 +63,7 @@ def explain(
     return message
 
 
-def how_to_declare(source: Source, schema: Schema, choices: Mapping[str, Sequence[str]]) -> str:
+def how_to_declare(facts: Facts, schema: Schema, choices: Mapping[str, Sequence[str]]) -> str:
     """The lines that declare each field as the first of its choices, and what all of them mean."""
     by_function: dict[str, dict[str, str]] = {}
     for name, kinds in choices.items():
@@ -73,7 +73,7 @@ def how_to_declare(source: Source, schema: Schema, choices: Mapping[str, Sequenc
         if function:
             lines.append(f"have {_argument(chosen)} in the @transform(...) of {function}")
         else:
-            merged = {**(source.evidence.kinds if source.evidence else {}), **chosen}
+            merged = {**(facts.declared_kinds or {}), **chosen}
             lines.append(
                 f"pass {_argument(merged)} to the Loader, or put kinds = {toml(merged)} in the "
                 "dataset's configuration"

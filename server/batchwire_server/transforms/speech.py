@@ -12,7 +12,8 @@ from batchwire_server.core.arrays import Samples
 from batchwire_server.errors import BadSample
 from batchwire_server.sources.kinds import Audio
 from batchwire_server.sources.speech_fields import speech_schema
-from batchwire_server.transforms.base import Stage, Step, implements
+from batchwire_server.transforms.base import Misfit, Step, Values, implements
+from batchwire_server.transforms.stage import Stage
 
 _RATE = re.compile(r"(^|[./])sampl(e|ing)_rate$")
 _LANTERN_SCALE = 2.0**31  # torchaudio 0.1 gave int16 * 65536
@@ -22,7 +23,7 @@ def _spectrogram(
     audio: NDArray[np.float32], window: NDArray[np.float64], hop: int, lantern: bool
 ) -> NDArray[np.float32]:
     if lantern and not len(audio):  # there is nothing to reflect at its ends
-        raise BadSample("its recording is empty")
+        raise Misfit("its recording is empty")
     signal = audio.astype(np.float64) * (_LANTERN_SCALE if lantern else 1)
     half = len(window) // 2
     sides = (half, len(window) - half)
@@ -39,7 +40,7 @@ def _recording(before: Stage) -> tuple[str, int]:
     if len(fields) > 1:
         raise ValueError(f"it needs one field of kind audio, not {', '.join(fields)}")
     ((name, field),) = fields.items()
-    rate = (field.sample_rate if isinstance(field, Audio) else 0) or before.source.sample_rate
+    rate = (field.sample_rate if isinstance(field, Audio) else 0) or before.facts.sample_rate
     if not rate:
         raise ValueError(
             f"the sample rate of {name!r} is unknown. Declare it with the kind, such as "
@@ -48,7 +49,7 @@ def _recording(before: Stage) -> tuple[str, int]:
     return name, rate
 
 
-@implements(T.Spectrogram)
+@implements(T.Spectrogram, values=Values.KEPT)
 def spectrogram(spec: T.Spectrogram, before: Stage) -> Step:
     name, rate = _recording(before)
     if "spectrogram" in before.schema:
@@ -57,7 +58,8 @@ def spectrogram(spec: T.Spectrogram, before: Stage) -> Step:
     length, hop = int(rate * spec.window_size), int(rate * spec.window_stride)
     if length < 2 or not length / 32 <= hop:
         raise ValueError(f"at {rate} Hz, that is a window of {length} and a hop of {hop} samples")
-    window = 0.54 - 0.46 * np.cos(2 * np.pi * np.arange(length) / (length - lantern))
+    period = length - 1 if lantern else length  # a symmetric Hamming window, or a periodic one
+    window = 0.54 - 0.46 * np.cos(2 * np.pi * np.arange(length) / period)
     produced = speech_schema(length // 2 + 1, "int32" if lantern else "int64")
     has_text = "text" in before.schema and before.schema["text"].dtype == "str"
     if not has_text:
@@ -88,7 +90,7 @@ def spectrogram(spec: T.Spectrogram, before: Stage) -> Step:
 
     dropped = {
         symbol: count
-        for symbol, count in before.source.characters.items()
+        for symbol, count in before.facts.characters.items()
         if not set(recase(symbol)) <= codes.keys()
     }
     note = (
@@ -98,8 +100,9 @@ def spectrogram(spec: T.Spectrogram, before: Stage) -> Step:
     after = replace(
         before.with_fields(produced),
         on_request=(name, "text"),
-        longest_first=0 if lantern else hop,
+        sort_length_unit=None if lantern else hop,
     )
     needs = dict.fromkeys(("spectrogram", "percentage"), (name, *rates))
     needs |= dict.fromkeys(("target", "target_size"), ("text",))
-    return Step(apply, after, produced, needs, notes=[note] * bool(dropped))
+    notes = [note] if dropped else []
+    return Step(apply, after, produced, needs, notes, one_at_a_time=True).as_pure()

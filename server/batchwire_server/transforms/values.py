@@ -4,17 +4,18 @@ from dataclasses import replace
 
 from batchwire import transforms as T
 from batchwire._core.draws import Draws
-from batchwire._tail.conversion import CONVERSIONS, conversions
+from batchwire._tail.conversion import conversions
 from batchwire._tail.mixing import Erasing
 from batchwire_server.core.arrays import Samples
 from batchwire_server.decoders.images import to_grey
-from batchwire_server.transforms.base import Stage, Step, channels_last, implements
+from batchwire_server.transforms.base import Step, Values, implements
+from batchwire_server.transforms.stage import Stage, channels_last
 
 
-@implements(T.Grayscale)
+@implements(T.Grayscale, values=Values.CONVERTED)
 def grayscale(spec: T.Grayscale, before: Stage) -> Step:
     fields = channels_last(before.pictures())
-    order = -1 if before.source.bgr else 1
+    order = -1 if before.facts.bgr else 1
     channels = spec.num_output_channels
     for name, field in fields.items():
         if field.shape[-1] not in (1, 3):
@@ -25,10 +26,12 @@ def grayscale(spec: T.Grayscale, before: Stage) -> Step:
         return {name: grey.repeat(channels, axis=-1) for name, grey in greys.items()}
 
     grey = {name: replace(f, shape=(*f.shape[:-1], channels)) for name, f in fields.items()}
-    return Step(apply, before.with_fields(grey), fields)
+    return Step(apply, before.with_fields(grey), fields).as_pure()
 
 
-@implements(*CONVERSIONS)
+@implements(T.ToFloat, values=Values.CONVERTED)
+@implements(T.ChannelsFirst, values=Values.KEPT)
+@implements(T.Normalize, values=Values.UNKNOWN)
 def convert(spec: T.Transform, before: Stage) -> Step:
     is_layout = isinstance(spec, T.ChannelsFirst)
     before.having(lambda traits: traits.channels if is_layout else traits.intensities)
@@ -38,10 +41,10 @@ def convert(spec: T.Transform, before: Stage) -> Step:
         return {name: each(samples[name]) for name, each in converters.items() if name in samples}
 
     converted = {name: each.field for name, each in converters.items()}
-    return Step(apply, before.with_fields(converted), converters)
+    return Step(apply, before.with_fields(converted), converters).as_pure()
 
 
-@implements(T.RandomErasing)
+@implements(T.RandomErasing, values=Values.KEPT)
 def random_erasing(spec: T.RandomErasing, before: Stage) -> Step:
     erasing = Erasing(spec, before.pictures())
 
@@ -51,3 +54,8 @@ def random_erasing(spec: T.RandomErasing, before: Stage) -> Step:
         return copies
 
     return Step(apply, before, erasing.fields)
+
+
+@implements(T.MixUp, T.CutMix, values=Values.KEPT)
+def mixing(spec: T.MixUp | T.CutMix, before: Stage) -> Step:
+    raise ValueError(f"{spec.name} runs in the client, so it must be among the last steps")

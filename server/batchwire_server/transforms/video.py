@@ -8,14 +8,14 @@ from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire._core.fields import Geometry
 from batchwire_server.core.arrays import Samples
-from batchwire_server.errors import BadSample
-from batchwire_server.transforms.base import Stage, Step, channels_last, implements
+from batchwire_server.transforms.base import Misfit, Step, Values, implements
 from batchwire_server.transforms.refusals import Cause
+from batchwire_server.transforms.stage import Stage, channels_last
 
 _CLIP_KINDS = ("clip", "patches")
 
 
-@implements(T.ReshapePatch)
+@implements(T.ReshapePatch, values=Values.KEPT)
 def reshape_patch(spec: T.ReshapePatch, before: Stage) -> Step:
     fields, size = channels_last(before.of_kind("clip")), spec.size
     patched = {}
@@ -31,10 +31,10 @@ def reshape_patch(spec: T.ReshapePatch, before: Stage) -> Step:
     def apply(samples: Samples, draws: Draws) -> Samples:
         return {name: spec.forward(samples[name]) for name in fields if name in samples}
 
-    return Step(apply, before.with_fields(patched), fields)
+    return Step(apply, before.with_fields(patched), fields).as_pure()
 
 
-@implements(T.ReverseTime)
+@implements(T.ReverseTime, values=Values.KEPT)
 def reverse_time(spec: T.ReverseTime, before: Stage) -> Step:
     names = list(before.of_kind(*_CLIP_KINDS))
     if "action" in before.schema:
@@ -68,7 +68,7 @@ def inject_action(spec: T.InjectAction, before: Stage) -> Step:
     def apply(samples: Samples, draws: Draws) -> Samples:
         frames = samples["frames"]
         if (count := samples["action"].shape[1]) not in (1, frames.shape[1]):
-            raise BadSample(f"it has {frames.shape[1]} frames, but {count} actions")
+            raise Misfit(f"it has {frames.shape[1]} frames, but {count} actions")
         actions = np.broadcast_to(samples["action"][:, :, None, None], (*frames.shape[:-1], width))
         return {"frames": np.concatenate([frames, actions], axis=-1)}
 
@@ -78,4 +78,5 @@ def inject_action(spec: T.InjectAction, before: Stage) -> Step:
         before.with_fields({"frames": replace(field, shape=shape, kind="plain", range=None)}),
         on_request=("action",),
     )
-    return Step(apply, after, ["frames"], {"frames": ("frames", "action")})
+    needs = {"frames": ("frames", "action")}
+    return Step(apply, after, ["frames"], needs, one_at_a_time=True).as_pure()

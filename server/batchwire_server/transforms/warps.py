@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire_server.core.arrays import Samples, stack
-from batchwire_server.transforms.base import Stage, Step, implements
+from batchwire_server.transforms.base import Step, Values, implements
 from batchwire_server.transforms.canvas import VALID, Array, Canvas, extent_of, known_part
+from batchwire_server.transforms.stage import Stage
 
 Matrix = NDArray[np.float64]
 """3 x 3, taking a pixel's (x, y, 1) to where it goes."""
@@ -143,7 +144,7 @@ def _check_relative(relative: float, before: Stage) -> None:
         raise ValueError("relative moves 'image2' against 'image1', so it must precede StackPair")
 
 
-@implements(T.RandomRotation)
+@implements(T.RandomRotation, values=Values.KEPT)
 def random_rotation(spec: T.RandomRotation, before: Stage) -> Step:
     _check_relative(spec.relative, before)
     least, most = cast(Sequence[float], spec.degrees)
@@ -155,7 +156,7 @@ def random_rotation(spec: T.RandomRotation, before: Stage) -> Step:
     return warp_step(before, motion, 2, spec.interpolation, spec.fill)
 
 
-@implements(T.RandomTranslation)
+@implements(T.RandomTranslation, values=Values.KEPT)
 def random_translation(spec: T.RandomTranslation, before: Stage) -> Step:
     _check_relative(spec.relative, before)
 
@@ -169,7 +170,7 @@ def random_translation(spec: T.RandomTranslation, before: Stage) -> Step:
     return warp_step(before, motion, 4, "nearest", spec.fill)
 
 
-@implements(T.RandomAffine)
+@implements(T.RandomAffine, values=Values.KEPT)
 def random_affine(spec: T.RandomAffine, before: Stage) -> Step:
     degrees, (across, down), scale, shear = cast(
         Any, (spec.degrees, spec.translate, spec.scale, spec.shear)

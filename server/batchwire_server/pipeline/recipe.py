@@ -1,0 +1,78 @@
+"""What a job asks of its source and its transforms, in the plain form that crosses pipes."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from batchwire.transforms import Transform
+from batchwire.transforms._base import build
+from batchwire.transforms._containers import walk
+from batchwire_server.core.limits import MAX_TRANSFORMS
+from batchwire_server.errors import OverLimit, Refused
+from batchwire_server.sources import Source
+from batchwire_server.sources.inference import with_kinds
+from batchwire_server.transforms.stage import Outline
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The part of a job that decides its plan."""
+
+    options_json: str = ""
+    transforms: tuple[tuple[str, str], ...] = ()
+    """Names, and arguments as JSON."""
+    kinds: tuple[tuple[str, str], ...] = ()
+    """What the trainer says that the source's fields are."""
+    fields: tuple[str, ...] = ()
+    ragged: tuple[str, ...] = ()
+    mark_real: bool = False
+    client_runs_tail: bool = False
+    draft: bool = False
+    outlines: tuple[tuple[int, Outline], ...] = ()
+    """What the Custom step in each slot gives."""
+
+
+def recipe_steps(specs: Sequence[Transform]) -> tuple[tuple[str, str], ...]:
+    return tuple((spec.name, json.dumps(spec.arguments())) for spec in specs)
+
+
+def build_transforms(recipe: Recipe) -> list[Transform]:
+    given = recipe.transforms[: MAX_TRANSFORMS + 1]
+    try:
+        specs = [build(name, _json_object(text, "arguments")) for name, text in given]
+    except ValueError as error:
+        raise Refused(str(error)) from None
+    if sum(1 for _ in walk(specs)) > MAX_TRANSFORMS:
+        raise OverLimit(f"too many transforms, nested ones included; the limit is {MAX_TRANSFORMS}")
+    return specs
+
+
+def apply_options(source: Source, options_json: str) -> Source:
+    try:
+        source = source.with_options(_json_object(options_json, "options"))
+    except ValueError as error:
+        raise Refused(str(error)) from None
+    if not len(source):
+        raise Refused(
+            f"the options {options_json or '{}'} leave no samples; try a shorter sequence_length"
+        )
+    return source
+
+
+def source_for(source: Source, recipe: Recipe) -> Source:
+    """Under the job's options and declarations."""
+    try:
+        return with_kinds(apply_options(source, recipe.options_json), dict(recipe.kinds))
+    except ValueError as error:
+        raise Refused(str(error)) from None
+
+
+def _json_object(text: str, what: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text or "{}")
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{what} are not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{what} must be a JSON object")
+    return value

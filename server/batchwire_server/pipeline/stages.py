@@ -1,0 +1,109 @@
+"""Following the fields through a pipeline, and refusing a transform that cannot work there."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire._core.fields import Schema
+from batchwire._core.text import byte_size
+from batchwire._tail.mixing import is_mixing
+from batchwire._tail.tail import Tail, is_tail
+from batchwire.transforms import Transform
+from batchwire_server.core.limits import MAX_SAMPLE_BYTES
+from batchwire_server.errors import OverLimit, Refused
+from batchwire_server.pipeline.delivery import Origins, check_deliverable, schema_of
+from batchwire_server.sources import Source
+from batchwire_server.transforms import Stage, Step, plan_step
+from batchwire_server.transforms.facts import Facts
+from batchwire_server.transforms.refusals import Cause
+from batchwire_server.transforms.stage import Outline, lies_on_image
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    slot: int
+    """Its place in the pipeline, which keeps its draws apart from other steps'."""
+    name: str
+    step: Step
+
+
+def first_stage(
+    source: Source, wanted: Sequence[str] = (), mean: NDArray[np.float32] | None = None
+) -> Stage:
+    """`mean` is a computed mean image, for a source that has none configured."""
+    facts = Facts(
+        bgr=source.bgr,
+        mask_fill=source.mask_fill,
+        mean_image=source.mean if mean is None else mean,
+        sample_rate=source.sample_rate,
+        characters=source.characters,
+        code=source.code,
+        declared_kinds=source.evidence.kinds if source.evidence else None,
+        unservable=source.unservable,
+        wanted=wanted,
+    )
+    return Stage(source.schema, facts, refused=dict.fromkeys(source.unservable, Cause.ABSENT))
+
+
+def plan_stages(
+    first: Stage, specs: Sequence[Transform], outlines: Mapping[int, Outline]
+) -> tuple[list[Stage], list[PlannedStep]]:
+    """The steps, and the stages before, between and after them."""
+    stages = [first]
+    steps: list[PlannedStep] = []
+    for slot, spec in enumerate(specs):
+        with blamed_on(spec, slot):
+            if steps and steps[-1].step.collate:
+                raise ValueError("a collate function must be the last step")
+            step = plan_step(spec, replace(stages[-1], outline=outlines.get(slot)))
+        _check_sizes(spec.name, step.after.schema)
+        steps.append(PlannedStep(slot, spec.label, step))
+        stages.append(step.after)
+    return stages, steps
+
+
+@contextlib.contextmanager
+def blamed_on(spec: Transform, slot: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise Refused(f"{spec.name} (transform {slot + 1}) cannot work: {error}") from None
+
+
+def check_tail(
+    specs: Sequence[Transform], start: int, before: Stage, origins: Origins, ragged: Sequence[str]
+) -> None:
+    """That the client can run these steps, and that every field sent can follow all steps."""
+    sent, stage = schema_of(before, origins), before
+    for slot, spec in enumerate(specs[start:], start):
+        with blamed_on(spec, slot):
+            if is_mixing(spec):
+                stage.pictures()
+                if any(sent[name].traits.is_picture for name in ragged):
+                    raise ValueError("it needs images of one size, not ragged ones")
+                stage = stage.refusing(Cause.MIXED, lies_on_image)
+            else:
+                stage = plan_step(spec, stage).after
+    check_deliverable(stage, origins)
+    for slot, spec in enumerate(specs[start:], start):
+        with blamed_on(spec, slot):
+            Tail(sent, specs[start : slot + 1], start, 0)
+
+
+def tail_start(specs: Sequence[Transform]) -> int:
+    """The slot from which the client can run all steps."""
+    start = len(specs)
+    while start and is_tail(specs[start - 1]):
+        start -= 1
+    return start
+
+
+def _check_sizes(step: str, schema: Schema) -> None:
+    size = sum(field.sample_bytes or 0 for field in schema.values())
+    if size > MAX_SAMPLE_BYTES:
+        raise OverLimit(
+            f"{step} makes samples of {byte_size(size)}; the limit is {byte_size(MAX_SAMPLE_BYTES)}"
+        )
