@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from batchwire._core.text import printable
+from batchwire._transport.call import Delivery
 from batchwire._transport.connection import log
-from batchwire._transport.stream import Delivery
 
 Verdict = Literal["trainer", "storage", "server CPU", "network", "unknown"]
 

@@ -97,7 +97,7 @@ def test_the_disk_tier_survives_a_kill_and_any_damage(serve, folder, plain, tmp_
     assert hits[2:] == [49, 0]
 
 
-def test_a_full_disk_changes_no_batch(serve, folder, plain, tmp_path):
+def test_a_full_disk_changes_no_batch_and_is_logged_once(serve, folder, plain, tmp_path):
     private = mount_namespace()
     prefix = [*private, f'mount -t tmpfs -o size=1m tmpfs {tmp_path} && exec "$@"', "sh"]
     server = serve(
@@ -106,6 +106,8 @@ def test_a_full_disk_changes_no_batch(serve, folder, plain, tmp_path):
     results = [epoch(server, seed) for seed in range(3)]
     assert [batches for batches, _ in results] == [epoch(plain, seed)[0] for seed in range(3)]
     assert 20 < results[2][1] < 40
+    server.wait_for("is full: its disk has no room left")
+    assert server.log.count("is full") == 1
 
 
 def test_a_users_code_is_cached_only_if_declared_and_never_outlasts_an_edit(

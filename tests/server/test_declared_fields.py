@@ -10,7 +10,7 @@ import batchwire
 from batchwire import transforms as T
 from batchwire_server.decoders.images import decode_rgb
 from batchwire_server.engine.layout import RunWriter
-from batchwire_server.engine.messages import Extent
+from batchwire_server.engine.messages import Region
 from batchwire_server.pipeline.planner import make_plan
 from batchwire_server.pipeline.recipe import Recipe
 from harness import Server, digest, noise
@@ -197,7 +197,7 @@ def test_a_window_leaves_other_pictures_whole_whatever_is_in_memory(folder, monk
 
 def test_a_run_with_an_unwritten_row_is_never_finished(folder):
     plan = make_plan(opened(folder / "arrays.npz")["train"], Recipe(fields=("a",)))
-    writer = RunWriter(plan, 2, memoryview(bytearray(1024)), Extent(0, 1024))
+    writer = RunWriter(plan, 2, memoryview(bytearray(1024)), Region(0, 1024))
     writer.write(slice(0, 1), {"a": np.zeros((1, 9))})
     with pytest.raises(RuntimeError, match="'a' was not made for every sample"):
         writer.finish()

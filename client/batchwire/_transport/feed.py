@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 
 from batchwire._core.span import Span
 from batchwire._transport.agreement import Agreement
+from batchwire._transport.call import Call, Delivery
 from batchwire._transport.connection import Connection
 from batchwire._transport.forks import claim_process
 from batchwire._transport.output import Output
-from batchwire._transport.stream import Delivery, Stream
 from batchwire._transport.window import Closed, Window
 from batchwire.v1 import batchwire_pb2 as pb
 
@@ -66,6 +66,6 @@ class Feed:
             connection,
             upcoming,
             self._prefetch,
-            lambda address, mailbox: Stream(connection, address, job, output, mailbox),
+            lambda address, mailbox: Call(connection, address, job, output, mailbox),
             lambda address, opened: agreement.check(address, job, opened),
         )

@@ -7,8 +7,8 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from batchwire._core.span import Span
+from batchwire._transport.call import Call, Delivery, Failure
 from batchwire._transport.connection import Interrupted, pause_after
-from batchwire._transport.stream import Delivery, Failure, Stream
 
 _REFUSED_PAUSE_SECONDS = 5
 _FORGIVING_SECONDS = 5
@@ -28,7 +28,7 @@ class Slot:
 class Replica:
     def __init__(self, address: str) -> None:
         self.address = address
-        self.stream: Stream | None = None
+        self.call: Call | None = None
         self.connected = self.opened = False
         self.owed: deque[Slot] = deque()
         self.failure: Exception | None = None
@@ -40,12 +40,12 @@ class Replica:
         self._since = time.monotonic()  # its last answer, or when it was last given work
 
     def ask(self, slot: Slot) -> None:
-        assert self.stream is not None
+        assert self.call is not None
         if not self.owed:
             self._pace, self._since = self.pace(), time.monotonic()
         self.owed.append(slot)
         slot.asked_of.append(self)
-        self.stream.ask(slot.span)
+        self.call.ask(slot.span)
 
     def answered(self, now: float) -> Slot:
         latest = max(0, now - self._since)
@@ -81,12 +81,12 @@ class Replica:
 
     def drop(self) -> None:
         """End its stream; what it owed will be asked of others."""
-        stream, self.stream = self.stream, None
+        call, self.call = self.call, None
         self.connected = self.opened = False
         while self.owed:
             self.owed.pop().asked_of.remove(self)
-        if stream is not None:
-            stream.close()
+        if call is not None:
+            call.close()
 
     def failed(self, cause: Exception) -> None:
         self.drop()

@@ -12,9 +12,9 @@ from typing import Any
 from batchwire._core.errors import DataError
 from batchwire._core.limits import MAX_PREFETCH
 from batchwire._core.span import Span
+from batchwire._transport.call import Call, Connected, Delivery, Event, Failure, Mailbox
 from batchwire._transport.connection import Connection, Interrupted
 from batchwire._transport.replica import Replica, Slot
-from batchwire._transport.stream import Connected, Delivery, Event, Failure, Mailbox, Stream
 from batchwire._transport.threads import next_from
 from batchwire.v1 import batchwire_pb2 as pb
 
@@ -31,11 +31,11 @@ class Window:
         connection: Connection,
         upcoming: Iterator[Span],
         prefetch: int,
-        new_stream: Callable[[str, Mailbox], Stream],
+        new_call: Callable[[str, Mailbox], Call],
         check_opened: Callable[[str, pb.Opened], None],
     ) -> None:
         self._connection, self._upcoming, self._prefetch = connection, upcoming, prefetch
-        self._new_stream, self._check_opened = new_stream, check_opened
+        self._new_call, self._check_opened = new_call, check_opened
         self._mailbox = Mailbox()
         self._replicas: dict[str, Replica] = {}
         self._slots: deque[Slot] = deque()
@@ -56,8 +56,8 @@ class Window:
         """Safe from any thread."""
         self._mailbox.is_closed = True
         for replica in list(self._replicas.values()):
-            if stream := replica.stream:
-                stream.close()
+            if call := replica.call:
+                call.close()
 
     def _wait_for_head(self) -> Delivery:
         last_contact, seconds = time.monotonic(), 0.0
@@ -76,7 +76,7 @@ class Window:
                 last_contact = time.monotonic()
             elif all(replica.failure for replica in hopes):
                 self._give_up_if_due(hopes, time.monotonic() - last_contact)
-            is_settled = len(self._replicas) == 1 and all(replica.stream for replica in hopes)
+            is_settled = len(self._replicas) == 1 and all(replica.call for replica in hopes)
             seconds = math.inf if is_settled else _TICK_SECONDS
 
     def _give_up_if_due(self, hopes: list[Replica], waited: float) -> None:
@@ -88,8 +88,8 @@ class Window:
         self._connection.give_up_if_due([*(each.error for each in failures), *causes], waited)
 
     def _apply(self, event: Event) -> None:
-        replica, what = self._replicas.get(event.stream.address), event.what
-        if replica is None or replica.stream is not event.stream:
+        replica, what = self._replicas.get(event.call.address), event.what
+        if replica is None or replica.call is not event.call:
             return  # it has been dropped since
         if isinstance(what, Connected):
             replica.connected = True
@@ -128,13 +128,13 @@ class Window:
             if address not in self._replicas:
                 self._replicas[address] = Replica(address)
             replica = self._replicas[address]
-            if replica.stream is None and time.monotonic() >= replica.retry_at:
-                replica.stream = self._new_stream(address, self._mailbox)
-                replica.stream.start()
+            if replica.call is None and time.monotonic() >= replica.retry_at:
+                replica.call = self._new_call(address, self._mailbox)
+                replica.call.start()
 
     def _ask_ahead(self) -> None:
         self._connect()
-        streaming = [replica for replica in self._replicas.values() if replica.stream]
+        streaming = [replica for replica in self._replicas.values() if replica.call]
         # A lone server is asked before it has opened the stream, which saves a round trip.
         usable = [r for r in streaming if r.opened or len(self._replicas) == 1]
         missing = max(0, self._depth(len(usable)) - len(self._slots))

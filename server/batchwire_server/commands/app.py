@@ -16,7 +16,7 @@ from batchwire_server.catalog.loading import DataRoot, NamedPaths
 from batchwire_server.catalog.served import Catalog
 from batchwire_server.catalog.splits import summary
 from batchwire_server.core.limits import MAX_REQUEST_BYTES, MAX_STREAMS
-from batchwire_server.engine.memory.cache import Tiers
+from batchwire_server.engine.memory.cache import SampleCache
 from batchwire_server.engine.memory.shared_objects import SharedObjects
 from batchwire_server.engine.memory.store import Store
 from batchwire_server.engine.pool import TICK_SECONDS, InlinePool, Pool, ProcessPool
@@ -52,7 +52,7 @@ class Options:
     """Neither --secure nor --insecure is in force."""
     workers: int
     memory: int
-    caches: Tiers
+    caches: SampleCache
     sample_timeout: float
     peer_timeout: float
     timers: bool
@@ -87,7 +87,7 @@ class Server:
             if options.workers
             else InlinePool(objects, store)
         )
-        shares = options.caches.memory.budget > 0
+        shares = options.caches.memory_budget > 0
         self._scheduler = Scheduler(self._pool, store, shares, asyncio.get_running_loop())
         self._catalog = Catalog(objects, options.state)
         self._access = Access(options.keys)
@@ -224,8 +224,6 @@ class Server:
             await asyncio.sleep(TICK_SECONDS)
             self._pool.tick()
             self._scheduler.tick()
-            for tier in self._options.caches:
-                tier.tick()
             self._monitor.status.tick()
 
 

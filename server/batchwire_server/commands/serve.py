@@ -10,7 +10,7 @@ from batchwire_server.catalog.loading import DataRoot, NamedPaths
 from batchwire_server.commands import arguments as shared
 from batchwire_server.commands.app import Options, serve
 from batchwire_server.core.resources import default_workers, usable_memory
-from batchwire_server.engine.memory.cache import Tier, Tiers
+from batchwire_server.engine.memory.cache import SampleCache
 from batchwire_server.errors import SetupError
 from batchwire_server.service.access import Tls
 from batchwire_server.service.listener import Address
@@ -135,13 +135,13 @@ def _data(arguments: argparse.Namespace) -> NamedPaths | DataRoot:
     return DataRoot(arguments.root, name or "data")
 
 
-def _caches(arguments: argparse.Namespace) -> Tiers:
+def _caches(arguments: argparse.Namespace) -> SampleCache:
     budget = usable_memory() // 4 if arguments.cache is None else arguments.cache
     if bool(arguments.disk_cache) != bool(arguments.disk_cache_size):
         raise SetupError("give --disk-cache together with --disk-cache-size")
     if arguments.disk_cache and not budget:
         raise SetupError("--cache 0 turns off all reuse, so it cannot go with --disk-cache")
-    return Tiers(Tier(budget), Tier(arguments.disk_cache_size or 0, arguments.disk_cache))
+    return SampleCache(budget, arguments.disk_cache_size or 0, arguments.disk_cache)
 
 
 def _run(arguments: argparse.Namespace) -> None:

@@ -22,7 +22,7 @@ from batchwire_server.core.timers import StageTimes, add_times
 from batchwire_server.engine.costs import RunSize
 from batchwire_server.engine.layout import UnequalShapes
 from batchwire_server.engine.memory.store import Block, Store
-from batchwire_server.engine.messages import Done, Extent, Job, Task
+from batchwire_server.engine.messages import Done, Job, Region, Task
 from batchwire_server.engine.recovery import Attempts
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class State(Enum):
 class Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
-    extents: list[Extent]
+    regions: list[Region]
     """Its bytes in wire order, scattered over the runs."""
 
 
@@ -184,9 +184,9 @@ class Computation:
                     unequal = UnequalShapes(name, shape, column.shape[1:])
                     cause = unequal.explain(runs[0].first_key, run.first_key)
                     return failed(Fault.UNEQUAL_SHAPES, f"{self.job.label}: {cause}")
-            extents = itertools.chain((c.table for c in columns), (c.values for c in columns))
+            regions = itertools.chain((c.table for c in columns), (c.values for c in columns))
             length = sum(column.shape[0] for column in columns)
-            tensors.append(Tensor(name, (length, *shape), [e for e in extents if e.size]))
+            tensors.append(Tensor(name, (length, *shape), [e for e in regions if e.size]))
         replaced = [cause for run in runs for cause in run.replaced]
         return Result(tensors, replaced, sum(run.cached for run in runs), self._times)
 

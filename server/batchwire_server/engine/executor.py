@@ -12,7 +12,7 @@ from batchwire_server.core.user_code import registered
 from batchwire_server.engine.explaining import failure_at, failure_of, too_many_bad
 from batchwire_server.engine.layout import RunWriter
 from batchwire_server.engine.memory.shared_objects import Handle, SharedObjects
-from batchwire_server.engine.messages import Done, Extent, Progress, Report, Task
+from batchwire_server.engine.messages import Done, Heartbeat, Region, Report, Task
 from batchwire_server.engine.reading import Reader, open_caches
 from batchwire_server.engine.replacing import replace_sample
 from batchwire_server.engine.runs import Run
@@ -34,7 +34,7 @@ class Executor:
         self,
         objects: SharedObjects,
         memory: memoryview,
-        tell: Callable[[Progress], None],
+        tell: Callable[[Heartbeat], None],
         upcoming: Callable[[], Sequence[Task]] = lambda: (),
     ) -> None:
         """`upcoming` gives the tasks that come next, as far as they are known."""
@@ -62,12 +62,12 @@ class Executor:
             return _Assembly(task, plan, run, reader, self._memory, self._tell).complete()
 
     def _make_plan(self, handle: Handle, recipe: Recipe, mean: Handle | None) -> Plan:
-        self._tell(Progress(-1, "setting up the job", setting_up=True))
+        self._tell(Heartbeat(-1, "setting up the job", setting_up=True))
         plan = make_plan(self._shared(handle), recipe, self._shared(mean) if mean else None)
         plan.source.set_up()
         if recipe.outlines:
             registered(plan.source.code)
-        self._tell(Progress(-1, "the start of a run"))
+        self._tell(Heartbeat(-1, "the start of a run"))
         return plan
 
 
@@ -81,7 +81,7 @@ class _Assembly:
         run: Run,
         reader: Reader,
         memory: memoryview,
-        tell: Callable[[Progress], None],
+        tell: Callable[[Heartbeat], None],
     ) -> None:
         self._task, self._plan, self._run, self._reader = task, plan, run, reader
         self._memory, self._tell = memory, tell
@@ -98,7 +98,7 @@ class _Assembly:
         task, plan, run = self._task, self._plan, self._run
         if plan.sort_length_unit:
             run.sort_longest_first(plan.sort_length_unit)
-        self._writer = RunWriter(plan, len(run), self._memory, Extent(task.offset, task.room))
+        self._writer = RunWriter(plan, len(run), self._memory, Region(task.offset, task.room))
         self._to_collate: list[Sample] = []
         group_size = 1 if task.careful else self._reader.group_size
         for start in range(0, len(run), group_size):
@@ -156,7 +156,7 @@ class _Assembly:
     def _announce(self, row: int) -> None:
         """So that the server can name the sample on which a worker hangs or dies."""
         if self._task.careful or time.monotonic() - self._last_told > _HEARTBEAT_SECONDS:
-            self._tell(Progress(int(self._run.positions[row]), self._run.key(row)))
+            self._tell(Heartbeat(int(self._run.positions[row]), self._run.key(row)))
             self._last_told = time.monotonic()
 
     def _extras(self) -> Samples:

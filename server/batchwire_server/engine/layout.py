@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from batchwire._core.fields import Collation
 from batchwire_server.core.arrays import Samples
 from batchwire_server.engine.memory.mappings import round_up
-from batchwire_server.engine.messages import Column, Extent
+from batchwire_server.engine.messages import Column, Region
 from batchwire_server.pipeline.collation import collate, needs_whole_batch
 from batchwire_server.pipeline.planner import Plan
 
@@ -48,7 +48,7 @@ def room_for(plan: Plan, samples: int, bytes_per_sample: float) -> int:
 class RunWriter:
     """Fields of a fixed shape go straight to their place. The others are placed at the end."""
 
-    def __init__(self, plan: Plan, length: int, memory: memoryview, region: Extent) -> None:
+    def __init__(self, plan: Plan, length: int, memory: memoryview, region: Region) -> None:
         self._plan = plan
         self._length = length
         self._memory = memory
@@ -60,7 +60,7 @@ class RunWriter:
             field = plan.schema[name]
             shape = (length, *(axis or 0 for axis in field.shape))
             values = self._reserve(length * size)
-            self._columns[name] = Column(shape, Extent(0, 0), values)
+            self._columns[name] = Column(shape, Region(0, 0), values)
             self._targets[name] = np.ndarray(shape, field.dtype, memory, values.offset)
         self._held: dict[str, list[Any]] = {n: [] for n in plan.schema if n not in self._targets}
         self._written = {name: np.zeros(length, bool) for name in self._targets}
@@ -115,7 +115,7 @@ class RunWriter:
             return {}
         for name, held in collate(self._held, self._plan.schema, self._plan.ragged).items():
             if isinstance(held, np.ndarray):
-                self._columns[name] = Column(held.shape, Extent(0, 0), self._place([held]))
+                self._columns[name] = Column(held.shape, Region(0, 0), self._place([held]))
                 continue
             table = np.array([sample.shape for sample in held], np.int64)
             if self._plan.schema[name].dtype == "str":
@@ -127,16 +127,16 @@ class RunWriter:
             self._columns[name] = Column(shape, self._place([table]), self._place(held))
         return self._columns
 
-    def _reserve(self, size: int) -> Extent:
-        extent = Extent(self._region.offset + self.needed, size)
+    def _reserve(self, size: int) -> Region:
+        region = Region(self._region.offset + self.needed, size)
         self.needed += round_up(size, _ALIGNMENT)
-        return extent
+        return region
 
-    def _place(self, arrays: list[NDArray[Any]]) -> Extent:
-        extent = self._reserve(sum(array.nbytes for array in arrays))
+    def _place(self, arrays: list[NDArray[Any]]) -> Region:
+        region = self._reserve(sum(array.nbytes for array in arrays))
         if self.needed <= self._region.size:
-            at = extent.offset
+            at = region.offset
             for array in arrays:
                 np.ndarray(array.shape, array.dtype, self._memory, at)[...] = array
                 at += array.nbytes
-        return extent
+        return region

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from batchwire_server.core.failures import Failed
 from batchwire_server.core.timers import StageTimes
-from batchwire_server.engine.memory.cache_file import Place
+from batchwire_server.engine.memory.cache_file import CacheAddress
 from batchwire_server.engine.memory.shared_objects import Handle
 from batchwire_server.pipeline.recipe import Recipe
 from batchwire_server.pipeline.sampling import Sampling
@@ -24,7 +24,7 @@ class Job(NamedTuple):
     """A computed mean image."""
     replace_bad: bool = False
     timed: bool = True
-    caches: tuple[Place, ...] = ()
+    caches: tuple[CacheAddress, ...] = ()
     """Nearest first."""
     reads_far_ahead: bool = False
     """Its storage is slow to answer, so workers are told of its tasks long before their turn."""
@@ -61,7 +61,7 @@ class Cancel(NamedTuple):
     task_id: tuple[int, int, int]
 
 
-class Extent(NamedTuple):
+class Region(NamedTuple):
     offset: int
     size: int
 
@@ -71,9 +71,9 @@ class Column(NamedTuple):
 
     shape: tuple[int, ...]
     """Samples first; later axes are -1 if it is ragged."""
-    table: Extent
+    table: Region
     """Shapes of ragged samples, or lengths of strings."""
-    values: Extent
+    values: Region
 
 
 class Done(NamedTuple):
@@ -94,7 +94,7 @@ class Report(NamedTuple):
     cpu_seconds: float = 0
 
 
-class Progress(NamedTuple):
+class Heartbeat(NamedTuple):
     """The sample that a worker is about to start on."""
 
     position: int
@@ -107,6 +107,6 @@ class Lost(NamedTuple):
 
     cause: str = ""
     """What befell its worker; empty if the task had not begun."""
-    at: Progress | None = None
+    at: Heartbeat | None = None
     hung: bool = False
     seconds: float = 0

@@ -8,7 +8,7 @@ from batchwire._core.fields import Field
 from batchwire_server.core import timers
 from batchwire_server.core.arrays import Indices, Samples
 from batchwire_server.core.user_code import seed_everything
-from batchwire_server.engine.memory.cache_file import CacheFile, Place
+from batchwire_server.engine.memory.cache_file import CacheAddress, CacheFile
 from batchwire_server.engine.messages import Task
 from batchwire_server.engine.runs import Run
 from batchwire_server.pipeline.applying import apply_steps
@@ -17,12 +17,12 @@ from batchwire_server.storage import readahead
 
 
 def open_caches(
-    places: tuple[Place, ...], fields: tuple[tuple[str, Field], ...]
+    addresses: tuple[CacheAddress, ...], fields: tuple[tuple[str, Field], ...]
 ) -> list[CacheFile]:
     opened = []
-    for place in places:
+    for address in addresses:
         with contextlib.suppress(OSError):  # it has been given up since; the batch is the same
-            opened.append(CacheFile(place, dict(fields)))
+            opened.append(CacheFile(address, dict(fields)))
     return opened
 
 

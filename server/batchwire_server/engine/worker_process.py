@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from batchwire_server.core.interpreter import module_command
 from batchwire_server.core.threads import in_thread
 from batchwire_server.engine.memory.mappings import anonymous_file
-from batchwire_server.engine.messages import Cancel, Expect, Lost, Progress, Report, Task
+from batchwire_server.engine.messages import Cancel, Expect, Heartbeat, Lost, Report, Task
 
 _TASKS_PER_WORKER = 2  # one waits in the pipe, so a worker never idles while the server is busy
 
@@ -34,7 +34,7 @@ class WorkerProcess:
     def __init__(self, descriptors: tuple[int, int]) -> None:
         self.is_ready = self.is_stuck = self.is_hung = self.is_retired = False
         self.silence = 0.0  # counted in ticks, so that a frozen server blames no worker
-        self.at: Progress | None = None
+        self.at: Heartbeat | None = None
         self._assignments: deque[Assignment] = deque()
         self._taken_back = 0  # tasks after those, which it has yet to skip
         self._writer: asyncio.StreamWriter | None = None
@@ -90,7 +90,7 @@ class WorkerProcess:
     async def listen(self) -> bool:
         """Take one message. True if a stuck worker has become usable again."""
         message = await self._receive()
-        self.at = message if isinstance(message, Progress) else None
+        self.at = message if isinstance(message, Heartbeat) else None
         if self.at is not None:
             return False
         assignment = self._assignments.popleft() if self._assignments else None

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from batchwire_server.catalog.served import Catalog
-from batchwire_server.engine.memory.cache import Tiers
+from batchwire_server.engine.memory.cache import SampleCache
 from batchwire_server.engine.scheduler import Scheduler
 
 _COUNTERS = {
@@ -23,8 +23,8 @@ _COUNTERS = {
 
 
 class _Collector(Collector):
-    def __init__(self, catalog: Catalog, scheduler: Scheduler, tiers: Tiers) -> None:
-        self._catalog, self._scheduler, self._tiers = catalog, scheduler, tiers
+    def __init__(self, catalog: Catalog, scheduler: Scheduler, cache: SampleCache) -> None:
+        self._catalog, self._scheduler, self._cache = catalog, scheduler, cache
 
     def collect(self) -> Iterator[Metric]:
         scheduler, store, pool = self._scheduler, self._scheduler.store, self._scheduler.pool
@@ -34,8 +34,8 @@ class _Collector(Collector):
         for name, meaning, value in (
             ("workers", "Worker processes", pool.size),
             ("streams_open", "Trainers connected", len(scheduler.streams)),
-            ("cache_bytes", "Decoded samples in memory", self._tiers.memory.used),
-            ("disk_cache_bytes", "Decoded samples on disk", self._tiers.disk.used),
+            ("cache_bytes", "Decoded samples in memory", self._cache.memory_used),
+            ("disk_cache_bytes", "Decoded samples on disk", self._cache.disk_used),
             ("buffer_bytes", "Shared memory held by batches", store.used),
             ("buffer_budget_bytes", "The most that batches may hold", store.budget),
             (
@@ -61,8 +61,8 @@ class _Collector(Collector):
         yield sizes
 
 
-def registry_for(catalog: Catalog, scheduler: Scheduler, tiers: Tiers) -> CollectorRegistry:
+def registry_for(catalog: Catalog, scheduler: Scheduler, cache: SampleCache) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_Collector(catalog, scheduler, tiers))
+    registry.register(_Collector(catalog, scheduler, cache))
     ProcessCollector(registry=registry)
     return registry

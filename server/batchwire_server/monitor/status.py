@@ -41,9 +41,9 @@ class Status:
             "restarts": scheduler.pool.restarts,
             "memory": {"buffers": scheduler.store.used, "budget": scheduler.store.budget},
             "cache": {
-                "bytes": self._handlers.tiers.memory.used,
-                "budget": self._handlers.tiers.memory.budget,
-                "disk": self._handlers.tiers.disk.used,
+                "bytes": self._handlers.cache.memory_used,
+                "budget": self._handlers.cache.memory_budget,
+                "disk": self._handlers.cache.disk_used,
                 "hits": scheduler.totals.samples_cached / max(1, scheduler.totals.samples_sent),
             },
             "rates": [

@@ -75,7 +75,7 @@ class Monitor:
         self._scheduler, self._handlers, self._access = scheduler, handlers, access
         self._own_user = own_user
         self.status = Status(catalog, scheduler, handlers)
-        self._registry = registry_for(catalog, scheduler, handlers.tiers)
+        self._registry = registry_for(catalog, scheduler, handlers.cache)
         self._runner: web.AppRunner | None = None
 
     async def start(self, address: Address, tls: ssl.SSLContext | None) -> Address:

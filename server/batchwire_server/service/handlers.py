@@ -21,7 +21,7 @@ from batchwire_server.catalog.jobs import (
 from batchwire_server.catalog.served import Catalog
 from batchwire_server.catalog.splits import ServedSplit
 from batchwire_server.core.threads import in_thread
-from batchwire_server.engine.memory.cache import Tiers
+from batchwire_server.engine.memory.cache import SampleCache
 from batchwire_server.engine.messages import Job
 from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.engine.streams import Stream
@@ -64,10 +64,10 @@ class Handlers:
         access: Access,
         wire: WireBudget,
         timed: bool,
-        tiers: Tiers,
+        cache: SampleCache,
     ) -> None:
         self._catalog, self._scheduler, self._access = catalog, scheduler, access
-        self._wire, self._timed, self.tiers = wire, timed, tiers
+        self._wire, self._timed, self.cache = wire, timed, cache
         self.sessions: dict[Session, None] = {}
         self._draining = False
         self._started = time.monotonic()
@@ -168,16 +168,16 @@ class Handlers:
                     failure = pb.Failure(traceback=error.traceback)
                     await context.write(_serialise(pb.StreamBatchesResponse(failure=failure)))
                 raise
-            self._check_may_stream(split, token)
             trainer = Trainer(printable(job.trainer[:100]) or context.peer(), token, split, job)
             key = cache_key(split, prepared.job, prepared.plan)
             lasting = prepared.plan.is_disk_cacheable
             samples = len(prepared.plan.source) if prepared.plan.cached else 0
-            with self.tiers.lease(key, samples, lasting) as places:
+            async with self.cache.lease(key, samples, lasting) as caches:
+                self._check_may_stream(split, token)
                 await self._serve(
                     context,
                     prepared,
-                    prepared.job._replace(timed=self._timed, caches=places),
+                    prepared.job._replace(timed=self._timed, caches=caches),
                     trainer,
                 )
 
@@ -246,8 +246,8 @@ class Handlers:
             samples_replaced=totals.samples_replaced,
             worker_restarts=scheduler.pool.restarts,
             samples_cached=totals.samples_cached,
-            cache_bytes=self.tiers.memory.used,
-            disk_cache_bytes=self.tiers.disk.used,
+            cache_bytes=self.cache.memory_used,
+            disk_cache_bytes=self.cache.disk_used,
             samples_sent=totals.samples_sent,
             stages=stage_times(totals.stages),
             buffer_bytes=scheduler.store.used,

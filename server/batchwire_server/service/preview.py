@@ -48,7 +48,7 @@ async def draw_batch(
         if isinstance(result, Failed):
             raise BadSample(result.message)
         assembly = Assembly(batch_header(stream, stream.requests[0].span, result), np.empty)
-        for offset, size in (extent for tensor in result.tensors for extent in tensor.extents):
+        for offset, size in (region for tensor in result.tensors for region in tensor.regions):
             assembly.add(scheduler.store.memory[offset : offset + size])
     finally:
         scheduler.close(stream)

@@ -71,7 +71,7 @@ def batch_header(stream: Stream, span: Span, result: Result) -> pb.BatchHeader:
             dtype=dtype_code(stream.plan.schema[tensor.name].dtype),
             shape=tensor.shape,
             ragged=tensor.name in stream.plan.ragged,
-            byte_count=sum(extent.size for extent in tensor.extents),
+            byte_count=sum(region.size for region in tensor.regions),
         )
     return header
 
@@ -202,7 +202,7 @@ class Session:
         prefix = pb.StreamBatchesResponse(header=header).SerializeToString()
         pieces: list[memoryview] = []
         filled, chunk = 0, self._wire.chunk_size()
-        for offset, size in (extent for tensor in tensors for extent in tensor.extents):
+        for offset, size in (region for tensor in tensors for region in tensor.regions):
             while size:
                 if filled == chunk:
                     yield frame(prefix, pieces, filled), False

@@ -1,183 +1,88 @@
-"""The sample cache, seen from the server: which pipelines have a file, and how large each may get.
+"""The sample cache, seen from the server. Each tier's files are looked after by one thread."""
 
-Shuffled epochs defeat LRU, so a full cache keeps what it has. Only a file that no stream uses is
-given up, and only when another needs the room.
-"""
-
+import asyncio
+import concurrent.futures
 import contextlib
-import fcntl
+import functools
 import logging
-import mmap
-import os
-import sys
-import tempfile
+import queue
+import threading
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import NamedTuple
 
-from batchwire_server.engine.memory.cache_file import (
-    Header,
-    Place,
-    empty_size,
-    locked,
-    read_header,
-    write_header,
-)
-from batchwire_server.engine.memory.mappings import anonymous_file, give_back
-from batchwire_server.errors import SetupError
+from batchwire_server.engine.memory.cache_file import CacheAddress
+from batchwire_server.engine.memory.cache_tier import Tier
 
-_GRACE_SECONDS = 2  # for a trainer that is reconnecting
-_MOST_IDLE_FILES = 64
-_SUFFIX = ".samples-v1"
+_TICK_SECONDS = 0.25
+_LEASE_SECONDS = 5  # a stream does without a tier whose disk takes longer
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
-class _Section:
-    place: Place
-    descriptor: int
-    header: Header
-    users: int = 0
-    idle_since: float = 0
+class SampleCache:
+    """A tier that is turned off has a budget of 0."""
 
-
-class Tier:
-    """In memory, or in `folder`."""
-
-    def __init__(self, budget: int, folder: Path | None = None) -> None:
-        self.budget, self._folder = budget, folder
-        self._sections: dict[str, _Section] = {}
-        self._made = 0
-        if folder is not None:
-            try:
-                self._adopt(folder)
-            except BlockingIOError:
-                raise SetupError(f"another server is using the disk cache {folder}") from None
-            except OSError as error:
-                raise SetupError(
-                    f"cannot cache in {folder} as user id {os.getuid()}: {error.strerror}"
-                ) from None
+    def __init__(self, memory_budget: int, disk_budget: int, folder: Path | None) -> None:
+        self.memory_budget = memory_budget
+        self._memory = _TierThread(Tier(memory_budget))
+        self._disk = _TierThread(Tier(disk_budget, folder))
 
     @property
-    def used(self) -> int:
-        return sum(section.header.end for section in self._sections.values())
+    def memory_used(self) -> int:
+        return self._memory.tier.used
 
-    def acquire(self, key: str, samples: int) -> Place | None:
-        if key not in self._sections:
-            self._make_room(empty_size(samples))
-            if self.used + empty_size(samples) > self.budget:
-                return None
-            try:
-                self._sections[key] = self._create(key, samples)
-            except OSError as error:
-                log.warning("cannot cache samples: %s", error)
-                return None
-        elif self._sections[key].header.end < empty_size(samples):  # cut short on the disk
-            self._remove(self._sections[key])
-            return self.acquire(key, samples)
-        self._sections[key].users += 1
-        self.tick()
-        return self._sections[key].place
+    @property
+    def disk_used(self) -> int:
+        return self._disk.tier.used
 
-    def release(self, key: str) -> None:
-        self._sections[key].users -= 1
-        self._sections[key].idle_since = time.monotonic()
-
-    def tick(self) -> None:
-        """Share the free room among the files in use."""
-        with contextlib.ExitStack() as locks, contextlib.suppress(OSError):
-            open_ones = [
-                s for s in self._sections.values() if s.users or s.header.quota > s.header.end
-            ]
-            ours = [each for each in open_ones if locks.enter_context(locked(each.descriptor))]
-            for section in ours:
-                section.header = read_header(section.descriptor)
-            promised = sum(
-                max(0, s.header.quota - s.header.end) for s in open_ones if s not in ours
-            )
-            share = max(0, self.budget - self.used - promised) // max(
-                1, sum(bool(s.users) for s in ours)
-            )
-            for section in ours:
-                end, quota, is_full = section.header
-                new_quota = end + share * bool(section.users)
-                section.header = Header(end, new_quota, is_full and new_quota <= quota)
-                write_header(section.descriptor, section.header)
-        if any(section.users and section.header.is_full for section in self._sections.values()):
-            self._make_room(self.budget - self.used + 1)
-
-    def _make_room(self, size: int) -> None:
-        unused = [s for s in self._sections.values() if not s.users]
-        for number, section in enumerate(sorted(unused, key=lambda s: s.idle_since)):
-            is_short = self.used + size > self.budget or len(unused) - number > _MOST_IDLE_FILES
-            if is_short and time.monotonic() - section.idle_since > _GRACE_SECONDS:
-                self._remove(section)
-
-    def _create(self, key: str, samples: int) -> _Section:
-        if self._folder is not None:
-            path = str(self._folder / f"{key}{_SUFFIX}")
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
-        elif sys.platform == "linux":
-            descriptor = anonymous_file("cache")
-            path = f"/proc/{os.getpid()}/fd/{descriptor}"
-        else:
-            descriptor, path = tempfile.mkstemp(_SUFFIX)
-        header = Header(empty_size(samples), 0, 0)
+    @contextlib.asynccontextmanager
+    async def lease(
+        self, key: str, samples: int, on_disk_too: bool
+    ) -> AsyncIterator[tuple[CacheAddress, ...]]:
+        """The files of the pipeline `key`, nearest first. They stay while the lease lasts."""
+        wanted = [self._memory, self._disk] if on_disk_too else [self._memory]
+        threads = [each for each in wanted if samples and each.tier.budget]
+        user = object()
         try:
-            os.ftruncate(descriptor, header.end if self._folder else self.budget)
-            write_header(descriptor, header)
-        except OSError:
-            os.close(descriptor)
-            raise
-        self._made += 1  # workers must not take it for an earlier file with the same key
-        place = Place(f"{key}.{self._made}", path, os.fstat(descriptor).st_ino, bool(self._folder))
-        return _Section(place, descriptor, header)
-
-    def _remove(self, section: _Section) -> None:
-        del self._sections[section.place.key.partition(".")[0]]
-        with contextlib.suppress(OSError):
-            if not section.place.path.startswith("/proc/"):
-                os.unlink(section.place.path)
-            # Workers may still have it open, so its space is taken back here.
-            if self._folder is not None:
-                os.ftruncate(section.descriptor, 0)
-            else:
-                with mmap.mmap(section.descriptor, 0) as memory:
-                    give_back(memory, 0, len(memory))
-        os.close(section.descriptor)
-
-    def _adopt(self, folder: Path) -> None:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        fcntl.flock(
-            os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB
-        )
-        for path in sorted(folder.glob(f"*{_SUFFIX}"), key=os.path.getmtime):
-            descriptor = os.open(path, os.O_RDWR)
-            status = os.fstat(descriptor)
-            # The file's size is the truth: its header may be older, after a power cut.
-            header = Header(status.st_size, status.st_size, 0)
-            place = Place(path.stem, str(path), status.st_ino, True)
-            self._sections[path.stem] = _Section(place, descriptor, header, idle_since=-1e9)
-            with contextlib.suppress(OSError):
-                write_header(descriptor, header)
-        self._make_room(0)
-
-
-class Tiers(NamedTuple):
-    """One that is turned off has a budget of 0."""
-
-    memory: Tier
-    disk: Tier
-
-    @contextlib.contextmanager
-    def lease(self, key: str, samples: int, may_last: bool) -> Iterator[tuple[Place, ...]]:
-        usable = [tier for tier in (self if may_last else self[:1]) if samples and tier.budget]
-        held = [(tier, place) for tier in usable if (place := tier.acquire(key, samples))]
-        try:
-            yield tuple(place for _, place in held)
+            addresses = [await each.acquire(user, key, samples) for each in threads]
+            yield tuple(address for address in addresses if address)
         finally:
-            for tier, _ in held:
-                tier.release(key)
+            for each in threads:
+                each.release(user, key)
+
+
+class _TierThread:
+    """A daemon, so that a dead disk holds up neither the event loop nor the server's exit."""
+
+    def __init__(self, tier: Tier) -> None:
+        self.tier = tier
+        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="batchwire-cache", daemon=True)
+
+    async def acquire(self, user: object, key: str, samples: int) -> CacheAddress | None:
+        if self._thread.ident is None:
+            self._thread.start()
+        answer: concurrent.futures.Future[CacheAddress | None] = concurrent.futures.Future()
+
+        def call() -> None:
+            if answer.set_running_or_notify_cancel():
+                answer.set_result(self.tier.acquire(user, key, samples))
+
+        self._calls.put(call)
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(answer), _LEASE_SECONDS)
+        except asyncio.TimeoutError:
+            log.warning("a cache gave no answer in %d s; this stream does without", _LEASE_SECONDS)
+            return None
+
+    def release(self, user: object, key: str) -> None:
+        self._calls.put(functools.partial(self.tier.release, user, key))
+
+    def _run(self) -> None:
+        while True:
+            next_tick = time.monotonic() + _TICK_SECONDS
+            while (seconds := next_tick - time.monotonic()) > 0:
+                with contextlib.suppress(queue.Empty):
+                    self._calls.get(timeout=seconds)()
+            self.tier.tick()

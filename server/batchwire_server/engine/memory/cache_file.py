@@ -12,6 +12,7 @@ import math
 import mmap
 import os
 import struct
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -23,11 +24,14 @@ from batchwire_server.core.arrays import Samples
 from batchwire_server.engine.memory.mappings import round_up
 from batchwire_server.storage import readahead
 
-_HEADER, _ENTRY, _STAMP = struct.Struct("<qqq"), struct.Struct("<qq"), struct.Struct("<qQ")
+_HEADER, _ENTRY, _TRAILER = struct.Struct("<qqq"), struct.Struct("<qq"), struct.Struct("<qQ")
 _INDEX_START, _ALIGNMENT = 64, 64
+_LOCK_SECONDS, _LOCK_PAUSE_SECONDS = 0.25, 1e-5
 
 
-class Place(NamedTuple):
+class CacheAddress(NamedTuple):
+    """How a worker finds a cache file."""
+
     key: str
     path: str
     inode: int
@@ -37,7 +41,7 @@ class Place(NamedTuple):
 class Header(NamedTuple):
     end: int
     quota: int
-    is_full: int
+    is_full: bool
 
 
 def empty_size(samples: int) -> int:
@@ -45,7 +49,9 @@ def empty_size(samples: int) -> int:
 
 
 def read_header(descriptor: int) -> Header:
-    return Header(*_HEADER.unpack(os.pread(descriptor, _HEADER.size, 0).ljust(_HEADER.size, b"\0")))
+    stored = os.pread(descriptor, _HEADER.size, 0).ljust(_HEADER.size, b"\0")
+    end, quota, is_full = _HEADER.unpack(stored)
+    return Header(end, quota, bool(is_full))
 
 
 def write_header(descriptor: int, header: Header) -> None:
@@ -54,7 +60,7 @@ def write_header(descriptor: int, header: Header) -> None:
 
 @contextlib.contextmanager
 def locked(descriptor: int) -> Iterator[bool]:
-    """False if another process has it. Nobody waits, as that one may be frozen."""
+    """False if another process has it. It never blocks, as that one may be frozen."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -67,15 +73,16 @@ def locked(descriptor: int) -> Iterator[bool]:
 
 
 class CacheFile:
-    def __init__(self, place: Place, schema: Schema) -> None:
-        self._file = open(place.path, "r+b", buffering=0)  # noqa: SIM115
-        self._descriptor, self.on_disk = self._file.fileno(), place.on_disk
-        if os.fstat(self._descriptor).st_ino != place.inode:
-            raise FileNotFoundError(f"{place.path} is no longer the cache's")
+    def __init__(self, address: CacheAddress, schema: Schema) -> None:
+        self._file = open(address.path, "r+b", buffering=0)  # noqa: SIM115
+        self._descriptor, self.on_disk = self._file.fileno(), address.on_disk
+        if os.fstat(self._descriptor).st_ino != address.inode:
+            raise FileNotFoundError(f"{address.path} is no longer the cache's")
         self._fields = [(name, field.dtype, len(field.shape)) for name, field in schema.items()]
         self._shapes = struct.Struct(f"<{sum(rank for *_, rank in self._fields)}q")
+        self._lock_seconds = _LOCK_SECONDS
         self._memory = None
-        if not place.on_disk:  # a file on a disk is never mapped: a fault there would be a SIGBUS
+        if not address.on_disk:  # a file on a disk is never mapped: a fault there would be a SIGBUS
             self._memory = memoryview(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ))
 
     def __del__(self) -> None:
@@ -89,7 +96,7 @@ class CacheFile:
     def locate(self, index: int) -> tuple[int, int] | None:
         entry = os.pread(self._descriptor, _ENTRY.size, _INDEX_START + _ENTRY.size * index)
         offset, size = _ENTRY.unpack(entry.ljust(_ENTRY.size, b"\0"))
-        is_sane = offset > 0 and _STAMP.size + self._shapes.size <= size <= 2 << 30
+        is_sane = offset > 0 and _TRAILER.size + self._shapes.size <= size <= 2 << 30
         return (offset, size) if is_sane else None
 
     def reads(self, index: int) -> list[readahead.Read]:
@@ -109,7 +116,7 @@ class CacheFile:
             return None
         if len(record) < size:
             return None
-        number, checksum = _STAMP.unpack_from(record, size - _STAMP.size)
+        number, checksum = _TRAILER.unpack_from(record, size - _TRAILER.size)
         if number != index or (self.on_disk and checksum != _checksum(record)):
             return None
         lengths, at, samples = list(self._shapes.unpack_from(record)), self._shapes.size, {}
@@ -128,8 +135,8 @@ class CacheFile:
             size = round_up(size, _ALIGNMENT) + array.nbytes
         if self.on_disk:
             parts = [b"".join(parts)]
-        parts.append(_STAMP.pack(index, google_crc32c.value(parts[0]) if self.on_disk else 0))
-        size += _STAMP.size
+        parts.append(_TRAILER.pack(index, google_crc32c.value(parts[0]) if self.on_disk else 0))
+        size += _TRAILER.size
         with contextlib.suppress(OSError):  # such as a full disk: the sample is just not cached
             offset = self._reserve(round_up(size, _ALIGNMENT))
             if offset and os.pwritev(self._descriptor, parts, offset) == size:
@@ -137,16 +144,26 @@ class CacheFile:
                 os.pwrite(self._descriptor, entry, _INDEX_START + _ENTRY.size * index)
 
     def _reserve(self, size: int) -> int | None:
-        for _attempt in range(3):
+        """Where the record may go. None if the file is full, or stays locked."""
+        deadline = time.monotonic() + self._lock_seconds
+        while True:
             with locked(self._descriptor) as ours:
                 if ours:
-                    end, quota, _ = read_header(self._descriptor)
-                    fits = end + size <= quota
-                    write_header(self._descriptor, Header(end + size * fits, quota, not fits))
-                    return end if fits else None
-            os.sched_yield()
-        return None
+                    self._lock_seconds = _LOCK_SECONDS
+                    return self._extend(size)
+            if time.monotonic() > deadline:
+                self._lock_seconds = 0  # its holder may be frozen, so wait for it only once
+                return None
+            time.sleep(_LOCK_PAUSE_SECONDS)
+
+    def _extend(self, size: int) -> int | None:
+        end, quota, _ = read_header(self._descriptor)
+        if end + size > quota:
+            write_header(self._descriptor, Header(end, quota, is_full=True))
+            return None
+        write_header(self._descriptor, Header(end + size, quota, is_full=False))
+        return end
 
 
 def _checksum(record: bytes) -> int:
-    return int(google_crc32c.value(record[: -_STAMP.size]))
+    return int(google_crc32c.value(record[: -_TRAILER.size]))

@@ -62,7 +62,7 @@ class Connected:
 
 
 class Event(NamedTuple):
-    stream: Stream
+    call: Call
     what: Connected | pb.Opened | Delivery | Failure | Exception
     """An exception is why the stream has ended."""
     time: float
@@ -85,7 +85,7 @@ def _opening(job: pb.Job) -> Iterator[pb.StreamBatchesRequest]:
         yield pb.StreamBatchesRequest(more_weights=weights[start : start + _WEIGHTS_PER_MESSAGE])
 
 
-class Stream:
+class Call:
     """`start`, `ask` and `close` never wait, and never call gRPC; see threads.py."""
 
     def __init__(
@@ -205,16 +205,16 @@ class Stream:
         return header
 
 
-_holders: dict[Stream, threading.Thread] = {}
+_holders: dict[Call, threading.Thread] = {}
 
 
 @atexit.register
-def _end_streams() -> None:
+def _end_calls() -> None:
     """A thread that is inside gRPC as Python shuts down can crash the process."""
     if in_forked_child():
         return
     holders, deadline = _holders.copy(), time.monotonic() + 1
-    for stream in holders:
-        stream.close()
+    for call in holders:
+        call.close()
     for thread in holders.values():
         thread.join(max(0, deadline - time.monotonic()))
