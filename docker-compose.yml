@@ -20,6 +20,7 @@ services:
     environment:
       BATCHWIRE_DATA: "${BATCHWIRE_DATA:-}"
       BATCHWIRE_PORT: "${BATCHWIRE_PORT:-50051}"
+      BATCHWIRE_STATE_SIZE: "${BATCHWIRE_STATE_SIZE:-}"
     # Published ports bypass ufw. Both of these demand TLS and a token.
     ports:
       - "${BATCHWIRE_PORT:-50051}:50051"

@@ -23,6 +23,7 @@ for name in (
     "BATCHWIRE_URL",
     "BATCHWIRE_TOKEN",
     "BATCHWIRE_STATE",
+    "BATCHWIRE_STATE_SIZE",
     "BATCHWIRE_KEYS",
 ):
     os.environ.pop(name, None)

@@ -26,6 +26,8 @@ class OpenedDataset(NamedTuple):
     """The lists and tables that were read."""
     steps: Code
     """The configuration's `modules`, as they were read."""
+    state: State
+    """Keeps the dataset's entries in the state folder for as long as it lives."""
 
 
 def _all_paths(config: DatasetConfig) -> list[Path]:
@@ -73,6 +75,7 @@ def open_sources(config: DatasetConfig, state: State) -> dict[str, Source]:
 def open_dataset(config: DatasetConfig, state: State, steps: Code | None = None) -> OpenedDataset:
     """`steps` is the code to keep; by default it is read anew."""
     steps = steps or code_reading.read_modules(config.code)
+    state = state.view()
     with journal.recording() as indexed:
         sources = open_sources(config, state)
     with _blamed_on(config):
@@ -81,4 +84,4 @@ def open_dataset(config: DatasetConfig, state: State, steps: Code | None = None)
         }
     for source in sources.values():
         source.code = code_reading.joined(source.code, steps)
-    return OpenedDataset(sources, identities, indexed, steps)
+    return OpenedDataset(sources, identities, indexed, steps, state)

@@ -47,7 +47,7 @@ class Catalog:
         return served if now == before else self._share(config, opened)
 
     def _share(self, config: DatasetConfig, opened: OpenedDataset) -> ServedSplits:
-        objects, state = self._objects, self._state
+        objects, state = self._objects, opened.state
         handles = {name: objects.put(source) for name, source in opened.sources.items()}
         # The mapped sources, so that the server keeps no second copy.
         sources: dict[str, Source] = {name: objects.get(each) for name, each in handles.items()}
@@ -59,6 +59,7 @@ class Catalog:
         splits, indexed = {}, IndexedFiles(opened.indexed)
         for name, source in sources.items():
             weakref.finalize(source, objects.remove, handles[name]).atexit = False
+            state.hold_for(source)
             identity = opened.identities[name]
             splits[name] = ServedSplit(
                 config=config,

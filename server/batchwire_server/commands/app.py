@@ -16,6 +16,7 @@ from batchwire_server.catalog.loading import DataRoot, NamedPaths
 from batchwire_server.catalog.served import Catalog
 from batchwire_server.catalog.splits import summary
 from batchwire_server.core.limits import MAX_REQUEST_BYTES, MAX_STREAMS
+from batchwire_server.core.threads import in_thread
 from batchwire_server.engine.memory.cache import SampleCache
 from batchwire_server.engine.memory.shared_objects import SharedObjects
 from batchwire_server.engine.memory.store import Store
@@ -191,6 +192,7 @@ class Server:
 
     async def _load(self) -> None:
         await self._options.data.load(self._catalog, self._on_change)
+        await in_thread(self._options.state.clean)
 
     def _on_change(self) -> None:
         self._handlers.review_streams()

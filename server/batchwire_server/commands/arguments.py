@@ -8,7 +8,7 @@ from pathlib import Path
 from batchwire_server.errors import SetupError
 from batchwire_server.service.keys import Keys
 from batchwire_server.service.listener import Address
-from batchwire_server.state import default_folder
+from batchwire_server.state import State, default_folder
 
 
 def size(text: str) -> int:
@@ -41,10 +41,29 @@ def add_state(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_rebuild(parser: argparse.ArgumentParser) -> None:
+def add_state_use(parser: argparse.ArgumentParser) -> None:
+    """For the commands that open datasets."""
+    parser.add_argument(
+        "--state-size",
+        type=size,
+        default=os.environ.get("BATCHWIRE_STATE_SIZE") or None,
+        metavar="SIZE",
+        help="the most that indexes, unpacked copies and fetched bytes may take in the state "
+        "folder, such as 200G (default: half of the disk's room)",
+    )
+    parser.add_argument(
+        "--no-keep-fetched",
+        action="store_true",
+        help="read from buckets each time, and keep only indexes and unpacked copies",
+    )
     parser.add_argument(
         "--rebuild", action="store_true", help="compute indexes and statistics again"
     )
+
+
+def state(arguments: argparse.Namespace) -> State:
+    keep_fetched = not arguments.no_keep_fetched
+    return State(arguments.state, arguments.rebuild, arguments.state_size, keep_fetched)
 
 
 def add_keys(parser: argparse.ArgumentParser) -> None:

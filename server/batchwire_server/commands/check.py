@@ -43,14 +43,15 @@ def check(paths: Sequence[Path], state: State) -> int:
                 bad += len(problems)
             print(printable(f"{label}: {bad:,} of {len(source):,} samples are bad"))
             total += bad
+    state.clean()
     return total
 
 
 def define(parser: argparse.ArgumentParser) -> None:
     def run(arguments: argparse.Namespace) -> None:
-        sys.exit(1 if check(arguments.paths, State(arguments.state, arguments.rebuild)) else 0)
+        sys.exit(1 if check(arguments.paths, shared.state(arguments)) else 0)
 
     parser.set_defaults(run=run)
     parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="data, or a .toml file")
     shared.add_state(parser)
-    shared.add_rebuild(parser)
+    shared.add_state_use(parser)

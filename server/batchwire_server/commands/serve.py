@@ -14,7 +14,6 @@ from batchwire_server.engine.memory.cache import SampleCache
 from batchwire_server.errors import SetupError
 from batchwire_server.service.access import Tls
 from batchwire_server.service.listener import Address
-from batchwire_server.state import State
 
 _MOST_WORKERS = 1024
 _LEAST_MEMORY = 16 << 20
@@ -33,7 +32,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("paths", nargs="*", type=Path, metavar="PATH", help="data, or a .toml configuration")
     add("--root", type=Path, metavar="DIR", help="instead of paths: serve what can be found here")
     shared.add_keys(parser)
-    shared.add_rebuild(parser)
+    shared.add_state_use(parser)
 
     add = parser.add_argument_group("network").add_argument
     add(
@@ -156,7 +155,7 @@ def _run(arguments: argparse.Namespace) -> None:
         tls = Tls(certificate, key, arguments.client_ca)
     options = Options(
         data=data,
-        state=State(arguments.state, arguments.rebuild),
+        state=shared.state(arguments),
         address=arguments.listen,
         monitor=monitor,
         monitor_is_default=arguments.monitor is None,

@@ -1,0 +1,88 @@
+"""Which entries are in use.
+
+Each user lists them in a file in `locks/`, and keeps that file locked. So any number of entries
+take one descriptor, other processes can add to the list, and a killed server's claims lapse.
+"""
+
+import contextlib
+import fcntl
+import os
+import threading
+import uuid
+import weakref
+from pathlib import Path
+from typing import Any
+
+from batchwire_server.state.entries import mark_used
+from batchwire_server.state.locks import abandoned, folder_lock, open_or_create
+
+
+class Claims:
+    """They last until this object is collected. A pickled copy adds to the original's list."""
+
+    def __init__(self, folder: Path, path: Path | None = None) -> None:
+        self._folder = folder
+        self._path = path or folder / "locks" / f"{uuid.uuid4().hex}.claims"
+        self._has_begun = path is not None
+        self._names: set[str] = set()
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with contextlib.suppress(OSError):
+            self._begin()
+        return Claims, (self._folder, self._path)
+
+    def add(self, name: str) -> None:
+        """From now on the entry is not removed. It may have been just before."""
+        if name in self._names:
+            return
+        # A folder that cannot be written to may still have entries to read.
+        with contextlib.suppress(OSError):
+            self._begin()
+            with folder_lock(self._folder), open(self._path, "r+b") as file:
+                file.seek(0, os.SEEK_END)
+                file.write(f"\n{name}".encode())
+            self._names.add(name)
+
+    def _begin(self) -> None:
+        with self._lock:
+            if self._has_begun:
+                return
+            with folder_lock(self._folder):
+                descriptor = open_or_create(self._path)
+                weakref.finalize(self, _release, self._folder, self._path, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            self._has_begun = True
+
+
+def _names_in(path: Path) -> list[str]:
+    try:
+        return path.read_text("ascii", "replace").split()
+    except FileNotFoundError:
+        return []
+
+
+def _end(folder: Path, path: Path) -> None:
+    """Its entries were in use until now, however long ago they were opened."""
+    for name in _names_in(path):
+        mark_used(folder / "cache", name)
+    path.unlink(missing_ok=True)
+
+
+def _release(folder: Path, path: Path, descriptor: int) -> None:
+    # The collector may call this while its thread holds the folder's lock, so it takes none.
+    with contextlib.suppress(OSError):
+        _end(folder, path)
+    os.close(descriptor)
+
+
+def claimed(folder: Path) -> set[str]:
+    """By any running server. Needs the folder's lock."""
+    names: set[str] = set()
+    for path in (folder / "locks").glob("*.claims"):
+        with abandoned(path) as is_abandoned:
+            if is_abandoned:
+                _end(folder, path)
+            else:
+                names.update(_names_in(path))
+    return names

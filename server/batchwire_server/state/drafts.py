@@ -1,0 +1,111 @@
+"""A file of `cache/` while it is written. Its lock makes one server do the work for all."""
+
+import contextlib
+import fcntl
+import io
+import logging
+import os
+import threading
+import zlib
+from pathlib import Path
+from typing import Any
+
+from batchwire_server.state.budget import Budget, Need
+from batchwire_server.state.locks import is_at, open_or_create, try_lock
+
+_SILENT_WAIT_SECONDS = 1
+_LEAST_EXTRA, _MOST_EXTRA = 256 << 10, 16 << 20
+
+log = logging.getLogger(__name__)
+
+
+class Draft(io.RawIOBase):
+    """Written from start to end. It leaves nothing behind unless it is published."""
+
+    def __init__(self, budget: Budget, name: str, need: Need, what: str) -> None:
+        """Waits until no other process is writing the same file."""
+        self._budget, self._need, self._path = budget, need, budget.cache / f"{name}.part"
+        self.size = self.checksum = self._reserved = 0
+        self.fault: OSError | None = None
+        """Why a write failed, whatever its caller made of the error."""
+        self._descriptor = _locked(self._path, what)
+        try:
+            if os.fstat(self._descriptor).st_size:  # of a process that died
+                budget.shrink(self._descriptor, 0)
+        except OSError:
+            self.discard()
+            raise
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self.size
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data)
+        rest = rest.cast("B") if rest.nbytes else memoryview(b"")
+        count = len(rest)
+        try:
+            if self.fault:
+                raise self.fault
+            if (lacking := self.size + count - self._reserved) > 0:
+                extra = min(max(self.size // 8, _LEAST_EXTRA), _MOST_EXTRA)
+                self._reserved = self._budget.grow(
+                    self._descriptor, lacking, self._need, extra
+                ).stop
+            self.checksum = zlib.crc32(rest, self.checksum)
+            while rest:
+                rest = rest[os.write(self._descriptor, rest) :]
+        except OSError as error:
+            self.fault = error
+            raise
+        self.size += count
+        return count
+
+    def publish(self, path: Path, modified: int | None = None, sync: bool = False) -> None:
+        self._budget.shrink(self._descriptor, self.size)
+        if sync:
+            os.fsync(self._descriptor)
+        if modified is not None:
+            os.utime(self._descriptor, ns=(modified, modified))
+        self._budget.rename(self._path, path)
+
+    def discard(self) -> None:
+        """Not `close`, which a library may call when it has finished writing."""
+        with contextlib.suppress(OSError):
+            if is_at(self._descriptor, self._path):
+                try:
+                    if self._reserved:
+                        self._budget.shrink(self._descriptor, 0)
+                finally:
+                    self._path.unlink()
+        os.close(self._descriptor)
+
+    def __exit__(self, *exception: object) -> None:
+        self.discard()
+
+
+def _locked(path: Path, what: str) -> int:
+    while True:
+        descriptor = open_or_create(path)
+        try:
+            if not try_lock(descriptor):
+                _wait(descriptor, what)
+            if is_at(descriptor, path):
+                return descriptor
+        except BaseException:
+            os.close(descriptor)
+            raise
+        os.close(descriptor)
+
+
+def _wait(descriptor: int, what: str) -> None:
+    message = "waiting for another server or job, which is %s"
+    notice = threading.Timer(_SILENT_WAIT_SECONDS, log.info, [message, what])
+    notice.daemon = True
+    notice.start()
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    finally:
+        notice.cancel()
