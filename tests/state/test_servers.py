@@ -52,6 +52,7 @@ def test_the_copies_of_renamed_data_make_way(serve, tmp_path):
 
 def test_a_running_job_keeps_its_copies_and_reloads_do_not_pile_up(serve, tmp_path):
     def copies():
+        server.reload()
         State(tmp_path / "state", size=0).clean()  # as a replica that is short of room
         return len(list(tmp_path.glob("state/cache/*.bin")))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import multiprocessing
 import signal
@@ -214,6 +215,7 @@ class Server:
     async def _reload_on_request(self) -> None:
         while await self._reload_wanted.wait():
             self._reload_wanted.clear()
+            gc.collect()  # ended streams may still hold room in the state folder
             try:
                 await self._load()
                 log.info("reloaded")
