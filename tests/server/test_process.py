@@ -9,7 +9,8 @@ import pytest
 
 import batchwire
 from batchwire import transforms as T
-from batchwire_server.core.resources import usable_cpus, usable_memory
+from batchwire._core.cgroups import usable_cpus
+from batchwire_server.core.resources import usable_memory
 from harness import SERVER, digests, refusal, run_python
 
 

@@ -10,8 +10,9 @@ from typing import Any
 
 from batchwire._cli import load_reports as reports
 from batchwire._cli.arguments import add_job, add_server, loader_settings
-from batchwire._cli.load_measuring import Load, measure, usable_cpus
+from batchwire._cli.load_measuring import Load, measure
 from batchwire._core import checks as check
+from batchwire._core.cgroups import usable_cpus
 from batchwire._loader import Loader
 
 _MOST_TRAINERS, _MOST_SECONDS = 2048, 86_400

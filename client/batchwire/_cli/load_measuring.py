@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import multiprocessing
-import os
 import sys
 from collections import Counter
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from batchwire._cli.load_trainers import (
     run_trainers,
     seconds_of,
 )
+from batchwire._core.cgroups import usable_cpus
 from batchwire._core.errors import Error
 
 _ENDLESS_STEPS = 10**9
@@ -41,11 +41,6 @@ class Load:
         seed = self.settings["seed"] + number * (self.jobs == "independent")
         own = {"rank": place[0], "world_size": place[1], "seed": seed}
         return {**self.settings, **own, "steps_per_epoch": _ENDLESS_STEPS}
-
-
-def usable_cpus() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
 def _receive(pipes: list[Any], seconds: float) -> list[Any]:

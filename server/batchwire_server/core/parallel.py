@@ -7,10 +7,10 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+from batchwire._core.cgroups import usable_cpus
 from batchwire_server.core.interpreter import spawning
 from batchwire_server.core.process import die_with_parent
 from batchwire_server.core.progress import progress
-from batchwire_server.core.resources import usable_cpus
 from batchwire_server.errors import SetupError
 
 Item = TypeVar("Item")
