@@ -6,6 +6,7 @@ import io
 import logging
 import os
 import threading
+import time
 import zlib
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,7 @@ class Draft(io.RawIOBase):
         if sync:
             os.fsync(self._descriptor)
         if modified is not None:
-            os.utime(self._descriptor, ns=(modified, modified))
+            os.utime(self._descriptor, ns=(time.time_ns(), modified))
         self._budget.rename(self._path, path)
 
     def discard(self) -> None:
