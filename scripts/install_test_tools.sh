@@ -9,4 +9,4 @@ if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
     DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${packages[@]}"
 fi
 micromamba create --quiet --yes --prefix "$PWD/.envs/tools" --channel conda-forge \
-    docker-compose etcd grpcurl kubernetes-client kubernetes-server
+    docker-compose etcd grpcurl kubernetes-client kubernetes-server minio-server

@@ -28,6 +28,15 @@ for name in (
 ):
     os.environ.pop(name, None)
 
+# No test may use this machine's cloud credentials, or ask a metadata service for some.
+for name in [each for each in os.environ if each.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+    del os.environ[name]
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+}
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_state_folder(tmp_path_factory):

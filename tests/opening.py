@@ -1,10 +1,14 @@
 """Opening and reading data as the server does, in the test's own process."""
 
+import contextlib
+
 import numpy as np
+import pytest
 
 from batchwire_server.catalog import config
 from batchwire_server.catalog.opening import open_sources
 from batchwire_server.state import State, default_folder
+from batchwire_server.storage.local import LocalFiles
 from writers import configure as configure
 
 
@@ -28,3 +32,20 @@ def read_all(server, dataset, split=None, **arguments):
     return whole(
         server.loader(dataset, split, **{"shuffle": False, "batch_size": 500, **arguments})
     )
+
+
+@contextlib.contextmanager
+def reading_forbidden(ending=""):
+    """Fails the test if a local file with this ending is read."""
+
+    def guarded(method):
+        def call(storage, address, *arguments):
+            assert not address.endswith(ending), f"{address} was read"
+            return method(storage, address, *arguments)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("read", "open"):
+            patch.setattr(LocalFiles, name, guarded(getattr(LocalFiles, name)))
+        yield

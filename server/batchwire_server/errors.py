@@ -1,7 +1,6 @@
 """What goes wrong in the server, by who can put it right."""
 
 import os
-from pathlib import Path
 
 
 class SetupError(Exception):
@@ -44,7 +43,12 @@ class OtherData(Refused):
     """The trainer expects another fingerprint."""
 
 
-def cannot_read(path: Path | str, error: OSError) -> SetupError:
-    return SetupError(
-        f"cannot read {error.filename or path} as user id {os.getuid()}: {error.strerror or error}"
-    )
+def as_seen(path: object) -> str:
+    """A local file can differ between users, as it often does in a container."""
+    return "" if "://" in str(path) else f", as user id {os.getuid()} sees it"
+
+
+def cannot_read(path: object, error: OSError) -> SetupError:
+    path = error.filename or path
+    user = "" if "://" in str(path) else f" as user id {os.getuid()}"
+    return SetupError(f"cannot read {path}{user}: {error.strerror or error}")

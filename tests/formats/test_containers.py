@@ -12,9 +12,8 @@ import pytest
 
 from batchwire_server.errors import BadSample, Refused
 from batchwire_server.state import State
-from batchwire_server.storage.packed import PackedFile
 from harness import noise
-from opening import configure, opened, sample
+from opening import configure, opened, reading_forbidden, sample
 from pasting import pasted, refused
 from pipelines import run_job
 from writers import example, npy, picture, tfrecord, write, write_parquet, write_tar
@@ -88,19 +87,11 @@ def test_a_value_is_never_rounded_to_fit(tmp_path):
 
 
 @CONTAINERS
-def test_a_second_start_reads_no_sample(tmp_path, container, monkeypatch):
+def test_a_second_start_reads_no_sample(tmp_path, container):
     path = write_rows(tmp_path, container, [{"png": PNG, "text": b"x"}] * 3)
-    first, reads, read = opened(path, State(tmp_path / "state"))["train"], [], PackedFile._read
-
-    def noted(file, offset, size):
-        reads.append(size)
-        return read(file, offset, size)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(PackedFile, "_read", noted)
-        patch.delattr(PackedFile, "mapped")
+    first = opened(path, State(tmp_path / "state"))["train"]
+    with reading_forbidden():
         second = opened(path, State(tmp_path / "state"))["train"]
-    assert max(reads, default=0) <= 3  # whether it is gzipped
     assert (second.schema, second.fingerprint) == (first.schema, first.fingerprint)
     write_rows(tmp_path, container, [{"png": PNG, "more": b"x"}] * 3)
     assert "more" in opened(path, State(tmp_path / "state"))["train"].schema

@@ -6,13 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from batchwire_server.catalog import config
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.splits import splits_by_name
-from batchwire_server.state import State, default_folder
-from batchwire_server.storage import files
+from batchwire_server.storage import view
+from batchwire_server.storage.local import LocalFiles
 from harness import noise, refusal, save
-from opening import configure, opened, sample
+from opening import configure, opened, reading_forbidden, sample
 from pasting import labels, pasted, refused
 from writers import write, write_parquet
 
@@ -225,12 +224,13 @@ def test_a_table_for_a_flat_validation_split_is_pointed_out(tmp_path, caplog):
 def test_a_second_start_opens_no_image_and_lists_no_class_again(tmp_path, monkeypatch):
     root = build(tmp_path, "cat/{}.png", "dog/{}.png", **{"notes.csv": "a,b\n"})
     opened(root)
-    (dataset,) = config.load([root]).values()
-    listed, walk = [], files.walk
-    monkeypatch.delattr(files.FileTable, "read")
-    monkeypatch.setattr(files, "walk", lambda *where: listed.append(where[1:]) or walk(*where))
-    dataset.format.open_paths([root], dataset.settings, State(default_folder()))
-    assert [where for where in listed if where] == [("cat/",), ("dog/",)]
+    listed, list_folder = [], LocalFiles.list
+    monkeypatch.setattr(
+        LocalFiles, "list", lambda *call: listed.append(call[1]) or list_folder(*call)
+    )
+    with reading_forbidden(".png"), view.looking():
+        opened(root)
+    assert sorted(listed) == [str(root / name) for name in ("", "cat", "dog")]
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from batchwire_server.storage.files import FileTable
 from harness import noise, save
-from opening import configure, opened, sample
+from opening import configure, opened, reading_forbidden, sample
 from pasting import pasted, refused
 from writers import write
 
@@ -93,11 +92,10 @@ def test_each_format_checks_and_the_key_changes_no_fingerprint(tmp_path, path, m
     assert opened(configure(tmp_path, d=keys))["train"].fingerprint == accepted.fingerprint
 
 
-def test_a_second_start_opens_no_image_unless_one_has_changed(tmp_path, monkeypatch):
+def test_a_second_start_opens_no_image_unless_one_has_changed(tmp_path):
     write(tmp_path / "data/0.png", WHOLE["full range"])
     opened(tmp_path / "data")
-    with monkeypatch.context() as patched:
-        patched.delattr(FileTable, "read")
+    with reading_forbidden():
         opened(tmp_path / "data")
     write(tmp_path / "data/0.png", LOSSY["grey png"][0])
     assert "below 4,096" in refused(tmp_path / "data")

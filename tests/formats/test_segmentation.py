@@ -5,9 +5,8 @@ import pytest
 from PIL import Image
 
 from batchwire_server.errors import BadSample
-from batchwire_server.storage.files import FileTable
 from harness import noise, save
-from opening import configure, opened, sample
+from opening import configure, opened, reading_forbidden, sample
 from pasting import refused
 from writers import write
 
@@ -115,7 +114,7 @@ def test_palettes_that_differ_are_refused_also_past_the_probed_masks(tmp_path):
     assert np.array_equal(sample(source, 2)["mask"], 1 - HALVES)
 
 
-def test_a_second_start_opens_no_image_or_mask(tmp_path, monkeypatch):
+def test_a_second_start_opens_no_image_or_mask(tmp_path):
     first = opened(build(tmp_path, "images/{}.png", "masks/{}.png"))["train"]
-    monkeypatch.delattr(FileTable, "read")
-    assert opened(tmp_path)["train"].schema == first.schema
+    with reading_forbidden():
+        assert opened(tmp_path)["train"].schema == first.schema

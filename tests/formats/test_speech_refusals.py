@@ -9,7 +9,7 @@ import soundfile
 
 from batchwire_server.decoders.audio import decode_recording
 from batchwire_server.errors import BadSample
-from batchwire_server.storage.packed import PackedFile
+from batchwire_server.storage.stored import StoredFile
 from opening import configure, opened, sample
 from pasting import pasted, refused
 from writers import recording, write, write_speech
@@ -133,5 +133,5 @@ def test_recordings_that_are_passed_over_are_reported(folder, caplog):
 
 def test_a_second_start_reads_no_recording(folder, monkeypatch):
     assert opened(folder)["train"].lengths.tolist() == [32_000, 800]
-    monkeypatch.delattr(PackedFile, "read")
+    monkeypatch.delattr(StoredFile, "read")
     assert opened(folder)["train"].lengths.tolist() == [32_000, 800]

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from batchwire_server.errors import SetupError
-from batchwire_server.storage.packed import PackedFile
+from batchwire_server.storage.stored import StoredFile
 from opening import configure, opened, sample
 from pasting import pasted, refused
 from writers import write
@@ -222,5 +222,5 @@ def test_a_second_start_reads_neither_tokens_nor_text(tmp_path, monkeypatch):
     configs = [text, tokens(tmp_path, indexed(4, "<i4"), format="tokens")]
     first = [opened(config)["train"].fingerprint for config in configs]
     for method in ("read", "mapped"):
-        monkeypatch.delattr(PackedFile, method)
+        monkeypatch.delattr(StoredFile, method)
     assert [opened(config)["train"].fingerprint for config in configs] == first

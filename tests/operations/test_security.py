@@ -137,7 +137,7 @@ def test_tokens_appear_nowhere(secure, caplog):
     url = server.link()
     secret, loader = secret_of(url), pets(url)
     next(iter(loader))
-    texts = [repr(loader), repr(vars(loader._job.connection)), json.dumps(loader.state_dict())]
+    texts = [repr(loader), repr(vars(loader._connection)), json.dumps(loader.state_dict())]
     page = server.wait_for(r"status page on (\S+?/)\"")[1]
     basic = base64.b64encode(f"anyone:{secret}".encode()).decode()
     for path, header in (("metrics", f"Bearer {secret}"), ("status.json", f"Basic {basic}")):

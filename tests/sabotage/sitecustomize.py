@@ -1,4 +1,4 @@
-"""On a test server's PYTHONPATH, this makes opening certain files crash, hang, fail or dawdle.
+"""On a test server's PYTHONPATH, this makes reading certain files crash, hang, fail or dawdle.
 
 A file NAME misbehaves while a file NAME.HOW lies in the folder that SABOTAGE names.
 """
@@ -13,12 +13,10 @@ _ORDERS = os.environ.get("SABOTAGE")
 _IN_WORKER = "batchwire_server.engine.worker" in sys.orig_argv
 
 
-def _on_event(event, arguments):
-    if event != "open" or not isinstance(arguments[0], str) or not arguments[0].endswith(".png"):
-        return
+def _misbehave(address):
     for order in os.listdir(_ORDERS):
         name, _, how = order.rpartition(".")
-        if name not in arguments[0]:
+        if name not in address:
             continue
         if how == "once":
             os.unlink(os.path.join(_ORDERS, order))
@@ -30,4 +28,10 @@ def _on_event(event, arguments):
 
 
 if _ORDERS and _IN_WORKER:
-    sys.addaudithook(_on_event)
+    from batchwire_server.storage.local import LocalFiles
+
+    def read(storage, address, *arguments, plain_read=LocalFiles.read):
+        _misbehave(address)
+        return plain_read(storage, address, *arguments)
+
+    LocalFiles.read = read

@@ -1,6 +1,7 @@
 """From the command line's paths and TOML files to a list of datasets to open."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
@@ -13,12 +14,15 @@ from batchwire_server.core import tables
 from batchwire_server.core.code_versions import Code
 from batchwire_server.core.limits import MAX_CONFIG_BYTES
 from batchwire_server.errors import SetupError, cannot_read
-from batchwire_server.formats import find_format, recognise
+from batchwire_server.formats import can_read, find_format, recognise
 from batchwire_server.sources import Format, Splits
 from batchwire_server.sources.proposals import NeedsKeys, location, one_or_all
+from batchwire_server.storage import locations
+from batchwire_server.storage.bucket_clients import Access
+from batchwire_server.storage.locations import BucketPath, Location
 
 FORMAT_VERSION = 1
-_COMMON_KEYS = ("format", "path", "splits")
+_COMMON_KEYS = ("format", "path", "splits", "storage")
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,20 @@ class DatasetConfig:
     name: str
     format: Format[Any]
     settings: Any
-    paths: list[Path]
+    paths: list[Location]
     """Where the format finds its own splits, unless `splits` names them."""
     splits: Splits
     code: Code = field(default_factory=Code)
+    access: Access = field(default_factory=Access)
+
+    @property
+    def all_paths(self) -> list[Location]:
+        return [*self.paths, *(path for paths in self.splits.values() for path in paths)]
+
+    @property
+    def is_remote(self) -> bool:
+        named = [*self.all_paths, *vars(self.settings).values()]
+        return any(isinstance(each, BucketPath) for each in named)
 
 
 @dataclass(frozen=True)
@@ -52,15 +66,20 @@ def with_configuration(dataset: DatasetConfig, refusal: NeedsKeys) -> SetupError
         default = key.default if key.default_factory is MISSING else key.default_factory()
         if (value := getattr(dataset.settings, key.name, default)) != default:
             keys[key.name] = value
+    if storage := {name: value for name, value in vars(dataset.access).items() if value}:
+        keys["storage"] = storage
     return refusal.for_dataset(dataset.name, {**keys, **refusal.keys})
 
 
-def load(paths: Sequence[Path]) -> dict[str, DatasetConfig]:
+def load(paths: Sequence[str | Path]) -> dict[str, DatasetConfig]:
+    """Each is a configuration's path, or the data's path or URL."""
     found: dict[str, DatasetConfig] = {}
-    origins: dict[str, Path] = {}
-    for path in paths:
-        is_config = path.suffix.lower() == ".toml"
-        for dataset in _from_file(path) if is_config else [from_data(path)]:
+    origins: dict[str, str] = {}
+    for path in map(str, paths):
+        is_config = path.lower().endswith(".toml")
+        if is_config and locations.is_url(path):
+            raise SetupError("a configuration must be a local file. Its paths may be URLs.")
+        for dataset in _from_file(Path(path)) if is_config else [from_data(path)]:
             if dataset.name in found:
                 raise SetupError(
                     f"{origins[dataset.name]} and {path} both give a dataset named "
@@ -70,16 +89,23 @@ def load(paths: Sequence[Path]) -> dict[str, DatasetConfig]:
     return found
 
 
-def from_data(path: Path, name: str = "") -> DatasetConfig:
-    path = Path(os.path.abspath(path))  # not resolved: a link keeps the name that was typed
+def from_data(path: str | Path, name: str = "") -> DatasetConfig:
+    is_url = locations.is_url(text := str(path))
+    if not is_url:
+        text = os.path.abspath(text)  # not resolved: a link keeps the name that was typed
     try:
-        return _dataset(
-            name or Path(path.name.removesuffix(".gz")).stem or "data",
-            {"path": [str(path)]},
-            path.parent,
-        )
+        return _dataset(name or _name_from(text), {"path": [text]}, Path("/"))
     except ValueError as error:
-        raise SetupError(f"{path}: {error}") from None
+        raise SetupError(str(error) if is_url else f"{text}: {error}") from None
+
+
+def _name_from(text: str) -> str:
+    """photos for /data/photos, and shard for shard-{00..99}.tar.gz."""
+    last = text.rstrip("/").rpartition("/")[2].removesuffix(".gz")
+    plain = re.sub(r"[-_.]?\{\d+\.\.\d+\}", "", last)
+    return (
+        Path(f"data{plain}" if plain != last and plain[:1] in ("", ".") else plain).stem or "data"
+    )
 
 
 def _from_file(path: Path) -> list[DatasetConfig]:
@@ -125,12 +151,15 @@ def _dataset(name: str, entry: Any, base: Path) -> DatasetConfig:
         raise ValueError("a dataset's name must be printable text")
     if "format" in entry and not (chosen := find_format(str(entry["format"]))).has_paths:
         keys = {"folder": ".", **{key: value for key, value in entry.items() if key != "format"}}
-        return DatasetConfig(name, chosen, tables.convert(keys, chosen.settings, base=base), [], {})
+        return DatasetConfig(name, chosen, _settings(keys, chosen, base, Access()), [], {})
     named_splits = entry.get("splits", {})
     if not isinstance(named_splits, dict):
         raise ValueError('splits must be a table, such as { train = "train", val = "val" }')
-    paths = _paths("path", entry["path"], base) if "path" in entry else []
-    splits = {key: _paths(f"splits.{key}", value, base) for key, value in named_splits.items()}
+    access = _access(entry.get("storage", {}))
+    paths = _paths("path", entry["path"], base, access) if "path" in entry else []
+    splits = {
+        key: _paths(f"splits.{key}", value, base, access) for key, value in named_splits.items()
+    }
     rest = {key: value for key, value in entry.items() if key not in _COMMON_KEYS}
     if "format" in entry:
         data_format = find_format(str(entry["format"]))
@@ -140,19 +169,56 @@ def _dataset(name: str, entry: Any, base: Path) -> DatasetConfig:
         raise ValueError(unknown_name("key", next(iter(rest)), _COMMON_KEYS))
     else:
         raise ValueError("give either `path` or `splits`")
-    settings = tables.convert(rest, data_format.settings, base=base, also_valid=_COMMON_KEYS)
+    settings = _settings(rest, data_format, base, access)
     if bool(paths) == bool(splits):
         raise ValueError("give either `path` or `splits`")
-    return DatasetConfig(name, data_format, settings, paths, splits)
+    dataset = DatasetConfig(name, data_format, settings, paths, splits, access=access)
+    if not all(can_read(data_format, path) for path in dataset.all_paths):
+        raise ValueError(f"the format {data_format.name} reads only local files")
+    if "storage" in entry and not dataset.is_remote:
+        raise ValueError("storage is for paths that start with s3://, gs:// or az://")
+    return dataset
 
 
-def _paths(key: str, value: Any, base: Path) -> list[Path]:
+def _access(table: Any) -> Access:
+    if not isinstance(table, dict):
+        raise ValueError('storage must be a table, such as { region = "eu-west-1" }')
+    try:
+        return tables.convert(table, Access)
+    except ValueError as error:
+        raise ValueError(f"storage: {error}") from None
+
+
+def _settings(keys: dict[str, Any], chosen: Format[Any], base: Path, access: Access) -> Any:
+    def local(text: str) -> Path:
+        return base / Path(text).expanduser()
+
+    def anywhere(text: str) -> Location:
+        return locations.parse(text, base, access)
+
+    readers = {Path: local, Location: anywhere, Location | None: anywhere}
+    also_valid = _COMMON_KEYS if chosen.has_paths else ()
+    return tables.convert(keys, chosen.settings, from_text=readers, also_valid=also_valid)
+
+
+def _paths(key: str, value: Any, base: Path, access: Access) -> list[Location]:
+    def is_a_local_name(text: str) -> bool:
+        """Then its commas and braces are part of it."""
+        return not locations.is_url(text) and os.path.lexists(base / Path(text).expanduser())
+
     texts = value if isinstance(value, list) else [value]
-    if isinstance(value, str) and "," in value and not os.path.lexists(tables.resolve(value, base)):
-        texts = [text.strip() for text in value.split(",") if text.strip()]
+    if isinstance(value, str) and "," in value and not is_a_local_name(value):
+        parts = [text.strip() for text in value.split(",") if text.strip()]
+        is_one_url = locations.is_url(value) and not all(map(locations.is_url, parts))
+        texts = [value] if is_one_url else parts
     if not texts or not all(isinstance(text, str) and text for text in texts):
-        raise ValueError(f"{key} must be a path or a list of paths, got {value!r}")
-    paths = [tables.resolve(text, base) for text in texts]
+        raise ValueError(f"{key} must be a path or a list of paths, got {type(value).__name__}")
+    paths: list[Location] = []
+    for text in texts:
+        expanded = [text] if is_a_local_name(text) else locations.expand_ranges(text)
+        paths += [locations.parse(each, base, access) for each in expanded]
+        if len(paths) > locations.MAX_PATHS_IN_RANGE:
+            raise ValueError(f"{key} may name at most {locations.MAX_PATHS_IN_RANGE:,} files")
     if len(set(paths)) < len(paths):
         raise ValueError(f"{key} names a path twice, which would serve its samples twice")
     return paths

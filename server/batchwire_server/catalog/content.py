@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from batchwire._core.draws import hash_of
-from batchwire_server.core.arrays import fingerprint
+from batchwire_server.core.arrays import Parts, fingerprint
 from batchwire_server.core.parallel import in_ranges, parallel_map
 from batchwire_server.errors import BadSample
 from batchwire_server.sources.base import RecordStore, Source, Stored
-from batchwire_server.storage.files import FileTable
-from batchwire_server.storage.packed import FilePart, PackedFile, Parts
+from batchwire_server.storage.bulk import read_ranges
+from batchwire_server.storage.file_table import FileTable
+from batchwire_server.storage.stored import ByteRange, StoredFile
 
 # Checkpoints hold the digest, so none of these may change.
 WHOLE_UP_TO = 1 << 30
@@ -24,10 +25,7 @@ class _Joined:
     """Files end to end, as one run of bytes."""
 
     def __init__(self, stored: Sequence[Stored]) -> None:
-        self._stored = [
-            FilePart(each, 0, each.size) if isinstance(each, PackedFile) else each
-            for each in stored
-        ]
+        self._stored = [each.whole if isinstance(each, StoredFile) else each for each in stored]
         sizes = [s.sizes if isinstance(s, FileTable) else [s.size] for s in self._stored]
         self._owners = Parts([len(each) for each in sizes])
         self.sizes = np.concatenate([np.zeros(0, np.int64), *sizes])
@@ -38,20 +36,19 @@ class _Joined:
 
     def digest(self, stretch: range) -> str:
         hashed = hashlib.sha256()
-        for data in self._pieces(stretch):
+        for data in read_ranges(list(self._pieces(stretch))):
             hashed.update(data)
         return hashed.hexdigest()
 
-    def _pieces(self, stretch: range) -> Iterator[bytes]:
+    def _pieces(self, stretch: range) -> Iterator[ByteRange]:
         at = stretch.start
         while at < stretch.stop:
             file, offset = self._files.find(at)
             size = min(stretch.stop - at, int(self.sizes[file]) - offset)
             owner, number = self._owners.find(file)
-            if isinstance(stored := self._stored[owner], FileTable):
-                yield stored.read_part(number, offset, size)
-            else:
-                yield stored.file.read(stored.offset + offset, size)
+            stored = self._stored[owner]
+            whole = stored.whole(number) if isinstance(stored, FileTable) else stored
+            yield ByteRange(whole.file, whole.offset + offset, size)
             at += size
 
 

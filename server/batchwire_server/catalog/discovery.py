@@ -23,7 +23,7 @@ def discover(root: Path, name: str) -> dict[str, DatasetConfig | Path]:
     try:
         if (root / CONFIG_NAME).exists():
             return dict(config.load([root / CONFIG_NAME]))
-        folders = files.subfolders(root)
+        folders = [root / folder.name for folder in files.subfolders(root)]
         if not folders or _is_one_dataset(root, folders):
             return {name: config.from_data(root, name)}
     except OSError as error:

@@ -1,9 +1,7 @@
 """Which data a split is: for this server's own reuse, and for replicas and checkpoints."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from batchwire_server.catalog.config import DatasetConfig
 from batchwire_server.catalog.content import content_digest
@@ -11,7 +9,10 @@ from batchwire_server.core.arrays import fingerprint
 from batchwire_server.sources.base import Source, Stored
 from batchwire_server.state import State
 from batchwire_server.storage import files
-from batchwire_server.storage.packed import FilePart
+from batchwire_server.storage.file_table import FileTable
+from batchwire_server.storage.locations import Location, resolved
+from batchwire_server.storage.stored import ByteRange
+from batchwire_server.storage.view import Checkable
 
 
 @dataclass(frozen=True)
@@ -31,32 +32,31 @@ class Identity:
         return self.content == other.content and (self.is_whole or self.times == other.times)
 
 
-def _everything_at(paths: Sequence[Path]) -> files.FileTable:
+def _everything_at(paths: Sequence[Location]) -> FileTable:
     listings = []
     for path in paths:
-        if path.is_dir():
-            found = sorted(files.walk(path))
-            listings += [files.list_files(path, folder, sorted(names)) for folder, names in found]
+        if files.is_folder(path):
+            listings += [files.list_files(path, *each) for each in files.tree(path)]
         else:
             listings.append(files.list_files(path.parent, "", [path.name]))
-    return files.FileTable(listings)
+    return FileTable(listings)
 
 
 def _times(stored: Stored) -> object:
-    if isinstance(stored, files.FileTable):
+    if isinstance(stored, FileTable):
         return fingerprint(stored.times)
-    file = stored.file if isinstance(stored, FilePart) else stored
-    return (file.origin or file).version.modified
+    file = stored.file if isinstance(stored, ByteRange) else stored
+    return file.original.version.modified
 
 
 def identify(
-    config: DatasetConfig, split: str, source: Source, indexed: Sequence[Stored], state: State
+    config: DatasetConfig, split: str, source: Source, indexed: Sequence[Checkable], state: State
 ) -> Identity:
     """`indexed` are the lists and tables that were read. Reads the data if it is new here."""
     paths = config.splits.get(split, config.paths)
     data = source.files or [_everything_at(paths)]
     watched = [*data, *source.label_files]
-    where = [os.path.realpath(path) for path in paths]
+    where = list(map(resolved, paths))
     place = fingerprint(config.format.name, where, split, repr(config.settings))
     stamps = [source.fingerprint, source.stamp, [each.stamp for each in watched]]
     content, is_whole = state.remember_value(

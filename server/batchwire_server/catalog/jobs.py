@@ -109,6 +109,7 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
         picked=picked.handle if picked else None,
         mean=handle,
         replace_bad=wanted.replace_bad,
+        reads_far_ahead=split.source.is_remote,
     )
     statistics = fingerprint(recipe.transforms, mean) if is_measured or handle else ""
     return Prepared(job, plan, statistics, code, [each for each in (weights, picked) if each])

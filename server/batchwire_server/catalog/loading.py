@@ -12,6 +12,7 @@ from batchwire_server.catalog.served import INDEXING, Catalog
 from batchwire_server.catalog.splits import ServedSplits
 from batchwire_server.core.threads import in_thread
 from batchwire_server.errors import SetupError
+from batchwire_server.storage import view
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +20,16 @@ log = logging.getLogger(__name__)
 class NamedPaths:
     """What was asked for by name must all open, or nothing changes."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[str]) -> None:
         self._paths = paths
 
     async def load(self, catalog: Catalog, on_change: Callable[[], None]) -> None:
-        datasets = await in_thread(config.load, self._paths)
-        catalog.datasets = {
-            name: await in_thread(catalog.prepare, each) for name, each in datasets.items()
-        }
+        def prepare() -> dict[str, ServedSplits]:
+            with view.looking():
+                datasets = config.load(self._paths)
+                return {name: catalog.prepare(each) for name, each in datasets.items()}
+
+        catalog.datasets = await in_thread(prepare)
         on_change()
 
 
@@ -64,8 +67,10 @@ class DataRoot:
         on_change: Callable[[], None],
     ) -> None:
         def prepare() -> ServedSplits:
-            is_known = isinstance(found, DatasetConfig)
-            return catalog.prepare(found if is_known else config.from_data(found, name))  # type: ignore[arg-type]
+            with view.looking():
+                if isinstance(found, DatasetConfig):
+                    return catalog.prepare(found)
+                return catalog.prepare(config.from_data(found, name))
 
         try:
             catalog.datasets[name] = await in_thread(prepare)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from batchwire._core.text import unknown_name
@@ -10,19 +9,19 @@ from batchwire_server.catalog.config import DatasetConfig, with_configuration
 from batchwire_server.catalog.identity import Identity, identify
 from batchwire_server.core import code_reading
 from batchwire_server.core.code_versions import Code
+from batchwire_server.core.parallel import waiting_on_network
 from batchwire_server.errors import BadSample, SetupError, cannot_read
 from batchwire_server.sources import Source
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.state import State
-from batchwire_server.storage import journal
-from batchwire_server.storage.files import FileTable
-from batchwire_server.storage.packed import PackedFile
+from batchwire_server.storage import files, view
+from batchwire_server.storage.view import Checkable
 
 
 class OpenedDataset(NamedTuple):
     sources: dict[str, Source]
     identities: dict[str, Identity]
-    indexed: Sequence[PackedFile | FileTable]
+    indexed: Sequence[Checkable]
     """The lists and tables that were read."""
     steps: Code
     """The configuration's `modules`, as they were read."""
@@ -30,15 +29,12 @@ class OpenedDataset(NamedTuple):
     """Keeps the dataset's entries in the state folder for as long as it lives."""
 
 
-def _all_paths(config: DatasetConfig) -> list[Path]:
-    return [*config.paths, *(path for paths in config.splits.values() for path in paths)]
-
-
 @contextlib.contextmanager
 def _blamed_on(config: DatasetConfig) -> Iterator[None]:
-    first = next(iter(_all_paths(config)), config.name)
+    first = next(iter(config.all_paths), config.name)
     try:
-        yield
+        with waiting_on_network(config.is_remote):
+            yield
     except NeedsKeys as refusal:
         raise with_configuration(config, refusal) from None
     except BadSample as error:
@@ -58,8 +54,7 @@ def _check_declared_names(config: DatasetConfig, sources: Iterable[Source]) -> N
 
 def open_sources(config: DatasetConfig, state: State) -> dict[str, Source]:
     with _blamed_on(config):
-        for path in _all_paths(config):
-            path.stat()
+        files.require(config.all_paths)
         if config.splits:
             sources = config.format.open(config.splits, config.settings, state)
         else:
@@ -76,12 +71,16 @@ def open_dataset(config: DatasetConfig, state: State, steps: Code | None = None)
     """`steps` is the code to keep; by default it is read anew."""
     steps = steps or code_reading.read_modules(config.code)
     state = state.view()
-    with journal.recording() as indexed:
+    with view.looking() as seen:
         sources = open_sources(config, state)
-    with _blamed_on(config):
-        identities = {
-            name: identify(config, name, source, indexed, state) for name, source in sources.items()
-        }
-    for source in sources.values():
+        with _blamed_on(config):
+            identities = {
+                name: identify(config, name, source, seen.indexed, state)
+                for name, source in sources.items()
+            }
+    for name, source in sources.items():
         source.code = code_reading.joined(source.code, steps)
-    return OpenedDataset(sources, identities, indexed, steps, state)
+        source.is_remote = any(each.is_remote for each in source.files)
+        if source.is_remote:
+            source.kept = state.kept(identities[name].place)
+    return OpenedDataset(sources, identities, seen.indexed, steps, state)

@@ -13,8 +13,7 @@ from batchwire_server.catalog.weights import WeightTables
 from batchwire_server.core.code_versions import Code
 from batchwire_server.engine.memory.shared_objects import Handle
 from batchwire_server.sources import Source
-from batchwire_server.storage.files import FileTable
-from batchwire_server.storage.packed import PackedFile
+from batchwire_server.storage.view import Checkable
 
 _CLASSES_SHOWN = 5
 _CHECKING_SHARE = 0.1
@@ -23,7 +22,7 @@ _CHECKING_SHARE = 0.1
 class IndexedFiles:
     """The lists and tables behind a dataset's index."""
 
-    def __init__(self, files: Sequence[PackedFile | FileTable]) -> None:
+    def __init__(self, files: Sequence[Checkable]) -> None:
         self._files = files
         self._trusted_until = 0.0
 

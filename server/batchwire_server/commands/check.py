@@ -4,7 +4,6 @@ import argparse
 import functools
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -29,7 +28,7 @@ def _problems(source: Source, indices: range) -> list[str]:
     return found
 
 
-def check(paths: Sequence[Path], state: State) -> int:
+def check(paths: Sequence[str], state: State) -> int:
     """Gives the number of bad samples."""
     total = 0
     for dataset in config.load(paths).values():
@@ -52,6 +51,6 @@ def define(parser: argparse.ArgumentParser) -> None:
         sys.exit(1 if check(arguments.paths, shared.state(arguments)) else 0)
 
     parser.set_defaults(run=run)
-    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="data, or a .toml file")
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="data, its URL, or a .toml file")
     shared.add_state(parser)
     shared.add_state_use(parser)

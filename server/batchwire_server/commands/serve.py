@@ -29,7 +29,7 @@ def _workers(text: str) -> int:
 def define(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run)
     add = parser.add_argument
-    add("paths", nargs="*", type=Path, metavar="PATH", help="data, or a .toml configuration")
+    add("paths", nargs="*", metavar="PATH", help="data, its URL, or a .toml configuration")
     add("--root", type=Path, metavar="DIR", help="instead of paths: serve what can be found here")
     shared.add_keys(parser)
     shared.add_state_use(parser)

@@ -28,3 +28,18 @@ def fingerprint(*parts: Any) -> str:
         digest.update(len(part).to_bytes(8, "little"))
         digest.update(part)
     return digest.hexdigest()[:32]
+
+
+class Parts:
+    """Numbers the samples of several files, one after the other."""
+
+    def __init__(self, lengths: Sequence[int] | Indices) -> None:
+        self.starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def find(self, index: int) -> tuple[int, int]:
+        """The part, and the place in it."""
+        part = int(self.starts.searchsorted(index, "right")) - 1
+        return part, int(index - self.starts[part])

@@ -1,9 +1,14 @@
 """Spreading one-off work, such as indexing, over the CPUs, with progress."""
 
+import contextlib
+import contextvars
+import queue
 import signal
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
@@ -17,7 +22,56 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _ALONE_SECONDS = 0.5  # about what starting processes costs
+_THREADS = 32
 _function: Callable[[Any], Any]
+_is_waiting_on_network = contextvars.ContextVar("is_waiting_on_network", default=False)
+
+
+@contextlib.contextmanager
+def waiting_on_network(is_so: bool) -> Iterator[None]:
+    """Inside, `parallel_map` uses many threads, and not a process for each CPU."""
+    token = _is_waiting_on_network.set(is_so)
+    try:
+        yield
+    finally:
+        _is_waiting_on_network.reset(token)
+
+
+def in_threads(
+    function: Callable[[Item], Result], items: Sequence[Item], at_once: int = _THREADS
+) -> Iterator[Result]:
+    """The results, in order. No more than `at_once` are computed before they are taken."""
+    if len(items) < 2:
+        yield from map(function, items)
+        return
+    jobs: queue.SimpleQueue[tuple[Future[Result], Item] | None] = queue.SimpleQueue()
+
+    def work() -> None:
+        while job := jobs.get():
+            if job[0].set_running_or_notify_cancel():
+                try:
+                    job[0].set_result(function(job[1]))
+                except BaseException as error:
+                    job[0].set_exception(error)
+
+    # Daemons, unlike an executor's threads, so that a dead store cannot keep the server running.
+    count = min(at_once, len(items))
+    for _ in range(count):
+        threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
+    started: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            if len(started) == at_once:
+                yield started.popleft().result()
+            started.append(Future())
+            jobs.put((started[-1], item))
+        while started:
+            yield started.popleft().result()
+    finally:
+        for future in started:
+            future.cancel()
+        for _ in range(count):
+            jobs.put(None)
 
 
 def _begin(function: Callable[[Any], Any]) -> None:
@@ -41,6 +95,11 @@ def parallel_map(
 ) -> Iterator[Result]:
     """The results, in order. `isolated` is for native code that a damaged file might crash."""
     with progress(what, unit, len(items)) as bar:
+        if _is_waiting_on_network.get() and not isolated:
+            for result in in_threads(function, items, _THREADS // 2):
+                yield result
+                bar.update()
+            return
         done, began, cpus = 0, time.monotonic(), usable_cpus()
         while not isolated and done < len(items):
             if cpus > 1 and len(items) - done > 1 and time.monotonic() - began > _ALONE_SECONDS:

@@ -2,8 +2,7 @@
 
 import dataclasses
 import typing
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -13,25 +12,25 @@ from batchwire._core.text import shorten, unknown_name
 Shape = TypeVar("Shape")
 
 
-def resolve(text: str, base: Path) -> Path:
-    return base / Path(text).expanduser()
-
-
 def convert(
     table: Mapping[str, Any],
     shape: type[Shape],
     *,
     what: str = "key",
-    base: Path | None = None,
+    from_text: Mapping[Any, Callable[[str], Any]] | None = None,
     also_valid: tuple[str, ...] = (),
 ) -> Shape:
-    """Build `shape`, or raise a ValueError naming the key. Paths are relative to `base`."""
-    hints = typing.get_type_hints(shape, include_extras=True)
+    """Build `shape`, or raise a ValueError naming the key.
 
-    def to_path(kind: type, value: Any) -> Path:
-        if base is None or not isinstance(value, str):
+    `from_text` makes the values of types that a table has not, such as paths.
+    """
+    hints = typing.get_type_hints(shape, include_extras=True)
+    readers = from_text or {}
+
+    def to_path(kind: Any, value: Any) -> Any:
+        if kind not in readers or not isinstance(value, str):
             raise TypeError("Expected a path")
-        return resolve(value, base)
+        return readers[kind](value)
 
     values = {}
     for key, value in table.items():
@@ -41,8 +40,11 @@ def convert(
         if choices and isinstance(value, str) and value not in choices:
             raise ValueError(f"{key}: {unknown_name('value', value, map(str, choices))}")
         try:
-            values[key] = msgspec.convert(value, hints[key], dec_hook=to_path)
-        except msgspec.ValidationError as error:
+            if hints[key] in readers:
+                values[key] = to_path(hints[key], value)
+            else:
+                values[key] = msgspec.convert(value, hints[key], dec_hook=to_path)
+        except (msgspec.ValidationError, TypeError) as error:
             raise ValueError(f"{key} = {shorten(repr(value), 100)}: {error}") from None
     for field in dataclasses.fields(typing.cast(Any, shape)):
         has_default = {field.default, field.default_factory} != {dataclasses.MISSING}

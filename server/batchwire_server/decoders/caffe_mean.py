@@ -1,25 +1,25 @@
 """Caffe's mean images."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchwire_server.errors import BadSample, SetupError
-from batchwire_server.storage import journal
+from batchwire_server.storage import files, view
 from batchwire_server.storage.containers import protobufs
-from batchwire_server.storage.packed import PackedFile, open_npy
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored_arrays import open_npy
 
 _LEGACY_AXES = ("num", "channels", "height", "width")
 
 
-def read_mean(path: Path) -> NDArray[np.float32]:
+def read_mean(path: Location) -> NDArray[np.float32]:
     """A `.binaryproto` or `.npy` mean as (H, W, C)."""
-    file = PackedFile.at(path)
-    journal.note(file)
+    file = files.stored(path)
+    view.current().indexed.append(file)
     if path.suffix.lower() == ".npy":
-        mean = open_npy(file).take(...)
+        mean = open_npy(file).loaded()
     else:
         try:
             blob = protobufs.parse("BlobProto", file.read(0, file.size))

@@ -1,4 +1,4 @@
-"""Exact random access to the frames of a video file."""
+"""Exact random access to the frames of a local video file."""
 
 import contextlib
 import zlib
@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 
 from batchwire_server.decoders.images import Pixels
 from batchwire_server.errors import BadSample, SetupError
-from batchwire_server.storage.packed import PackedFile
+from batchwire_server.storage.stored import StoredFile
 
 
 @contextlib.contextmanager
-def _opened(file: PackedFile) -> Iterator[cv2.VideoCapture]:
+def _opened(file: StoredFile) -> Iterator[cv2.VideoCapture]:
     # FFmpeg also takes playlists, which could name any other file or a URL.
     start = file.read(0, min(file.size, 12))
     if start[8:] != b"AVI " and start[4:8] != b"ftyp":
         raise BadSample(f"expected an AVI or MP4 video, but it starts with {start!r}")
-    video = cv2.VideoCapture(str(file.path), cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1])
+    video = cv2.VideoCapture(file.address, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1])
     try:
         yield video
     finally:
@@ -32,7 +32,7 @@ def _frames(video: cv2.VideoCapture) -> Iterator[Pixels]:
         yield np.asarray(result[1], np.uint8)
 
 
-def frame_checksums(file: PackedFile) -> NDArray[np.uint32]:
+def frame_checksums(file: StoredFile) -> NDArray[np.uint32]:
     """Decode the whole video in order."""
     try:
         with _opened(file) as video:
@@ -47,7 +47,7 @@ def frame_checksums(file: PackedFile) -> NDArray[np.uint32]:
     return np.array(checksums, np.uint32)
 
 
-def read_frames(file: PackedFile, start: int, checksums: NDArray[np.uint32]) -> list[Pixels]:
+def read_frames(file: StoredFile, start: int, checksums: NDArray[np.uint32]) -> list[Pixels]:
     """RGB frames from `start` on. Seeking can land on the wrong one, which the checksums show."""
     for seek in (True, False):
         with _opened(file) as video:

@@ -8,7 +8,8 @@ from batchwire_server.engine.layout import UnequalShapes
 from batchwire_server.engine.runs import Run
 from batchwire_server.errors import BadSample
 from batchwire_server.pipeline.applying import StepCrashed
-from batchwire_server.storage.files import FileChanged, FileTouched
+from batchwire_server.storage.base import FileChanged, FileTouched
+from batchwire_server.storage.bucket_errors import OUTAGE_SECONDS, Outage
 from batchwire_server.transforms.base import Misfit
 
 # For how long a read is tried again. A file that is missing is less likely to come back.
@@ -23,6 +24,8 @@ def failure_of(error: Exception, where: str) -> Failed:
         return failed(Fault.TOUCHED, message)
     if isinstance(error, FileChanged):
         return failed(Fault.CHANGED, message)
+    if isinstance(error, Outage):
+        return failed(Fault.STORAGE, message)._replace(patience=OUTAGE_SECONDS)
     if isinstance(error, OSError):
         is_missing = error.errno in (errno.ENOENT, errno.EACCES, None)
         patience = _MISSING_SECONDS if is_missing else _FAULT_SECONDS

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from batchwire._core.fields import Field
 from batchwire_server.core import timers
@@ -14,6 +14,7 @@ from batchwire_server.engine.runs import Run
 from batchwire_server.pipeline.applying import apply_steps
 from batchwire_server.pipeline.planner import Plan
 from batchwire_server.storage import readahead
+from batchwire_server.storage.fetching import requests_for
 
 
 def open_caches(
@@ -47,8 +48,9 @@ class Reader:
 
     def read(self, rows: slice) -> Samples:
         """The rows' samples, after the plan's fixed steps."""
-        if readahead.active and readahead.active.is_needed:
-            self._read_ahead(readahead.active, rows.start)
+        ahead = readahead.active
+        if ahead and (self._plan.source.is_remote or ahead.has_met_slow_reads):
+            self._read_ahead(ahead, rows.start)
         index = int(self._run.indices[rows.start])
         samples, to_fill = self._look_up(index)
         if samples is None:
@@ -92,20 +94,24 @@ class Reader:
         return {name: samples[name] for name in plan.read}
 
     def _read_ahead(self, ahead: readahead.ReadAhead, row: int) -> None:
-        ahead.expect(_owner(self._task), lambda: self._reads(self._run.indices[row:]))
-        for task in self._upcoming():
+        upcoming = self._upcoming()
+        ahead.begin(_owner(self._task), [_owner(task) for task in upcoming])
+        ahead.expect(_owner(self._task), lambda: self._requests(self._run.indices[row:]))
+        for task in upcoming:
             if task.job == self._task.job:
-                ahead.expect(_owner(task), functools.partial(self._reads_of, task))
+                ahead.expect(_owner(task), functools.partial(self._requests_of, task))
 
-    def _reads_of(self, task: Task) -> Iterator[readahead.Read]:
-        return self._reads(self._run_of(task).indices)
+    def _requests_of(self, task: Task) -> list[readahead.Request]:
+        return self._requests(self._run_of(task).indices)
 
-    def _reads(self, indices: Indices) -> Iterator[readahead.Read]:
+    def _requests(self, indices: Indices) -> list[readahead.Request]:
+        source, cached, located = self._plan.source, [], []
         for index in indices.tolist():
             if holder := next((cache for cache in self._caches if cache.locate(index)), None):
-                yield from holder.reads(index)
+                cached += [readahead.Request.of(read, read[2]) for read in holder.reads(index)]
             else:
-                yield from self._plan.source.reads(index, self._plan.read)
+                located.append(source.locate(index, self._plan.read))
+        return cached + requests_for(located, source.kept)
 
 
 def _owner(task: Task) -> Hashable:

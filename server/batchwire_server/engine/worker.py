@@ -19,12 +19,13 @@ def main() -> None:
     from batchwire_server.engine.inbox import Inbox, with_cpu_time
     from batchwire_server.engine.memory.shared_objects import SharedObjects
     from batchwire_server.engine.messages import Lost
-    from batchwire_server.storage import readahead
+    from batchwire_server.storage import bucket, readahead
 
     pipe, flag, objects, store = map(int, sys.argv[1:])
     with Connection(pipe) as server, contextlib.suppress(EOFError, ConnectionError):
         inbox, must_skip = Inbox(server), mmap.mmap(flag, 1)
         readahead.active = readahead.ReadAhead()
+        bucket.waits_out_outages = False
         executor = Executor(
             SharedObjects(objects), memoryview(mmap.mmap(store, 0)), server.send, inbox.upcoming
         )

@@ -2,13 +2,12 @@
 
 import functools
 import importlib.metadata
-import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from batchwire._core.text import unknown_name
-from batchwire_server.errors import SetupError, cannot_read
+from batchwire_server.errors import SetupError, as_seen, cannot_read
 from batchwire_server.formats import table_files
 from batchwire_server.formats.arrays import ArraysFormat
 from batchwire_server.formats.bair import BairFormat
@@ -34,9 +33,11 @@ from batchwire_server.formats.tfrecord import TFRecordFormat
 from batchwire_server.formats.tokens import TokensFormat
 from batchwire_server.formats.webdataset import WebDatasetFormat
 from batchwire_server.sources.base import Format
+from batchwire_server.sources.proposals import toml
 from batchwire_server.storage import files
+from batchwire_server.storage.locations import Location
 
-__all__ = ["FORMATS", "find_format", "recognise"]
+__all__ = ["FORMATS", "can_read", "find_format", "recognise"]
 
 # In the order in which they are tried on a path: many layouts also hold some image or text.
 FORMATS: list[Format[Any]] = [
@@ -90,28 +91,33 @@ def find_format(name: str) -> Format[Any]:
     raise ValueError(unknown_name("format", name, sorted(known.name for known in _all_formats())))
 
 
-def _told_by_keys(path: Path, keys: Collection[str]) -> Format[Any] | None:
+def can_read(known: Format[Any], path: Location) -> bool:
+    """Another package's format gets only local paths, unless it says otherwise."""
+    return isinstance(path, Path) or known.reads_buckets or known not in _added_formats()
+
+
+def _told_by_keys(path: Location, keys: Collection[str]) -> Format[Any] | None:
     """A table does not show what it is if it lists bare ids, or images that lie elsewhere."""
     if _TABLE_KEYS.intersection(keys) and files.contents(path, *table_files.TABLES):
         return find_format("image-table")
     return find_format("image-list") if "root_folder" in keys and is_list(path) else None
 
 
-def recognise(path: Path, keys: Collection[str] = ()) -> Format[Any]:
+def recognise(path: Location, keys: Collection[str] = ()) -> Format[Any]:
     """`keys` are those that the dataset's configuration gives."""
     try:
-        path.stat()
-        if path.is_dir() and not any(path.iterdir()):
-            raise SetupError(f"{path} is empty, as user id {os.getuid()} sees it. Is it mounted?")
+        files.require([path])
+        if files.is_folder(path) and not files.names_in(path) and not files.subfolders(path):
+            raise SetupError(f"{path} is empty{as_seen(path)}. Is it mounted?")
         if told := _told_by_keys(path, keys):
             return told
         for known in _all_formats():
-            if known.recognises(path):
+            if can_read(known, path) and known.recognises(path):
                 return known
     except OSError as error:
         raise cannot_read(path, error) from None
     raise SetupError(
-        f"{path} holds no data in a layout that can be recognised, as user id {os.getuid()} sees "
-        f'it. Write a .toml file with [datasets.NAME], path = "{path}" and a format: '
+        f"{path} holds no data in a layout that can be recognised{as_seen(path)}. "
+        f"Write a .toml file with [datasets.NAME], path = {toml(path)} and a format: "
         f"{', '.join(sorted(known.name for known in _all_formats()))}."
     )

@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
 from batchwire_server.errors import SetupError
@@ -17,14 +16,9 @@ from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.records import Records
 from batchwire_server.sources.splits import split_named
 from batchwire_server.state import State
-from batchwire_server.storage import files
-from batchwire_server.storage.packed import (
-    PackedFile,
-    StoredArray,
-    npz_names,
-    open_npy,
-    open_npz_member,
-)
+from batchwire_server.storage import copies, files
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored_arrays import StoredArray, npz_names, open_npy, open_npz_member
 
 Columns = dict[str, list[StoredArray]]
 
@@ -50,12 +44,12 @@ def _split_and_rest(name: str) -> tuple[str | None, str]:
     return split, "_".join(word for word in words if not split_named(word)) or "data"
 
 
-def _arrays_at(path: Path, state: State) -> list[tuple[str | None, str, StoredArray]]:
+def _arrays_at(path: Location, state: State) -> list[tuple[str | None, str, StoredArray]]:
     found = []
     for file in files.contents(path, ".npy", ".npz"):
-        split, rest = _split_and_rest(file.stem) if path.is_dir() else (None, "data")
+        split, rest = _split_and_rest(file.stem) if files.is_folder(path) else (None, "data")
         if file.suffix.lower() == ".npy":
-            found.append((split, rest, open_npy(PackedFile.at(file))))
+            found.append((split, rest, open_npy(copies.local(files.stored(file), state))))
             continue
         for member in npz_names(file):
             own_split, name = _split_and_rest(member)
@@ -65,7 +59,7 @@ def _arrays_at(path: Path, state: State) -> list[tuple[str | None, str, StoredAr
     return found
 
 
-def _check_npy_files(folder: Path, stems: Sequence[str]) -> None:
+def _check_npy_files(folder: Location, stems: Sequence[str]) -> None:
     """Refuse files that look like one for each sample, not for each field."""
     series = Counter(_NUMBER.sub("#", stem) for stem in stems)
     has_unnumbered = any("#" not in pattern for pattern in series)
@@ -79,9 +73,9 @@ def _check_npy_files(folder: Path, stems: Sequence[str]) -> None:
         )
 
 
-def _check_npz_files(paths: Sequence[Path], state: State) -> None:
+def _check_npz_files(paths: Sequence[Location], state: State) -> None:
     """Refuse archives that may each be one sample. Nothing but their shapes can tell."""
-    by_members: dict[tuple[str, ...], Path] = {}
+    by_members: dict[tuple[str, ...], Location] = {}
     for path in paths:
         names = tuple(sorted(npz_names(path)))
         first = by_members.setdefault(names, path)
@@ -108,8 +102,8 @@ def _check_npz_files(paths: Sequence[Path], state: State) -> None:
         )
 
 
-def _check_first_axis(folder: Path, state: State) -> None:
-    by_split: dict[str | None, list[Path]] = {}
+def _check_first_axis(folder: Location, state: State) -> None:
+    by_split: dict[str | None, list[Location]] = {}
     for file in files.contents(folder, ".npy", ".npz"):
         by_split.setdefault(_split_and_rest(file.stem)[0], []).append(file)
     for found in by_split.values():
@@ -127,13 +121,13 @@ def _source(columns: Columns, settings: ArraySettings, state: State) -> Source:
     most = max(map(len, columns.values()))
     for name, arrays in columns.items():
         if len(arrays) != most or not all(array.shape for array in arrays):
-            raise SetupError(f"{arrays[0].file.shown}: {name!r} is not an array of every sample")
+            raise SetupError(f"{arrays[0].file.path}: {name!r} is not an array of every sample")
     firsts = {name: arrays[0] for name, arrays in columns.items()}
     evidence = Evidence({name: _seen(array) for name, array in firsts.items()}, settings.kinds)
     try:
         schema = decide(evidence)
     except ValueError as error:
-        raise SetupError(f"{next(iter(firsts.values())).file.shown}: {error}") from None
+        raise SetupError(f"{next(iter(firsts.values())).file.path}: {error}") from None
     words = [words_for_arrays(firsts, kinds) for kinds in kinds_variants(settings.kinds)]
     source = Records(columns, schema, state, words)
     source.evidence = evidence
@@ -144,14 +138,14 @@ class ArraysFormat(Format[ArraySettings]):
     name = "arrays"
     settings = ArraySettings
 
-    def recognises(self, path: Path) -> bool:
+    def recognises(self, path: Location) -> bool:
         return bool(files.contents(path, ".npy", ".npz"))
 
     def open_paths(
-        self, paths: list[Path], settings: ArraySettings, state: State
+        self, paths: list[Location], settings: ArraySettings, state: State
     ) -> dict[str, Source]:
         for path in paths:
-            if path.is_dir() and not settings.first_axis:
+            if files.is_folder(path) and not settings.first_axis:
                 _check_first_axis(path, state)
         splits: dict[str, Columns] = {}
         for split, name, array in (each for path in paths for each in _arrays_at(path, state)):

@@ -3,26 +3,30 @@
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from batchwire._core.fields import Field
-from batchwire_server.core.arrays import Indices, Samples, fingerprint, stack
+from batchwire_server.core.arrays import Parts, Samples, fingerprint
 from batchwire_server.core.parallel import parallel_map
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.sources.base import Count, Format, NoKeys, Source, Splits
 from batchwire_server.sources.clips import Clips, Width, to_width
+from batchwire_server.sources.located import Hints, LocatedSource
 from batchwire_server.sources.splits import split_named
 from batchwire_server.state import Arrays, State
 from batchwire_server.storage import files
+from batchwire_server.storage.bulk import probes
 from batchwire_server.storage.containers.tfrecords import (
+    CHECKSUM_BYTES,
     TFRECORD_EXTENSIONS,
-    read_example,
-    record_places,
+    parse_example,
+    record_range,
+    records,
 )
-from batchwire_server.storage.packed import PackedFile, Parts, probes
+from batchwire_server.storage.locations import Location, resolved
+from batchwire_server.storage.stored import ByteRange, StoredFile
 
 _FRAME_SHAPE, _FRAME_BYTES, _ACTION_SIZE = (64, 64, 3), 64 * 64 * 3, 4
 
@@ -34,23 +38,23 @@ class BairOptions:
     camera: Literal["aux1", "main"] = "aux1"
 
 
-def _trajectories(file: PackedFile) -> list[tuple[int, int, int]]:
+def _trajectories(file: StoredFile) -> list[tuple[int, int, int]]:
     """Each record's offset, size and number of steps."""
     found = []
-    for number, (offset, size) in enumerate(record_places(file)):
+    for number, (offset, data) in enumerate(records(file)):
         try:
-            features = read_example(file, offset, size)
+            features = parse_example(data)
             steps = next(t for t in itertools.count() if f"{t}/action" not in features)
             if not steps:
                 raise BadSample(f"expected the feature '0/action', found {sorted(features)[:5]}")
         except BadSample as error:
             raise SetupError(f"{file.path}, record {number}: {error}") from None
-        found.append((offset, size, steps))
+        found.append((offset, len(data) - CHECKSUM_BYTES, steps))
     return found
 
 
-class Bair(Clips[BairOptions]):
-    def __init__(self, stored: Sequence[PackedFile], index: Arrays, state: State) -> None:
+class Bair(Clips[BairOptions], LocatedSource):
+    def __init__(self, stored: Sequence[StoredFile], index: Arrays, state: State) -> None:
         self._files, self._records = stored, index["records"]
         self._in_files = Parts(index["counts"])
         self.files = stored
@@ -73,19 +77,24 @@ class Bair(Clips[BairOptions]):
         file, number = self._in_files.find(record)
         return f"{self._files[file].path.name}:{number}:{start}"
 
-    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
-        clips, actions = [], []
-        for record, start in map(self._clips.find, indices):
-            file = self._files[self._in_files.find(record)[0]]
-            features = read_example(file, *self._records[record, :2].tolist())
-            steps = range(start, start + self.options.sequence_length)
-            pixels = b"".join(
-                _frame(features, f"{t}/image_{self.options.camera}/encoded") for t in steps
-            )
-            frames = np.frombuffer(pixels, np.uint8).reshape(-1, *_FRAME_SHAPE)
-            clips.append(to_width(frames, self.options.image_width))
-            actions.append([_action(features, f"{t}/action") for t in steps])
-        return {"frames": stack(clips), "action": np.array(actions, np.float32)}
+    def locate(self, index: int, fields: Collection[str]) -> Sequence[ByteRange]:
+        record = self._clips.find(index)[0]
+        file = self._files[self._in_files.find(record)[0]]
+        return [record_range(file, *self._records[record, :2].tolist())]
+
+    def decode(
+        self, index: int, blobs: Sequence[bytes], fields: Collection[str], hints: Hints
+    ) -> Samples:
+        features, start = parse_example(blobs[0]), self._clips.find(index)[1]
+        steps = range(start, start + self.options.sequence_length)
+        camera = self.options.camera
+        pixels = b"".join(_frame(features, f"{t}/image_{camera}/encoded") for t in steps)
+        frames = np.frombuffer(pixels, np.uint8).reshape(-1, *_FRAME_SHAPE)
+        actions = [_action(features, f"{t}/action") for t in steps]
+        return {
+            "frames": to_width(frames, self.options.image_width)[None],
+            "action": np.array([actions], np.float32),
+        }
 
 
 def _frame(features: dict[str, Any], name: str) -> bytes:
@@ -102,15 +111,15 @@ def _action(features: dict[str, Any], name: str) -> list[float]:
     return values
 
 
-def _split_folders(path: Path) -> Splits:
-    if not path.is_dir():
+def _split_folders(path: Location) -> Splits:
+    if not files.is_folder(path):
         return {}
-    root = inner if (inner := path / "softmotion30_44k").is_dir() else path
+    root = inner if files.is_folder(inner := path / "softmotion30_44k") else path
     named = ((split_named(folder.name), folder) for folder in files.subfolders(root))
     return {name: [folder] for name, folder in named if name and _record_files(folder)}
 
 
-def _record_files(path: Path) -> list[Path]:
+def _record_files(path: Location) -> list[Location]:
     return files.contents(path, *TFRECORD_EXTENSIONS)
 
 
@@ -118,35 +127,35 @@ class BairFormat(Format[NoKeys]):
     name = "bair"
     settings = NoKeys
 
-    def recognises(self, path: Path) -> bool:
+    def recognises(self, path: Location) -> bool:
         folders = [path, *(paths[0] for paths in _split_folders(path).values())]
         return any(each.name.startswith("traj_") for f in folders for each in _record_files(f))
 
-    def find_splits(self, path: Path, settings: NoKeys) -> Splits:
+    def find_splits(self, path: Location, settings: NoKeys) -> Splits:
         return _split_folders(path) or {"train": [path]}
 
     def open(self, splits: Splits, settings: NoKeys, state: State) -> dict[str, Source]:
         # PredRNN is given the same root for both splits, and looks inside for each.
-        def folder(name: str, path: Path) -> Path:
+        def folder(name: str, path: Location) -> Location:
             inside = _split_folders(path)
             return inside.get(name, inside.get("test", [path]) if name != "train" else [path])[0]
 
         found = {name: [folder(name, path) for path in paths] for name, paths in splits.items()}
         return super().open(found, settings, state)
 
-    def open_split(self, paths: list[Path], settings: NoKeys, state: State) -> Source:
-        stored: list[PackedFile] = []
+    def open_split(self, paths: list[Location], settings: NoKeys, state: State) -> Source:
+        stored: list[StoredFile] = []
         for path in paths:
             if not (found := _record_files(path)):
                 raise SetupError(f"{path}: expected files such as traj_0_to_255.tfrecords")
-            stored += map(PackedFile.at, found)
+            stored += map(files.stored, found)
 
         def compute() -> Arrays:
             each = list(parallel_map(_trajectories, stored, f"indexing {paths[0]}", "files"))
-            records = np.array([row for rows in each for row in rows], np.int64).reshape(-1, 3)
-            return {"records": records, "counts": np.array([len(rows) for rows in each])}
+            found = np.array([row for rows in each for row in rows], np.int64).reshape(-1, 3)
+            return {"records": found, "counts": np.array([len(rows) for rows in each])}
 
         stamp = [file.stamp for file in stored]
         return Bair(
-            stored, state.remember("bair", [p.resolve() for p in paths], stamp, compute), state
+            stored, state.remember("bair", [resolved(p) for p in paths], stamp, compute), state
         )

@@ -1,17 +1,15 @@
 """Caffe's LMDB and LevelDB stores of Datum records."""
 
 import contextlib
-import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchwire._core.fields import Field
-from batchwire_server.core.arrays import Indices, Samples, fingerprint, stack
+from batchwire_server.core.arrays import Indices, Parts, Samples, fingerprint, stack
 from batchwire_server.decoders.caffe_mean import read_mean
 from batchwire_server.decoders.images import decode_like_opencv
 from batchwire_server.errors import BadSample, SetupError
@@ -22,14 +20,15 @@ from batchwire_server.storage import files
 from batchwire_server.storage.containers import protobufs
 from batchwire_server.storage.containers.leveldb import LevelDB
 from batchwire_server.storage.containers.lmdb_store import LMDB
-from batchwire_server.storage.packed import Parts
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored import ByteRange
 
 _RECORDS_PROBED = 64
 
 
 @dataclass(frozen=True)
 class CaffeSettings:
-    mean_file: Path | None = None
+    mean_file: Location | None = None
     force_color: bool = False
     force_gray: bool = False
     channel_order: Literal["bgr", "rgb"] = "bgr"
@@ -111,9 +110,9 @@ class CaffeStores(RecordStore):
     def __len__(self) -> int:
         return len(self._parts)
 
-    def verify(self, index: int) -> None:
+    def locate(self, index: int, fields: Collection[str]) -> Sequence[ByteRange]:
         part, place = self._parts.find(index)
-        self._stores[part].file_of(place).check()
+        return [ByteRange(self._stores[part].file_of(place), 0, 0)]
 
     def key(self, index: int) -> str:
         part, place = self._parts.find(index)
@@ -139,28 +138,31 @@ class CaffeStores(RecordStore):
         return samples
 
 
-def _is_store(path: Path) -> bool:
-    return any(os.path.isfile(path / name) for name in ("data.mdb", "CURRENT"))
+def _is_store(path: Location) -> bool:
+    try:
+        return any(files.is_file(path / name) for name in ("data.mdb", "CURRENT"))
+    except PermissionError:  # such as another user's folder beside the data
+        return False
 
 
 class CaffeFormat(Format[CaffeSettings]):
     name = "caffe"
     settings = CaffeSettings
 
-    def recognises(self, path: Path) -> bool:
-        if not path.is_dir():
+    def recognises(self, path: Location) -> bool:
+        if not files.is_folder(path):
             return path.name == "data.mdb"
         return _is_store(path) or any(map(_is_store, files.subfolders(path)))
 
-    def find_splits(self, path: Path, settings: CaffeSettings) -> Splits:
-        inside = [] if path.is_file() or _is_store(path) else files.subfolders(path)
+    def find_splits(self, path: Location, settings: CaffeSettings) -> Splits:
+        inside = [] if files.is_file(path) or _is_store(path) else files.subfolders(path)
         return splits_by_name(list(filter(_is_store, inside)) or [path], path)
 
-    def open_split(self, paths: list[Path], settings: CaffeSettings, state: State) -> Source:
+    def open_split(self, paths: list[Location], settings: CaffeSettings, state: State) -> Source:
         stores: list[LMDB | LevelDB] = []
         for path in paths:
             folder = path.parent if path.name == "data.mdb" else path
             if not _is_store(folder):
                 raise SetupError(f"{path}: expected a folder with data.mdb or with CURRENT")
-            stores.append((LMDB if (folder / "data.mdb").exists() else LevelDB)(folder, state))
+            stores.append((LMDB if files.exists(folder / "data.mdb") else LevelDB)(folder, state))
         return CaffeStores(stores, settings, state)

@@ -1,10 +1,10 @@
 """CIFAR-10 and CIFAR-100, as binary records or as the pickles made for Python."""
 
+import functools
 import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Annotated, Any
 
 import cv2
@@ -17,9 +17,11 @@ from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import State
-from batchwire_server.storage import files, journal, lists
+from batchwire_server.storage import copies, files, lists, view
+from batchwire_server.storage.bulk import probe
 from batchwire_server.storage.containers import safe_pickle
-from batchwire_server.storage.packed import JoinedArrays, PackedFile, StoredArray
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored_arrays import JoinedArrays, StoredArray
 
 Length = Annotated[int, msgspec.Meta(ge=1, le=16_384)]
 _NAMES = re.compile(r"(data|train|test|val\w*)_batch(_\d+)?(\.bin)?|(train|test)(\.bin)?", re.I)
@@ -50,7 +52,7 @@ class Cifar(Source):
 
         def compute() -> str:
             labels = [array.take(np.s_[:, : self._label_bytes]) for array in records.arrays]
-            return fingerprint(shape, classes, [file.probe() for file in records.files], *labels)
+            return fingerprint(shape, classes, [probe(file) for file in records.files], *labels)
 
         subject = [shape, classes, self._label_bytes, *(file.path for file in records.files)]
         stamp = [file.stamp for file in records.files]
@@ -62,7 +64,7 @@ class Cifar(Source):
     def key(self, index: int) -> str:
         part, place = self._records.parts.find(index)
         array = self._records.arrays[part]
-        return f"{array.file.shown.name}:{place}"
+        return f"{array.file.path.name}:{place}"
 
     def read(self, indices: Indices, fields: Collection[str]) -> Samples:
         records = self._records.take(indices)
@@ -81,9 +83,9 @@ class Cifar(Source):
         return samples
 
 
-def _unpickle(path: Path) -> dict[str, Any]:
-    file = PackedFile.at(path)
-    journal.note(file)
+def _unpickle(path: Location) -> dict[str, Any]:
+    file = files.stored(path)
+    view.current().indexed.append(file)
     try:
         entries = safe_pickle.load(file.read(0, file.size)).items()
         return {_text(key): value for key, value in entries}
@@ -95,7 +97,7 @@ def _text(value: Any) -> str:
     return value.decode("latin1") if isinstance(value, bytes) else str(value)
 
 
-def _write_records(path: Path, pixel_bytes: int, target: IO[bytes]) -> None:
+def _write_records(path: Location, pixel_bytes: int, target: IO[bytes]) -> None:
     """The binary layout, after one byte that gives the number of labels in a record."""
     batch = _unpickle(path)
     names = ["labels"] if "labels" in batch else ["coarse_labels", "fine_labels"]
@@ -111,16 +113,15 @@ def _write_records(path: Path, pixel_bytes: int, target: IO[bytes]) -> None:
     target.write(bytes([len(names)]) + np.hstack([labels, pixels]).tobytes())
 
 
-def _open(path: Path, pixel_bytes: int, state: State) -> StoredArray:
-    file, offset = PackedFile.at(path), 0
+def _open(path: Location, pixel_bytes: int, state: State) -> StoredArray:
+    file, offset = files.stored(path), 0
     if path.suffix.lower() != ".bin":
-        copy = state.unpacked(
-            path, str(pixel_bytes), lambda to: _write_records(path, pixel_bytes, to)
-        )
-        file, offset = PackedFile.at(copy, file), 1
+        write = functools.partial(_write_records, path, pixel_bytes)
+        file, offset = copies.made_from(file, str(pixel_bytes), state, write, "unpacking"), 1
         label_bytes = file.read(0, 1)[0]
     else:
-        fine = (path.parent / "fine_label_names.txt").exists()
+        file = copies.local(file, state)
+        fine = files.exists(path.parent / "fine_label_names.txt")
         by_size = file.size % (pixel_bytes + 1) and not file.size % (pixel_bytes + 2)
         label_bytes = 2 if fine or (by_size and "batch" not in path.name.lower()) else 1
     size = label_bytes + pixel_bytes
@@ -133,20 +134,20 @@ def _open(path: Path, pixel_bytes: int, state: State) -> StoredArray:
     return StoredArray(file, np.dtype(np.uint8), (count, size), offset)
 
 
-def _classes(folder: Path) -> list[str]:
+def _classes(folder: Location) -> list[str]:
     for name in ("batches.meta.txt", "fine_label_names.txt"):
-        if (folder / name).exists():
+        if files.exists(folder / name):
             return list(filter(None, map(str.strip, lists.read_text(folder / name).splitlines())))
     for name, key in (("batches.meta", "label_names"), ("meta", "fine_label_names")):
-        if (folder / name).is_file() and isinstance(
+        if files.is_file(folder / name) and isinstance(
             found := _unpickle(folder / name).get(key), list
         ):
             return [_text(each) for each in found]
     return []
 
 
-def _data_files(path: Path) -> list[Path]:
-    found = [each for each in files.contents(path) if _NAMES.fullmatch(each.name)]
+def _data_files(path: Location) -> list[Location]:
+    found = files.named(path, _NAMES.fullmatch)
     return sorted(found, key=lambda each: (len(each.name), each.name))
 
 
@@ -154,19 +155,19 @@ class CifarFormat(Format[CifarSettings]):
     name = "cifar"
     settings = CifarSettings
 
-    def recognises(self, path: Path) -> bool:
+    def recognises(self, path: Location) -> bool:
         # train.bin alone is as likely to be something else.
         return any(
             "batch" in each.name.lower()
-            or (each.parent / "meta").is_file()
-            or (each.suffix == ".bin" and each.stat().st_size % 3074 == 0)
-            or (each.parent / "fine_label_names.txt").exists()
+            or files.is_file(each.parent / "meta")
+            or (each.suffix == ".bin" and files.stored(each).size % 3074 == 0)
+            or files.exists(each.parent / "fine_label_names.txt")
             for each in _data_files(path)
         )
 
-    def find_splits(self, path: Path, settings: CifarSettings) -> Splits:
+    def find_splits(self, path: Location, settings: CifarSettings) -> Splits:
         return splits_by_name(_data_files(path) or [path], path, otherwise="train")
 
-    def open_split(self, paths: list[Path], settings: CifarSettings, state: State) -> Source:
+    def open_split(self, paths: list[Location], settings: CifarSettings, state: State) -> Source:
         arrays = [_open(path, math.prod(settings.shape), state) for path in paths]
         return Cifar(JoinedArrays(arrays), settings.shape, _classes(paths[0].parent), state)

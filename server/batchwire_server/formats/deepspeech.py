@@ -2,24 +2,26 @@
 
 import struct
 from collections.abc import Collection, Sequence
-from pathlib import Path
 
 import numpy as np
 
-from batchwire_server.core.arrays import Indices, Samples, fingerprint
+from batchwire_server.core.arrays import Indices, Parts, Samples, fingerprint
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.sources.base import Format, NoKeys, Source, Splits
+from batchwire_server.sources.located import Hints, LocatedSource
 from batchwire_server.sources.speech_fields import speech_schema
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import Arrays, State
 from batchwire_server.storage import files
-from batchwire_server.storage.packed import PackedFile, Parts, probes
+from batchwire_server.storage.bulk import probes
+from batchwire_server.storage.locations import Location, resolved
+from batchwire_server.storage.stored import ByteRange, StoredFile
 
 # The columns of the index.
 _OFFSET, _BINS, _STORED_FRAMES, _FRAMES, _TARGET_OFFSET, _TARGET_SIZE = range(6)
 
 
-def _index(file: PackedFile) -> Arrays:
+def _index(file: StoredFile) -> Arrays:
     rows, at, where = [], 8, "its header"
     try:
         size, batches = struct.unpack("<ii", file.read(0, 8))
@@ -52,9 +54,9 @@ def _index(file: PackedFile) -> Arrays:
     return {"rows": np.concatenate(rows)}
 
 
-class Utterances(Source):
+class Utterances(LocatedSource):
     def __init__(
-        self, stored: Sequence[PackedFile], indexes: Sequence[Indices], state: State
+        self, stored: Sequence[StoredFile], indexes: Sequence[Indices], state: State
     ) -> None:
         self._files, self._rows = stored, np.concatenate(indexes)
         self._parts = Parts([len(rows) for rows in indexes])
@@ -73,25 +75,33 @@ class Utterances(Source):
         part, place = self._parts.find(index)
         return f"{self._files[part].path.name}:{place}"
 
-    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
-        rows = self._rows[indices]
-        samples = {
-            "percentage": rows[:, _FRAMES].astype(np.float32),
-            "target_size": rows[:, _TARGET_SIZE].astype(np.int32),
+    def indexed_fields(self, indices: Indices) -> Samples:
+        return {
+            "percentage": self._rows[indices, _FRAMES].astype(np.float32),
+            "target_size": self._rows[indices, _TARGET_SIZE].astype(np.int32),
         }
-        file = self._files[self._parts.find(indices[0])[0]]
-        offset, bins, stored_frames, frames, target_offset, target_size = rows[0].tolist()
+
+    def locate(self, index: int, fields: Collection[str]) -> Sequence[ByteRange]:
+        file, row = self._files[self._parts.find(index)[0]], self._rows[index].tolist()
+        ranges = {
+            "spectrogram": ByteRange(file, row[_OFFSET], 4 * row[_BINS] * row[_STORED_FRAMES]),
+            "target": ByteRange(file, row[_TARGET_OFFSET], 4 * row[_TARGET_SIZE]),
+        }
+        return [where for name, where in ranges.items() if name in fields]
+
+    def decode(
+        self, index: int, blobs: Sequence[bytes], fields: Collection[str], hints: Hints
+    ) -> Samples:
+        sample, row = {}, self._rows[index]
         if "spectrogram" in fields:
-            values = np.frombuffer(file.read(offset, 4 * bins * stored_frames), "<f4")
-            samples["spectrogram"] = values.reshape(1, 1, bins, stored_frames)[..., :frames]
+            values = np.frombuffer(blobs[0], "<f4").reshape(1, 1, row[_BINS], row[_STORED_FRAMES])
+            sample["spectrogram"] = values[..., : row[_FRAMES]]
         if "target" in fields:
-            samples["target"] = np.frombuffer(file.read(target_offset, 4 * target_size), "<i4")[
-                None
-            ]
-        return samples
+            sample["target"] = np.frombuffer(blobs[-1], "<i4")[None]
+        return sample
 
 
-def _batch_files(path: Path) -> list[Path]:
+def _batch_files(path: Location) -> list[Location]:
     return [each for each in files.contents(path, ".bin") if "deepspeech" in each.name.lower()]
 
 
@@ -99,16 +109,16 @@ class DeepSpeechFormat(Format[NoKeys]):
     name = "deepspeech"
     settings = NoKeys
 
-    def recognises(self, path: Path) -> bool:
+    def recognises(self, path: Location) -> bool:
         return bool(_batch_files(path))
 
-    def find_splits(self, path: Path, settings: NoKeys) -> Splits:
+    def find_splits(self, path: Location, settings: NoKeys) -> Splits:
         return splits_by_name(_batch_files(path) or [path], path)
 
-    def open_split(self, paths: list[Path], settings: NoKeys, state: State) -> Source:
-        def rows(file: PackedFile) -> Indices:
-            subject, stamp = [file.path.resolve()], file.stamp
+    def open_split(self, paths: list[Location], settings: NoKeys, state: State) -> Source:
+        def rows(file: StoredFile) -> Indices:
+            subject, stamp = [resolved(file.path)], file.stamp
             return state.remember("deepspeech", subject, stamp, lambda: _index(file))["rows"]
 
-        stored = [PackedFile.at(path) for path in paths]
+        stored = [files.stored(path) for path in paths]
         return Utterances(stored, [rows(file) for file in stored], state)

@@ -9,16 +9,17 @@ from batchwire_server.formats.demo_shapes import write_shapes
 from batchwire_server.formats.image_folder import ImageFolderFormat
 from batchwire_server.sources.base import Source
 from batchwire_server.state import State
+from batchwire_server.storage.locations import Location
 
 
 class DemoFormat(ImageFolderFormat):
     name = "demo"
 
-    def recognises(self, path: Path) -> bool:
+    def recognises(self, path: Location) -> bool:
         return False
 
     def open_paths(
-        self, paths: list[Path], settings: ImageSettings, state: State
+        self, paths: list[Location], settings: ImageSettings, state: State
     ) -> dict[str, Source]:
         shapes = state.folder / "cache/shapes"
         if not shapes.exists():

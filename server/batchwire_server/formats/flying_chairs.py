@@ -6,7 +6,6 @@ import re
 import struct
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -14,15 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire._core.fields import Field
-from batchwire_server.core.arrays import Indices, Samples, fingerprint
+from batchwire_server.core.arrays import Samples, fingerprint
 from batchwire_server.decoders.images import decode_rgb
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.sources.base import Format, Source
+from batchwire_server.sources.located import Hints, LocatedSource
 from batchwire_server.state import State
 from batchwire_server.storage import files, lists
-from batchwire_server.storage.readahead import Read
+from batchwire_server.storage.file_table import FileTable
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored import ByteRange
 
-Triple = tuple[Path, Sequence[str]]
+Triple = tuple[Location, Sequence[str]]
 """A folder, and the names below it of the two frames and the flow."""
 
 # The full release's endings, and those of FlowNet's examples.
@@ -36,7 +38,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ChairsSettings:
-    split_file: Path | None = None
+    split_file: Location | None = None
     train_ratio: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
 
     def __post_init__(self) -> None:
@@ -56,15 +58,21 @@ def decode_flo(data: bytes) -> NDArray[np.float32]:
     return np.frombuffer(data, "<f4", offset=12).reshape(height, width, 2)
 
 
-class FlowPairs(Source):
+def _files_for(fields: Collection[str]) -> dict[str, int]:
+    """The places in a triple of the files that these fields come from."""
+    wanted = {"flow" if name == "valid" else name for name in fields}
+    return {name: n for n, name in enumerate(("image1", "image2", "flow")) if name in wanted}
+
+
+class FlowPairs(LocatedSource):
     cacheable = True
 
-    def __init__(self, triples: Sequence[Triple], origin: Path) -> None:
+    def __init__(self, triples: Sequence[Triple], origin: Location) -> None:
         listings = []
         for root in dict.fromkeys(root for root, _ in triples):
             names = [name for folder, names in triples if folder == root for name in names]
             listings += files.look_up_listed(origin, root, names)
-        self._table = files.FileTable(listings)
+        self._table = FileTable(listings)
         image = Field("uint8", (None, None, 3), "image", (0, 255))
         self.schema = {
             "image1": image,
@@ -78,30 +86,22 @@ class FlowPairs(Source):
     def __len__(self) -> int:
         return len(self._table) // 3
 
-    def verify(self, index: int) -> None:
-        self._table.verify(*range(3 * index, 3 * index + 3))
-
-    def reads(self, index: int, fields: Collection[str]) -> list[Read]:
-        wanted = ({"image1"}, {"image2"}, {"flow", "valid"})
-        return self._table.reads(
-            *(3 * index + n for n in range(3) if wanted[n].intersection(fields))
-        )
+    def locate(self, index: int, fields: Collection[str]) -> Sequence[ByteRange]:
+        return [self._table.whole(3 * index + place) for place in _files_for(fields).values()]
 
     def key(self, index: int) -> str:
         return self._table.names[3 * index]
 
-    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
+    def decode(
+        self, index: int, blobs: Sequence[bytes], fields: Collection[str], hints: Hints
+    ) -> Samples:
         samples: Samples = {}
-        for place, name in enumerate(("image1", "image2", "flow")):
-            if name in fields or (name == "flow" and "valid" in fields):
-                file = 3 * int(indices[0]) + place
-                data = self._table.read(file)
-                try:
-                    samples[name] = (decode_flo(data) if place == 2 else decode_rgb(data, False))[
-                        None
-                    ]
-                except BadSample as error:
-                    raise BadSample(f"{self._table.names[file]}: {error}") from None
+        for (name, place), data in zip(_files_for(fields).items(), blobs, strict=True):
+            try:
+                values = decode_flo(data) if name == "flow" else decode_rgb(data, False)
+            except BadSample as error:
+                raise BadSample(f"{self._table.names[3 * index + place]}: {error}") from None
+            samples[name] = values[None]
         sizes = {name: array.shape[1:3] for name, array in samples.items()}
         if len(set(sizes.values())) > 1:
             raise BadSample(f"expected frames and flow of one size, found {sizes}")
@@ -115,22 +115,22 @@ class FlowPairs(Source):
         return samples
 
 
-def _data_folder(path: Path) -> Path:
+def _data_folder(path: Location) -> Location:
     inside = (path / "FlyingChairs_release/data", path / "data")
-    return next((folder for folder in inside if folder.is_dir()), path)
+    return next((folder for folder in inside if files.is_folder(folder)), path)
 
 
 def _parse_triple(cells: list[str]) -> list[str] | None:
     return list(map(lists.listed_path, cells)) if files.extension(cells[2]) == ".flo" else None
 
 
-def _triples(path: Path) -> list[Triple]:
-    listed = path if path.is_file() else path / _TRIPLES_LIST
-    if listed.is_file():
+def _triples(path: Location) -> list[Triple]:
+    listed = path if files.is_file(path) else path / _TRIPLES_LIST
+    if files.is_file(listed):
         rows = lists.read_rows(listed, 3, "two frames and a .flo file", _parse_triple)
         return [(listed.parent, row) for row in rows]
     folder = _data_folder(path)
-    present = set(next(files.walk(folder))[1])
+    present = set(files.names_in(folder))
     wanted = {
         tuple(name.removesuffix(ending) + other for other in naming)
         for naming in _NAMINGS
@@ -160,25 +160,27 @@ class FlyingChairsFormat(Format[ChairsSettings]):
     name = "flying-chairs"
     settings = ChairsSettings
 
-    def recognises(self, path: Path) -> bool:
-        if not path.is_dir():
+    def recognises(self, path: Location) -> bool:
+        if not files.is_folder(path):
             return path.name == _TRIPLES_LIST
         flows = files.contents(_data_folder(path), ".flo")
         endings = tuple(naming[2] for naming in _NAMINGS)
-        return (path / _TRIPLES_LIST).exists() or any(f.name.endswith(endings) for f in flows)
+        return files.exists(path / _TRIPLES_LIST) or any(f.name.endswith(endings) for f in flows)
 
-    def open_split(self, paths: list[Path], settings: ChairsSettings, state: State) -> Source:
+    def open_split(self, paths: list[Location], settings: ChairsSettings, state: State) -> Source:
         return FlowPairs([triple for path in paths for triple in _triples(path)], paths[0])
 
     def open_paths(
-        self, paths: list[Path], settings: ChairsSettings, state: State
+        self, paths: list[Location], settings: ChairsSettings, state: State
     ) -> dict[str, Source]:
         triples = [triple for path in paths for triple in _triples(path)]
         split_file = settings.split_file
         if not split_file and not settings.train_ratio:
             folder = triples[0][0]
             beside = [paths[0], folder, *([folder.parent] if folder.name == "data" else [])]
-            split_file = next((f / _SPLIT_FILE for f in beside if (f / _SPLIT_FILE).exists()), None)
+            split_file = next(
+                (f / _SPLIT_FILE for f in beside if files.exists(f / _SPLIT_FILE)), None
+            )
         if split_file:
             training = lists.read_rows(split_file, 1, "1 (train) or 2 (val)", _parse_split)
             if len(training) != len(triples):

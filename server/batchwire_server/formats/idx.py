@@ -3,7 +3,6 @@
 import math
 import re
 import struct
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,14 +13,16 @@ from batchwire_server.sources.base import Format, NoKeys, Source, Splits
 from batchwire_server.sources.records import Records
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import State
-from batchwire_server.storage import files
-from batchwire_server.storage.packed import StoredArray, gunzipped
+from batchwire_server.storage import copies, files
+from batchwire_server.storage.copies import gunzipped
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored_arrays import StoredArray
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _IMAGES = re.compile(r"(.*)images([-_.]idx)\d(.*?)(\.gz)?", re.IGNORECASE)
 
 
-def _header(path: Path, file: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
+def _header(path: Location, file: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
     magic = file.read(4)
     if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _DTYPES or not magic[3]:
         raise SetupError(
@@ -33,9 +34,9 @@ def _header(path: Path, file: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
     return np.dtype(_DTYPES[magic[2]]), struct.unpack(f">{magic[3]}I", sizes)
 
 
-def _open(path: Path, state: State) -> StoredArray:
-    file = gunzipped(path, state)
-    with open(file.path, "rb") as opened:
+def _open(path: Location, state: State) -> StoredArray:
+    file = copies.local(gunzipped([path], state)[0], state)
+    with file.open() as opened:
         dtype, shape = _header(path, opened)
         array = StoredArray(file, dtype, shape, opened.tell())
     if file.size > array.offset + math.prod(shape) * dtype.itemsize:
@@ -43,18 +44,21 @@ def _open(path: Path, state: State) -> StoredArray:
     return array
 
 
-def _image_files(path: Path) -> list[Path]:
-    found = [each for each in files.contents(path) if _IMAGES.fullmatch(each.name)]
+def _image_files(path: Location) -> list[Location]:
+    found = files.named(path, _IMAGES.fullmatch)
     return [each for each in found if each.suffix != ".gz" or each.with_suffix("") not in found]
 
 
-def _labels_of(images: Path) -> Path:
+def _labels_of(images: Location) -> Location:
     match = _IMAGES.fullmatch(images.name)
     if not match:
         raise SetupError(f"{images}: expected a name such as train-images-idx3-ubyte")
     name = f"{match[1]}labels{match[2]}1{match[3]}".lower()
-    beside = (each for each in files.contents(images.parent))
-    found = (each for each in beside if each.name.lower() in (name, f"{name}.gz"))
+    names = (name, f"{name}.gz")
+    if files.can_list(images):
+        found = iter(files.named(images.parent, lambda each: each.lower() in names))
+    else:
+        found = filter(files.is_file, map(images.with_name, names))
     return next(found, images.with_name(name))
 
 
@@ -62,13 +66,13 @@ class IdxFormat(Format[NoKeys]):
     name = "idx"
     settings = NoKeys
 
-    def recognises(self, path: Path) -> bool:
+    def recognises(self, path: Location) -> bool:
         return bool(_image_files(path))
 
-    def find_splits(self, path: Path, settings: NoKeys) -> Splits:
+    def find_splits(self, path: Location, settings: NoKeys) -> Splits:
         return splits_by_name(_image_files(path) or [path], path)
 
-    def open_split(self, paths: list[Path], settings: NoKeys, state: State) -> Source:
+    def open_split(self, paths: list[Location], settings: NoKeys, state: State) -> Source:
         labels = [_open(_labels_of(path), state) for path in paths]
         images = [_open(path, state) for path in paths]
         for path, image, label in zip(paths, images, labels, strict=True):

@@ -1,10 +1,7 @@
 """Image files in a folder per class, or in one flat folder without labels."""
 
-import errno
 import logging
-import os
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 
@@ -25,6 +22,8 @@ from batchwire_server.sources.proposals import NeedsKeys, location
 from batchwire_server.sources.splits import split_named
 from batchwire_server.state import State
 from batchwire_server.storage import files
+from batchwire_server.storage.file_table import FileTable
+from batchwire_server.storage.locations import Location
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +37,10 @@ class ImageFolderFormat(Format[ImageSettings]):
     name = "image-folder"
     settings = ImageSettings
 
-    def recognises(self, path: Path) -> bool:
-        return path.is_dir() and files.holds(path, IMAGE_EXTENSIONS)
+    def recognises(self, path: Location) -> bool:
+        return files.is_folder(path) and files.holds(path, IMAGE_EXTENSIONS)
 
-    def find_splits(self, path: Path, settings: ImageSettings) -> Splits:
+    def find_splits(self, path: Location, settings: ImageSettings) -> Splits:
         folders = files.subfolders(path)
         named = [folder for folder in folders if split_named(folder.name)]
         if not named:
@@ -61,14 +60,14 @@ class ImageFolderFormat(Format[ImageSettings]):
             )
         for folder in others:
             log.warning("%s is not served: name it under `splits` in a configuration", folder)
-        report_passed_over(path, other_files(path, "", next(files.walk(path))[1]), Counter())
+        report_passed_over(path, other_files(path, "", files.names_in(path)), Counter())
         return splits
 
     def open(self, splits: Splits, settings: ImageSettings, state: State) -> dict[str, Source]:
         return sources_of(scan_splits(splits), settings, state)
 
 
-def _has_classes(path: Path) -> bool:
+def _has_classes(path: Location) -> bool:
     return any(files.holds(folder, IMAGE_EXTENSIONS) for folder in files.subfolders(path))
 
 
@@ -93,9 +92,7 @@ def _source(
     trees: list[Tree], classes: list[str], settings: ImageSettings, state: State
 ) -> ImageFiles:
     listings = [listing for tree in trees for listing in tree.listings]
-    table = files.FileTable(listings)
-    if not os.access(table.path(0), os.R_OK):  # a folder is often listable but not readable
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), table.path(0))
+    table = FileTable(listings)
     check_image_files(table, settings, state)
     flat = [tree.root for tree in trees if not tree.class_folders]
     if len(flat) == len(trees):

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Annotated, Literal
 
 import cv2
@@ -18,18 +17,20 @@ from batchwire_server.decoders.images import (
     Pixels,
     decode_like_opencv,
 )
-from batchwire_server.decoders.jpeg_window import Window
 from batchwire_server.formats import table_files
 from batchwire_server.formats.table_files import EXTENSION_PATTERN
 from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.columns import INTEGER
 from batchwire_server.sources.image_files import ImageFiles
 from batchwire_server.sources.image_trees import is_image_name
+from batchwire_server.sources.located import Hints
 from batchwire_server.sources.pixels import check_image_files
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.splits import split_named, split_within, splits_by_name
 from batchwire_server.state import State
 from batchwire_server.storage import files, lists
+from batchwire_server.storage.file_table import FileTable
+from batchwire_server.storage.locations import Location
 
 Side = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIDE)]
 _ENDINGS = (*table_files.LISTS, ".csv", ".tsv")
@@ -45,12 +46,12 @@ _SEVERAL_LABELS = re.compile(
 
 @dataclass(frozen=True)
 class ListSettings(ImageSettings):
-    root_folder: Path | None = None
+    root_folder: Location | None = None
     is_color: bool = True
     new_height: Side = 0
     new_width: Side = 0
     channel_order: Literal["rgb", "bgr"] = "rgb"
-    mean_file: Path | None = None
+    mean_file: Location | None = None
 
     def __post_init__(self) -> None:
         if bool(self.new_height) != bool(self.new_width):
@@ -58,7 +59,7 @@ class ListSettings(ImageSettings):
 
 
 class ListedImages(ImageFiles):
-    def __init__(self, table: files.FileTable, labels: list[int], settings: ListSettings) -> None:
+    def __init__(self, table: FileTable, labels: list[int], settings: ListSettings) -> None:
         super().__init__(table, np.array(labels, np.int64), (), settings)
         self._settings = settings
         self.bgr = settings.channel_order == "bgr"
@@ -74,13 +75,15 @@ class ListedImages(ImageFiles):
     def drafted(self, side: int) -> Source:
         return self if self._settings.new_height else super().drafted(side)
 
-    def _decode(self, index: int, window: Window | None) -> Pixels:
+    def _pixels(self, data: bytes, hints: Hints) -> Pixels:
         settings = self._settings
         if settings.is_color:
-            pixels = super()._decode(index, None if settings.new_height else window)
+            pixels = super()._pixels(
+                data, hints._replace(window=None) if settings.new_height else hints
+            )
             pixels = pixels[..., ::-1] if self.bgr else pixels
         else:
-            pixels = decode_like_opencv(self._table.read(index), 1, self._upright)
+            pixels = decode_like_opencv(data, 1, self._upright)
         if not settings.new_height:
             return pixels
         resized = cv2.resize(pixels, (settings.new_width, settings.new_height))
@@ -100,7 +103,7 @@ def _explain(line: str) -> str:
     return ""
 
 
-def is_list(path: Path) -> bool:
+def is_list(path: Location) -> bool:
     """Most lines have a number after an image's name. With a third column, it is a table."""
     if files.extension(path.name) not in _ENDINGS:
         return False
@@ -112,14 +115,14 @@ def is_list(path: Path) -> bool:
     return not has_header or len(list(filter(None, table_files.cut(listed[0])))) <= 2
 
 
-def _lists_in(path: Path) -> list[Path]:
+def _lists_in(path: Location) -> list[Location]:
     found = files.contents(path, *_ENDINGS)
     if len(found) > _MOST_LISTS:  # most of these go with one image each
         found = [each for each in found if split_within(each.stem)]
     return list(filter(is_list, found))
 
 
-def _has_its_images_beside(path: Path) -> bool:
+def _has_its_images_beside(path: Location) -> bool:
     return lists.is_file_in(path.parent, table_files.first_name(path))
 
 
@@ -127,8 +130,8 @@ class ImageListFormat(Format[ListSettings]):
     name = "image-list"
     settings = ListSettings
 
-    def recognises(self, path: Path) -> bool:
-        if not path.is_dir():
+    def recognises(self, path: Location) -> bool:
+        if not files.is_folder(path):
             # Only a table's images are looked for in other folders.
             is_table = files.extension(path.name) in table_files.TABLES
             return is_list(path) and (not is_table or _has_its_images_beside(path))
@@ -145,10 +148,10 @@ class ImageListFormat(Format[ListSettings]):
         # Beside several folders, which may be classes, the lists are only evidence.
         return len(files.subfolders(path)) <= 1 and all(map(_has_its_images_beside, found))
 
-    def find_splits(self, path: Path, settings: ListSettings) -> Splits:
+    def find_splits(self, path: Location, settings: ListSettings) -> Splits:
         return splits_by_name(_lists_in(path) or [path], path)
 
-    def open_split(self, paths: list[Path], settings: ListSettings, state: State) -> Source:
+    def open_split(self, paths: list[Location], settings: ListSettings, state: State) -> Source:
         listings, labels = [], []
         for path in paths:
             root = settings.root_folder or path.parent
@@ -158,12 +161,12 @@ class ImageListFormat(Format[ListSettings]):
                 _propose_root(path, names[0])
             listings += files.look_up_listed(path, root, names)
             labels += [label for _, label in rows]
-        table = files.FileTable(listings)
+        table = FileTable(listings)
         check_image_files(table, settings, state)
         return ListedImages(table, labels, settings)
 
 
-def _propose_root(path: Path, first: str) -> None:
+def _propose_root(path: Location, first: str) -> None:
     if folder := table_files.folder_with(path, first):
         raise NeedsKeys(
             f"{path}: {first} is not beside the list. To serve this list with those in {folder}",

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -19,6 +18,8 @@ from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.splits import split_named, splits_by_name
 from batchwire_server.state import State
 from batchwire_server.storage import files
+from batchwire_server.storage.file_table import FileTable, Listing
+from batchwire_server.storage.locations import Location
 
 _MOST_LISTS = 64
 _OVERRULE = 'If each row is a sample and each different cell a class, set labels = "classes".'
@@ -28,26 +29,28 @@ _OVERRULE = 'If each row is a sample and each different cell a class, set labels
 class _Part:
     """What one table or folder adds to a split."""
 
-    origin: Path
-    listings: list[files.Listing]
+    origin: Location
+    listings: list[Listing]
     labels: list[str]
 
 
-def _tables(path: Path) -> list[Path]:
+def _tables(path: Location) -> list[Location]:
     return list(filter(table_files.names_images, files.contents(path, *table_files.TABLES)))
 
 
-def _lists(path: Path) -> list[Path]:
+def _lists(path: Location) -> list[Location]:
     found = files.contents(path, *table_files.LISTS)
     return list(filter(table_files.names_images, found[:_MOST_LISTS]))
 
 
-def _is_usual(table: Path) -> bool:
+def _is_usual(table: Location) -> bool:
     return table.stem.lower() in ("metadata", "labels") or bool(split_named(table.stem))
 
 
-def _in_splits(path: Path) -> Splits:
-    named = ((split_named(f.name), f) for f in files.subfolders(path)) if path.is_dir() else ()
+def _in_splits(path: Location) -> Splits:
+    named = (
+        ((split_named(f.name), f) for f in files.subfolders(path)) if files.is_folder(path) else ()
+    )
     found = ((name, [t for t in _tables(f) if t.stem == "metadata"]) for name, f in named if name)
     return {name: tables for name, tables in found if tables}
 
@@ -56,9 +59,9 @@ class ImageTableFormat(Format[TableSettings]):
     name = "image-table"
     settings = TableSettings
 
-    def recognises(self, path: Path) -> bool:
+    def recognises(self, path: Location) -> bool:
         """In a folder of classes, a table is as likely to be notes."""
-        if not path.is_dir():
+        if not files.is_folder(path):
             is_csv = files.extension(path.name) in (".csv", ".tsv")
             return table_files.names_images(path) or (
                 is_csv and bool(table_files.missing_extension(path))
@@ -67,12 +70,12 @@ class ImageTableFormat(Format[TableSettings]):
             return True
         return bool(_lists(path)) and not files.holds(path, IMAGE_EXTENSIONS)
 
-    def find_splits(self, path: Path, settings: TableSettings) -> Splits:
+    def find_splits(self, path: Location, settings: TableSettings) -> Splits:
         found = _tables(path) or _lists(path) or files.contents(path, *table_files.TABLES)
         return _in_splits(path) or splits_by_name(found or [path], path)
 
     def open_paths(
-        self, paths: list[Path], settings: TableSettings, state: State
+        self, paths: list[Location], settings: TableSettings, state: State
     ) -> dict[str, Source]:
         """A table's own column of splits comes before its name."""
         parts: dict[str, list[_Part]] = {}
@@ -91,7 +94,7 @@ class ImageTableFormat(Format[TableSettings]):
         tables = []
         for name, paths in splits.items():
             for path in paths:
-                found = list(filter(_is_usual, _tables(path))) if path.is_dir() else [path]
+                found = list(filter(_is_usual, _tables(path))) if files.is_folder(path) else [path]
                 if len(found) > 1:
                     raise SetupError(f"{path} holds several tables. Name one under `splits`.")
                 if found:
@@ -117,7 +120,7 @@ def _part(rows: ImageRows, split: str) -> _Part:
     return _Part(path, files.look_up_listed(path, rows.root, names), cells)
 
 
-def _folder_part(path: Path, settings: TableSettings) -> _Part:
+def _folder_part(path: Location, settings: TableSettings) -> _Part:
     tree = image_trees.scan(path)
     if not tree.class_folders or settings.labels == "none":
         return _Part(path, tree.listings, [])
@@ -141,7 +144,7 @@ def _sources(
     label_of = {name: label for label, name in enumerate(classes)}
     sources: dict[str, Source] = {}
     for name, each in parts.items():
-        table = files.FileTable([listing for part in each for listing in part.listings])
+        table = FileTable([listing for part in each for listing in part.listings])
         check_image_files(table, settings, state)
         cells = [cell for part in each for cell in part.labels]
         if cells and len(cells) < len(table):
@@ -155,7 +158,7 @@ def _sources(
     return sources
 
 
-def _check_spelling(classes: list[str], path: Path) -> None:
+def _check_spelling(classes: list[str], path: Location) -> None:
     if twice := labels.spelt_twice(classes, ignore_case=True):
         raise SetupError(f"{path}: are {twice[0]!a} and {twice[1]!a} one class? Spell them alike.")
 

@@ -3,21 +3,24 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from batchwire._core.fields import Field
-from batchwire_server.core.arrays import Indices, Samples, fingerprint, stack
-from batchwire_server.core.parallel import parallel_map
+from batchwire_server.core.arrays import Indices, Parts, Samples, fingerprint
+from batchwire_server.core.parallel import in_threads, parallel_map
 from batchwire_server.decoders.images import IMAGE_EXTENSIONS, Pixels, decode_rgb, to_grey
 from batchwire_server.decoders.video import frame_checksums, read_frames
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Count, Format, NoKeys, Source, Splits, Stored
 from batchwire_server.sources.clips import Clips, Width, to_width
+from batchwire_server.sources.located import Hints, LocatedSource
 from batchwire_server.state import Arrays, State
-from batchwire_server.storage import files
-from batchwire_server.storage.packed import PackedFile, Parts, probes
+from batchwire_server.storage import copies, files
+from batchwire_server.storage.bulk import probes
+from batchwire_server.storage.file_table import FileTable
+from batchwire_server.storage.locations import Location, resolved
+from batchwire_server.storage.stored import ByteRange, StoredFile
 
 CATEGORIES = ("boxing", "handclapping", "handwaving", "walking", "jogging", "running")
 _FAST_CATEGORIES, _FAST_STRIDE = ("jogging", "running"), 3
@@ -34,38 +37,36 @@ class KthOptions:
 
 
 class _FrameFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
-        names = [
-            name for name in next(files.walk(path))[1] if files.extension(name) in IMAGE_EXTENSIONS
-        ]
+        names = [name for name in files.names_in(path) if files.extension(name) in IMAGE_EXTENSIONS]
         numbered = sorted((int(m[1]), name) for name in names if (m := _FRAME.match(name)))
         self.numbers = np.array([number for number, _ in numbered], np.int64)
         if (repeated := self.numbers[1:][np.diff(self.numbers) == 0]).size:
             raise SetupError(f"{path} holds frame {repeated[0]} twice")
-        self._table = files.FileTable([files.list_files(path, "", [name for _, name in numbered])])
+        self._table = FileTable([files.list_files(path, "", [name for _, name in numbered])])
         self.identity = fingerprint(self.numbers, self._table.sizes)
         self.stored: Stored = self._table
 
-    def verify(self, start: int, count: int) -> None:
-        self._table.verify(*range(start, start + count))
+    def locate(self, frames: range) -> list[ByteRange]:
+        return [self._table.whole(index) for index in frames]
 
-    def frames(self, start: int, count: int) -> list[Pixels]:
-        return [decode_rgb(self._table.read(index), False) for index in range(start, start + count)]
+    def decode(self, frames: range, blobs: Sequence[bytes]) -> list[Pixels]:
+        return [decode_rgb(data, False) for data in blobs]
 
 
 class _VideoFile:
-    def __init__(self, file: PackedFile, checksums: Indices, probe: str) -> None:
+    def __init__(self, file: StoredFile, checksums: Indices, probe: str) -> None:
         self.path, self._file, self._checksums = file.path, file, checksums.astype(np.uint32)
         self.numbers = np.arange(len(checksums))
         self.identity = probe
         self.stored: Stored = file
 
-    def verify(self, start: int, count: int) -> None:
-        self._file.check()
+    def locate(self, frames: range) -> list[ByteRange]:
+        return [ByteRange(self._file, 0, 0)]  # the decoder opens the file itself
 
-    def frames(self, start: int, count: int) -> list[Pixels]:
-        return read_frames(self._file, start, self._checksums[start : start + count])
+    def decode(self, frames: range, blobs: Sequence[bytes]) -> list[Pixels]:
+        return read_frames(self._file, frames.start, self._checksums[frames.start : frames.stop])
 
 
 def window_starts(numbers: Sequence[int], length: int, stride: int) -> Iterator[int]:
@@ -79,7 +80,7 @@ def window_starts(numbers: Sequence[int], length: int, stride: int) -> Iterator[
             start -= 1
 
 
-class Kth(Clips[KthOptions]):
+class Kth(Clips[KthOptions], LocatedSource):
     cacheable = True
 
     def __init__(self, videos: Sequence[_FrameFolder | _VideoFile]) -> None:
@@ -102,27 +103,29 @@ class Kth(Clips[KthOptions]):
     def __len__(self) -> int:
         return len(self._starts)
 
-    def verify(self, index: int) -> None:
+    def _clip(self, index: int) -> tuple[_FrameFolder | _VideoFile, range]:
+        start = int(self._starts[index])
         video = self._videos[self._parts.find(index)[0]]
-        video.verify(int(self._starts[index]), self.options.sequence_length)
+        return video, range(start, start + self.options.sequence_length)
+
+    def locate(self, index: int, fields: Collection[str]) -> Sequence[ByteRange]:
+        video, frames = self._clip(index)
+        return video.locate(frames)
 
     def key(self, index: int) -> str:
         path = self._videos[self._parts.find(index)[0]].path
         return f"{path.parent.name}/{path.name}:{self._starts[index]}"
 
-    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
-        clips = []
-        for index in indices.tolist():
-            video = self._videos[self._parts.find(index)[0]]
-            frames = video.frames(int(self._starts[index]), self.options.sequence_length)
-            width = self.options.image_width
-            clips.append(
-                np.concatenate([to_width(to_grey(frame)[None], width) for frame in frames])
-            )
-        return {"frames": stack(clips)}
+    def decode(
+        self, index: int, blobs: Sequence[bytes], fields: Collection[str], hints: Hints
+    ) -> Samples:
+        video, frames = self._clip(index)
+        width = self.options.image_width
+        grey = [to_width(to_grey(frame)[None], width) for frame in video.decode(frames, blobs)]
+        return {"frames": np.concatenate(grey)[None]}
 
 
-def _videos_in(root: Path) -> list[Path]:
+def _videos_in(root: Location) -> list[Location]:
     """In PredRNN's order of categories. A video is left out where its frames lie beside it."""
     folders = {folder.name.lower(): folder for folder in files.subfolders(root)}
     found = []
@@ -135,7 +138,7 @@ def _videos_in(root: Path) -> list[Path]:
     return found
 
 
-def _is_for_training(video: Path) -> bool:
+def _is_for_training(video: Location) -> bool:
     return int(video.name[6:8]) <= _LAST_TRAINING_PERSON
 
 
@@ -144,10 +147,10 @@ class KthFormat(Format[NoKeys]):
     aliases = ("action",)
     settings = NoKeys
 
-    def recognises(self, path: Path) -> bool:
-        return path.is_dir() and bool(_videos_in(path))
+    def recognises(self, path: Location) -> bool:
+        return files.is_folder(path) and bool(_videos_in(path))
 
-    def find_splits(self, path: Path, settings: NoKeys) -> Splits:
+    def find_splits(self, path: Location, settings: NoKeys) -> Splits:
         present = {_is_for_training(video) for video in _videos_in(path)} or {True}
         return {name: [path] for name in ("train", "test") if (name == "train") in present}
 
@@ -163,19 +166,19 @@ class KthFormat(Format[NoKeys]):
         return sources
 
 
-def _open_videos(paths: list[Path], state: State) -> list[_FrameFolder | _VideoFile]:
-    stored = [PackedFile.at(path) for path in paths if not path.is_dir()]
+def _open_videos(paths: list[Location], state: State) -> list[_FrameFolder | _VideoFile]:
+    stored = copies.local_files([path for path in paths if not files.is_folder(path)], state)
 
     def compute() -> Arrays:
         what = f"indexing {paths[0].parent.parent}"
         found = parallel_map(frame_checksums, stored, what, "videos")
         return {str(number): checksums for number, checksums in enumerate(found)}
 
-    subject = [file.path.resolve() for file in stored]
+    subject = [resolved(file.path) for file in stored]
     stamp = [file.stamp for file in stored]
     index = state.remember("video", subject, stamp, compute) if stored else {}
     videos = {
         file.path: _VideoFile(file, index[str(number)], probe)
         for number, (file, probe) in enumerate(zip(stored, probes(stored, state), strict=True))
     }
-    return [videos.get(path) or _FrameFolder(path) for path in paths]
+    return list(in_threads(lambda path: videos.get(path) or _FrameFolder(path), paths))

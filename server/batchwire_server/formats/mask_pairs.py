@@ -3,13 +3,13 @@
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from batchwire_server.decoders.images import IMAGE_EXTENSIONS
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.image_trees import is_image_name
 from batchwire_server.sources.splits import split_named
 from batchwire_server.storage import files, lists
+from batchwire_server.storage.locations import Location
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "jpegimages")
 MASK_FOLDERS = ("masks", "mask", "annotations", "labels", "segmentationclass")
@@ -22,8 +22,8 @@ _MOST_FOLDERS_ABOVE_A_LIST = 3
 
 @dataclass(frozen=True)
 class Folders:
-    images: Path
-    masks: Path | None
+    images: Location
+    masks: Location | None
     """None for a split that has none, as test sets often do."""
 
 
@@ -36,18 +36,18 @@ class Pairs:
     masks: dict[str, str]
 
 
-def _holds_images(folder: Path) -> bool:
-    return folder.is_dir() and files.holds(folder, IMAGE_EXTENSIONS)
+def _holds_images(folder: Location) -> bool:
+    return files.is_folder(folder) and files.holds(folder, IMAGE_EXTENSIONS)
 
 
-def _first_of(folders: list[Path], names: tuple[str, ...]) -> Path | None:
+def _first_of(folders: list[Location], names: tuple[str, ...]) -> Location | None:
     by_name = {each.name.lower(): each for each in folders}
     return next((by_name[n] for n in names if n in by_name and _holds_images(by_name[n])), None)
 
 
-def pair_in(path: Path) -> tuple[Path, Path] | None:
+def pair_in(path: Location) -> tuple[Location, Location] | None:
     """The folders of images and of masks."""
-    folders = files.subfolders(path) if path.is_dir() else []
+    folders = files.subfolders(path) if files.is_folder(path) else []
     if not (images := _first_of(folders, IMAGE_FOLDERS)):
         return None
     if masks := _first_of(folders, MASK_FOLDERS):
@@ -58,7 +58,7 @@ def pair_in(path: Path) -> tuple[Path, Path] | None:
     return None
 
 
-def masks_beside(split: Path) -> Path | None:
+def masks_beside(split: Location) -> Location | None:
     """As `trainannot` is beside `train`."""
     if not split_named(split.name):
         return None
@@ -66,7 +66,7 @@ def masks_beside(split: Path) -> Path | None:
     return next(filter(_holds_images, beside), None)
 
 
-def folders_of(path: Path) -> Folders:
+def folders_of(path: Location) -> Folders:
     """For one split's path."""
     if pair := pair_in(path):
         return Folders(*pair)
@@ -77,9 +77,9 @@ def folders_of(path: Path) -> Folders:
     return Folders(images or path, masks_beside(path))
 
 
-def _by_stem(folder: Path) -> dict[str, str]:
+def _by_stem(folder: Location) -> dict[str, str]:
     found: dict[str, str] = {}
-    for name in sorted(below + name for below, names in files.walk(folder) for name in names):
+    for name in sorted(below + name for below, names in files.tree(folder) for name in names):
         if is_image_name(name):
             stem = name.rpartition(".")[0]
             if stem in found:
@@ -130,13 +130,13 @@ def _stem_in(line: str, pairs: Pairs) -> str | None:
     return None
 
 
-def split_lists(path: Path, pairs: Pairs) -> dict[str, Path]:
+def split_lists(path: Location, pairs: Pairs) -> dict[str, Location]:
     """Lists that divide these pairs into splits, as Pascal VOC and Oxford Pets have."""
     for folder in (path / "ImageSets/Segmentation", path, pairs.folders.masks):
         found = {}
-        for each in files.contents(folder, ".txt") if folder and folder.is_dir() else ():
+        for each in files.contents(folder, ".txt") if folder and files.is_folder(folder) else ():
             name = "trainval" if each.stem.lower() == "trainval" else split_named(each.stem)
-            lines = lists.peek_lines(each) if name and each.is_file() else []
+            lines = lists.peek_lines(each) if name and files.is_file(each) else []
             if name and any(_stem_in(os.fsdecode(line), pairs) for line in lines):
                 found[name] = each
         if found:
@@ -144,14 +144,14 @@ def split_lists(path: Path, pairs: Pairs) -> dict[str, Path]:
     return {}
 
 
-def folders_above(listed: Path) -> Folders:
+def folders_above(listed: Location) -> Folders:
     for folder in listed.parents[:_MOST_FOLDERS_ABOVE_A_LIST]:
         if pair := pair_in(folder):
             return Folders(*pair)
     raise SetupError(f"{listed}: expected the folders images and masks beside or above it")
 
 
-def listed_pairs(listed: Path, pairs: Pairs) -> Pairs:
+def listed_pairs(listed: Location, pairs: Pairs) -> Pairs:
     stems = set()
     for number, line in enumerate(lists.read_text(listed).split("\n"), 1):
         if stem := _stem_in(line.strip(), pairs):

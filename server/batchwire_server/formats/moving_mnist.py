@@ -2,28 +2,22 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchwire._core.fields import Field
-from batchwire_server.core.arrays import Indices, Samples, fingerprint
+from batchwire_server.core.arrays import Indices, Parts, Samples, fingerprint
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Count, Format, NoKeys, Source, Splits
 from batchwire_server.sources.clips import Clips, Width, to_width
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import State
-from batchwire_server.storage import files
-from batchwire_server.storage.packed import (
-    PackedFile,
-    Parts,
-    npz_names,
-    open_npy,
-    open_npz_member,
-    probes,
-)
+from batchwire_server.storage import copies, files
+from batchwire_server.storage.bulk import probes
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored_arrays import npz_names, open_npy, open_npz_member
 
 
 @dataclass(frozen=True)
@@ -35,8 +29,8 @@ class MovingOptions:
 class _Original:
     """(T, N, H, W), time first."""
 
-    def __init__(self, path: Path, state: State) -> None:
-        self.path, self.frames = path, open_npy(PackedFile.at(path))
+    def __init__(self, path: Location, state: State) -> None:
+        self.path, self.frames = path, open_npy(copies.local(files.stored(path), state))
         if len(self.frames.shape) != 4 or 0 in self.frames.shape:
             raise SetupError(f"{path}: expected (T, N, H, W), found {self.frames.shape}")
         self.length, self.count, *size = self.frames.shape
@@ -51,7 +45,7 @@ class _Original:
 class _Archive:
     """Runs of input and of target frames, (frames, C, H, W), and a table of where clips lie."""
 
-    def __init__(self, path: Path, state: State) -> None:
+    def __init__(self, path: Location, state: State) -> None:
         self.path, names = path, npz_names(path)
 
         def member(name: str) -> Any:
@@ -143,13 +137,13 @@ class MovingMnist(Clips[MovingOptions]):
         return {"frames": clips}
 
 
-def _is_moving_mnist(path: Path) -> bool:
+def _is_moving_mnist(path: Location) -> bool:
     if path.suffix.lower() == ".npz":
         return "input_raw_data" in npz_names(path)
     return "mnist" in path.name.lower() and ("seq" in path.name or "moving" in path.name.lower())
 
 
-def _data_files(path: Path) -> list[Path]:
+def _data_files(path: Location) -> list[Location]:
     return list(filter(_is_moving_mnist, files.contents(path, ".npz", ".npy")))
 
 
@@ -158,13 +152,13 @@ class MovingMnistFormat(Format[NoKeys]):
     aliases = ("mnist",)
     settings = NoKeys
 
-    def recognises(self, path: Path) -> bool:
+    def recognises(self, path: Location) -> bool:
         return bool(_data_files(path))
 
-    def find_splits(self, path: Path, settings: NoKeys) -> Splits:
+    def find_splits(self, path: Location, settings: NoKeys) -> Splits:
         return splits_by_name(_data_files(path) or [path], path)
 
-    def open_split(self, paths: list[Path], settings: NoKeys, state: State) -> Source:
+    def open_split(self, paths: list[Location], settings: NoKeys, state: State) -> Source:
         return MovingMnist(
             [
                 _Archive(p, state) if p.suffix.lower() == ".npz" else _Original(p, state)

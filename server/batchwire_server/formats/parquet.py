@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 
 from batchwire_server.core import timers
+from batchwire_server.core.arrays import Parts
 from batchwire_server.core.parallel import parallel_map
 from batchwire_server.errors import SetupError
 from batchwire_server.formats.parquet_columns import (
@@ -24,18 +24,26 @@ from batchwire_server.sources.probes import Survey
 from batchwire_server.sources.shards import ContainerFormat
 from batchwire_server.sources.splits import split_named
 from batchwire_server.state import State
-from batchwire_server.storage import files
+from batchwire_server.storage import copies, files
+from batchwire_server.storage.bulk import probes
 from batchwire_server.storage.containers.arrow_values import arrow, cell, flat
-from batchwire_server.storage.packed import PackedFile, Parts, probes
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored import ByteRange, StoredFile
 
 _ROWS_PER_PART = 256
 
 
-def _unpack(state: State, path: Path) -> PackedFile:
+def _unpack(state: State, path: Location) -> StoredFile:
+    file = files.stored(path)
+
     def write(target: IO[bytes]) -> None:
+        with file.open() as opened:
+            convert(opened, target)
+
+    def convert(opened: IO[bytes], target: IO[bytes]) -> None:
         number = 0
         try:
-            source = arrow().parquet.ParquetFile(path, page_checksum_verification=True)
+            source = arrow().parquet.ParquetFile(opened, page_checksum_verification=True)
             schema = flat(arrow().Table.from_batches([], source.schema_arrow)).schema
             with arrow().ipc.new_file(target, schema) as writer:
                 for rows in source.iter_batches(_ROWS_PER_PART, use_threads=False):
@@ -48,17 +56,17 @@ def _unpack(state: State, path: Path) -> PackedFile:
                 f"{path}, from row {number:,}: not a whole Parquet file: {error}"
             ) from None
 
-    return PackedFile.at(state.unpacked(path, "arrow", write), origin=PackedFile.at(path))
+    return copies.made_from(file, "arrow", state, write, "unpacking")
 
 
 @functools.lru_cache(256)
-def _reader(file: PackedFile) -> Any:
+def _reader(file: StoredFile) -> Any:
     return arrow().ipc.open_file(arrow().py_buffer(file.mapped()))
 
 
-def _contents(stored: Sequence[PackedFile], state: State) -> list[Contents]:
+def _contents(stored: Sequence[StoredFile], state: State) -> list[Contents]:
     def compute() -> Any:
-        return msgspec.to_builtins([contents_of(file.shown, _reader(file)) for file in stored])
+        return msgspec.to_builtins([contents_of(file.path, _reader(file)) for file in stored])
 
     subject, stamp = [file.path for file in stored], [file.stamp for file in stored]
     return msgspec.convert(state.remember_value("columns", subject, stamp, compute), list[Contents])
@@ -66,10 +74,10 @@ def _contents(stored: Sequence[PackedFile], state: State) -> list[Contents]:
 
 class Rows(FeatureSource):
     def __init__(
-        self, stored: Sequence[PackedFile], settings: FeatureSettings, state: State
+        self, stored: Sequence[StoredFile], settings: FeatureSettings, state: State
     ) -> None:
         self._files, contents = stored, _contents(stored, state)
-        paths = [file.shown for file in stored]
+        paths = [file.path for file in stored]
         self._parts_of_files = Parts([len(each.rows) for each in contents])
         self._rows_of_parts = Parts([count for each in contents for count in each.rows])
         self.class_names = agreed_classes(
@@ -82,15 +90,16 @@ class Rows(FeatureSource):
         surveys = surveys_of(paths, contents, settings.fields)
         self._partitions = partition_columns(paths, surveys, settings.fields)
         surveys |= {name: Survey(len(self)) for name in self._partitions}
-        originals = [file.origin or file for file in stored]
+        originals = [file.original for file in stored]
         self.describe(originals, surveys, settings, state)
         self.set_fingerprints(probes(originals, state))
 
     def __len__(self) -> int:
         return len(self._rows_of_parts)
 
-    def verify(self, index: int) -> None:
-        self._files[self._parts_of_files.find(self._rows_of_parts.find(index)[0])[0]].check()
+    def ranges(self, index: int, names: Collection[str]) -> Sequence[ByteRange]:
+        file = self._parts_of_files.find(self._rows_of_parts.find(index)[0])[0]
+        return [ByteRange(self._files[file], 0, 0)]  # the copy is mapped
 
     def key(self, index: int) -> str:
         file = self._parts_of_files.find(self._rows_of_parts.find(index)[0])[0]
@@ -98,11 +107,10 @@ class Rows(FeatureSource):
         folders = "".join(f"{name}={values[file]}/" for name, values in self._partitions.items())
         return f"{folders}{self._files[file].name}:{index - first_row}"
 
-    def values(self, index: int, names: Collection[str]) -> dict[str, Any]:
+    def unpack(self, index: int, blobs: Sequence[bytes], names: Collection[str]) -> dict[str, Any]:
         part, row = self._rows_of_parts.find(index)
         file, number = self._parts_of_files.find(part)
         with timers.reading():
-            self._files[file].check()
             rows = _reader(self._files[file]).get_batch(number)
             wanted = (name for name in rows.schema.names if name in names)
             values = {name: cell(name, rows.column(name), row) for name in wanted}
@@ -113,12 +121,12 @@ class ParquetFormat(ContainerFormat):
     name = "parquet"
     endings = (".parquet", ".pq")
 
-    def shards(self, path: Path) -> list[Path]:
+    def shards(self, path: Location) -> list[Location]:
         """With those in partitions, such as label=0/."""
-        below = filter(partition_of, files.subfolders(path)) if path.is_dir() else ()
+        below = filter(partition_of, files.subfolders(path)) if files.is_folder(path) else ()
         return super().shards(path) + [shard for folder in below for shard in self.shards(folder)]
 
-    def split_of(self, folder: Path) -> str | None:
+    def split_of(self, folder: Location) -> str | None:
         column, value = partition_of(folder) or ("split", folder.name)
         return split_named(value) if column.lower() in ("split", "subset", "set") else None
 
@@ -133,7 +141,7 @@ class ParquetFormat(ContainerFormat):
             )
         return sources
 
-    def open_shards(self, paths: list[Path], settings: FeatureSettings, state: State) -> Rows:
+    def open_shards(self, paths: list[Location], settings: FeatureSettings, state: State) -> Rows:
         unpack = functools.partial(_unpack, state)
         stored = list(parallel_map(unpack, paths, f"unpacking {paths[0].parent}", "files"))
         return Rows(stored, settings, state)

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,6 +16,7 @@ from batchwire_server.errors import SetupError
 from batchwire_server.sources.probes import Survey
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.storage.containers.arrow_values import family
+from batchwire_server.storage.locations import Location
 
 ClassNames = Mapping[str, list[str] | None]
 """By column. None where it has no names."""
@@ -55,7 +55,7 @@ class Contents:
         }
 
 
-def contents_of(path: Path, reader: Any) -> Contents:
+def contents_of(path: Location, reader: Any) -> Contents:
     schema = reader.schema
     if twice := [name for name, count in Counter(schema.names).items() if count > 1]:
         raise SetupError(f"{path}: two of its columns would both be {twice[0]!r}")
@@ -91,10 +91,10 @@ def _classes(feature: Any, name: str = "") -> Iterator[tuple[str, list[str]]]:
             yield from _classes(inner, name if is_item else f"{name}.{key}" if name else key)
 
 
-def agreed_classes(shards: Iterable[tuple[Path, ClassNames]]) -> ClassNames:
+def agreed_classes(shards: Iterable[tuple[Location, ClassNames]]) -> ClassNames:
     """Refuses a number that stands for different classes. A list may go on where another ends."""
     agreed: dict[str, list[str] | None] = {}
-    origins: dict[str, Path] = {}
+    origins: dict[str, Location] = {}
     for path, by_column in shards:
         for column, names in by_column.items():
             known, origin = agreed.setdefault(column, names), origins.setdefault(column, path)
@@ -119,11 +119,11 @@ def agreed_classes(shards: Iterable[tuple[Path, ClassNames]]) -> ClassNames:
 
 
 def surveys_of(
-    paths: Sequence[Path], contents: Sequence[Contents], wanted: Collection[str]
+    paths: Sequence[Location], contents: Sequence[Contents], wanted: Collection[str]
 ) -> dict[str, Survey]:
     """Refuses a column whose files disagree on what it holds."""
     surveys: dict[str, Survey] = {}
-    families: dict[str, tuple[str, Path]] = {}
+    families: dict[str, tuple[str, Location]] = {}
     conflicts: dict[str, str] = {}
     start = 0
     for path, each in zip(paths, contents, strict=True):
@@ -146,13 +146,13 @@ def surveys_of(
     return surveys
 
 
-def partition_of(folder: Path) -> tuple[str, str] | None:
+def partition_of(folder: Location) -> tuple[str, str] | None:
     """The column and value that a name such as label=0 gives to the rows below it."""
     name, equals, value = folder.name.partition("=")
     return (unquote(name), unquote(value)) if name and equals else None
 
 
-def _partitions_above(path: Path) -> dict[str, str]:
+def _partitions_above(path: Location) -> dict[str, str]:
     found = []
     for folder in path.parents:
         if not (partition := partition_of(folder)):
@@ -162,7 +162,7 @@ def _partitions_above(path: Path) -> dict[str, str]:
 
 
 def partition_columns(
-    paths: Sequence[Path], stored: Collection[str], wanted: Collection[str]
+    paths: Sequence[Location], stored: Collection[str], wanted: Collection[str]
 ) -> dict[str, list[Any]]:
     """Each file's value, for the partitions that tell the files apart or are asked for by name."""
     partitions = list(map(_partitions_above, paths))

@@ -27,6 +27,7 @@ from batchwire_server.sources.samples import (
     probe_indices,
 )
 from batchwire_server.state import State
+from batchwire_server.storage.locations import Location
 
 # Nothing is known of the files behind such a dataset, so nothing about it outlasts this server.
 _THIS_RUN = secrets.token_hex(8)
@@ -171,11 +172,11 @@ class PythonFormat(Format[PythonSettings]):
     settings = PythonSettings
     has_paths = False
 
-    def recognises(self, path: Path) -> bool:
+    def recognises(self, path: Location) -> bool:
         return False
 
     def open_paths(
-        self, paths: list[Path], settings: PythonSettings, state: State
+        self, paths: list[Location], settings: PythonSettings, state: State
     ) -> dict[str, Source]:
         sources = run_isolated(_open_splits, settings, f"opening {settings.factory}")
         for source in sources.values():

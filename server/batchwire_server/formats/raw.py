@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -14,8 +13,9 @@ from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.records import Records
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import State
-from batchwire_server.storage import files
-from batchwire_server.storage.packed import PackedFile, StoredArray
+from batchwire_server.storage import copies, files
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored_arrays import StoredArray
 
 
 @dataclass(frozen=True)
@@ -23,28 +23,28 @@ class RawSettings:
     shape: tuple[Annotated[int, msgspec.Meta(ge=1)], ...] = ()
 
 
-def _target_of(path: Path) -> Path:
+def _target_of(path: Location) -> Location:
     return path.with_name(f"{path.stem}_target{path.suffix}")
 
 
-def _data_files(path: Path) -> list[Path]:
-    return [each for each in files.contents(path, ".bin") if _target_of(each).is_file()]
+def _data_files(path: Location) -> list[Location]:
+    return [each for each in files.contents(path, ".bin") if files.is_file(_target_of(each))]
 
 
 class RawFormat(Format[RawSettings]):
     name = "raw"
     settings = RawSettings
 
-    def recognises(self, path: Path) -> bool:
+    def recognises(self, path: Location) -> bool:
         return bool(_data_files(path))
 
-    def find_splits(self, path: Path, settings: RawSettings) -> Splits:
+    def find_splits(self, path: Location, settings: RawSettings) -> Splits:
         return splits_by_name(_data_files(path) or [path], path)
 
-    def open_split(self, paths: list[Path], settings: RawSettings, state: State) -> Source:
+    def open_split(self, paths: list[Location], settings: RawSettings, state: State) -> Source:
         columns: dict[str, list[StoredArray]] = {"data": [], "label": []}
         for path in paths:
-            data, target = PackedFile.at(path), PackedFile.at(_target_of(path))
+            data, target = copies.local_files([path, _target_of(path)], state)
             count, odd_bytes = divmod(target.size, 4)
             if odd_bytes or not count:
                 raise SetupError(f"{target.path}: expected int32s, found {target.size:,} bytes")

@@ -1,15 +1,14 @@
 """A folder of images beside a folder of masks with the same names."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from batchwire._core.fields import Field
-from batchwire_server.core.arrays import Indices, Samples, fingerprint
+from batchwire_server.core.arrays import Samples, fingerprint
 from batchwire_server.decoders.images import IMAGE_EXTENSIONS, decode_rgb, stored_orientation
 from batchwire_server.decoders.masks import MaskSettings, decode_mask, palette_colours
 from batchwire_server.errors import BadSample, SetupError
@@ -17,11 +16,14 @@ from batchwire_server.formats import mask_pairs
 from batchwire_server.formats.mask_pairs import Pairs, masks_beside, pair_in
 from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.image_files import ImageFiles
+from batchwire_server.sources.located import Hints, LocatedSource
 from batchwire_server.sources.pixels import check_image_files, probe_files
 from batchwire_server.sources.splits import split_named
 from batchwire_server.state import State
 from batchwire_server.storage import files
-from batchwire_server.storage.readahead import Read
+from batchwire_server.storage.file_table import FileTable
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored import ByteRange
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +44,7 @@ def _clash(colours: dict[int, str], known: dict[int, str]) -> str:
     return ""
 
 
-def _probe(masks: files.FileTable, settings: SegmentationSettings) -> dict[str, Any]:
+def _probe(masks: FileTable, settings: SegmentationSettings) -> dict[str, Any]:
     """Whether any mask has over 8 bits, and the colours of their indices."""
     wide, known = False, dict[int, str]()
     for path, data in probe_files(masks):
@@ -59,13 +61,13 @@ def _probe(masks: files.FileTable, settings: SegmentationSettings) -> dict[str, 
     return {"wide": wide, "colours": list(known.items())}
 
 
-class MaskedImages(Source):
+class MaskedImages(LocatedSource):
     cacheable = True
 
     def __init__(
         self,
-        images: files.FileTable,
-        masks: files.FileTable,
+        images: FileTable,
+        masks: FileTable,
         settings: SegmentationSettings,
         state: State,
     ) -> None:
@@ -86,23 +88,23 @@ class MaskedImages(Source):
     def __len__(self) -> int:
         return len(self._images)
 
-    def verify(self, index: int) -> None:
-        self._images.verify(index)
-        self._masks.verify(index)
-
-    def reads(self, index: int, fields: Collection[str]) -> list[Read]:
-        return self._images.reads(index) + self._masks.reads(index) * ("mask" in fields)
+    def locate(self, index: int, fields: Collection[str]) -> Sequence[ByteRange]:
+        """The image in any case, as its orientation is the mask's too."""
+        tables = (self._images, self._masks) if "mask" in fields else (self._images,)
+        return [table.whole(index) for table in tables]
 
     def key(self, index: int) -> str:
         return self._images.names[index]
 
-    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
+    def decode(
+        self, index: int, blobs: Sequence[bytes], fields: Collection[str], hints: Hints
+    ) -> Samples:
         samples: Samples = {}
-        data = self._images.read(indices[0])
+        data = blobs[0]
         if "image" in fields:
             samples["image"] = decode_rgb(data, self._settings.exif == "apply")[None]
         if "mask" in fields:
-            mask = self._masks.read(indices[0])
+            mask = blobs[1]
             labels = decode_mask(mask, stored_orientation(data), self._settings)
             if self._colours and (clash := _clash(palette_colours(mask), self._colours)):
                 raise BadSample(clash)
@@ -112,11 +114,11 @@ class MaskedImages(Source):
         return samples
 
 
-def _split_folders(path: Path) -> list[Path]:
+def _split_folders(path: Location) -> list[Location]:
     return [each for each in files.subfolders(path) if split_named(each.name)]
 
 
-def _has_masks(path: Path) -> bool:
+def _has_masks(path: Location) -> bool:
     return bool(pair_in(path) or masks_beside(path))
 
 
@@ -124,20 +126,20 @@ class SegmentationFormat(Format[SegmentationSettings]):
     name = "segmentation"
     settings = SegmentationSettings
 
-    def recognises(self, path: Path) -> bool:
-        return path.is_dir() and any(map(_has_masks, [path, *_split_folders(path)]))
+    def recognises(self, path: Location) -> bool:
+        return files.is_folder(path) and any(map(_has_masks, [path, *_split_folders(path)]))
 
-    def find_splits(self, path: Path, settings: SegmentationSettings) -> Splits:
+    def find_splits(self, path: Location, settings: SegmentationSettings) -> Splits:
         """SPLIT/images, images/SPLIT, or SPLIT itself."""
         pair = pair_in(path)
         splits: Splits = {}
-        for folder in _split_folders(pair[0] if pair else path) if path.is_dir() else ():
+        for folder in _split_folders(pair[0] if pair else path) if files.is_folder(path) else ():
             if files.holds(folder, IMAGE_EXTENSIONS):
                 splits.setdefault(split_named(folder.name) or folder.name, []).append(folder)
         return splits or {"train": [path]}
 
     def open_paths(
-        self, paths: list[Path], settings: SegmentationSettings, state: State
+        self, paths: list[Location], settings: SegmentationSettings, state: State
     ) -> dict[str, Source]:
         splits: dict[str, list[Pairs]] = {}
         for path in paths:
@@ -157,12 +159,12 @@ class SegmentationFormat(Format[SegmentationSettings]):
         return _sources(pairs, next(iter(splits.values()))[0], settings, state)
 
 
-def _pairs(paths: list[Path]) -> list[Pairs]:
+def _pairs(paths: list[Location]) -> list[Pairs]:
     """Each path is a split's folder or list. A folder of masks may be named too."""
     masks = [masks_beside(path) for path in paths]
     found = []
     for path in paths:
-        if not path.is_dir():
+        if not files.is_folder(path):
             everything = mask_pairs.pairs_in(mask_pairs.folders_above(path))
             found.append(mask_pairs.listed_pairs(path, everything))
         elif path not in masks:
@@ -171,7 +173,7 @@ def _pairs(paths: list[Path]) -> list[Pairs]:
 
 
 def _sources(
-    splits: dict[str, list[Pairs]], path: Path, settings: SegmentationSettings, state: State
+    splits: dict[str, list[Pairs]], path: Location, settings: SegmentationSettings, state: State
 ) -> dict[str, Source]:
     if not any(pairs.masks for split in splits.values() for pairs in split):
         raise SetupError(
@@ -194,10 +196,10 @@ def _source(split: list[Pairs], settings: SegmentationSettings, state: State) ->
         image_listings += files.look_up_listed(images, images, [pairs.images[s] for s in stems])
         if masks:
             mask_listings += files.look_up_listed(masks, masks, [pairs.masks[s] for s in stems])
-    table = files.FileTable(image_listings)
+    table = FileTable(image_listings)
     if not len(table):
         raise SetupError(f"{split[0].folders.images} holds no images")
     check_image_files(table, settings, state)
     if not has_masks:
         return ImageFiles(table, None, (), settings)
-    return MaskedImages(table, files.FileTable(mask_listings), settings, state)
+    return MaskedImages(table, FileTable(mask_listings), settings, state)

@@ -3,7 +3,7 @@
 import re
 
 from batchwire_server.errors import SetupError
-from batchwire_server.storage.packed import PackedFile
+from batchwire_server.storage.stored import StoredFile
 
 _START_BYTES = 1 << 14
 _SIGNATURES = {
@@ -26,11 +26,11 @@ _SIGNATURES = {
 }
 
 
-def start_of(file: PackedFile) -> bytes:
+def start_of(file: StoredFile) -> bytes:
     return file.read(0, min(file.size, _START_BYTES))
 
 
-def check_is_bare(file: PackedFile, start: bytes, wanted: str) -> None:
+def check_is_bare(file: StoredFile, start: bytes, wanted: str) -> None:
     for kind, signature in _SIGNATURES.items():
         if re.match(signature, start, re.DOTALL):
             raise SetupError(

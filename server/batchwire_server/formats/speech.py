@@ -1,7 +1,7 @@
 """WAV and FLAC recordings with their transcripts."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -16,42 +16,42 @@ from batchwire_server.errors import SetupError
 from batchwire_server.formats.speech_index import open_manifest
 from batchwire_server.formats.speech_manifests import is_manifest
 from batchwire_server.sources.base import Format, Source, Splits
+from batchwire_server.sources.located import Hints, LocatedSource
 from batchwire_server.sources.proposals import NeedsKeys, location, toml
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import State
 from batchwire_server.storage import files
-from batchwire_server.storage.readahead import Read
+from batchwire_server.storage.file_table import FileTable, Names
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored import ByteRange
 
 
 @dataclass(frozen=True)
 class SpeechSettings:
     sample_rate: Annotated[int, msgspec.Meta(ge=1000, le=384_000)] = 16_000
-    root_folder: Path | None = None
+    root_folder: Location | None = None
     """Where a manifest's paths start, if not beside it."""
 
 
-class Recordings(Source):
+class Recordings(LocatedSource):
     cacheable = True
 
     def __init__(
-        self, table: files.FileTable, texts: list[str], lengths: Indices, sample_rate: int
+        self, table: FileTable, texts: list[str], lengths: Indices, sample_rate: int
     ) -> None:
-        self._table, self._texts = table, files.Names(texts)
+        self._table, self._texts = table, Names(texts)
         self.lengths, self.sample_rate = lengths, sample_rate
         self.characters = Counter("".join(texts))
         self.schema = {"audio": Field("float32", (None,), "audio"), "text": Field("str")}
-        names = files.Names([Path(table.names[n]).name for n in range(len(table))])  # no root
+        names = Names([Path(table.names[n]).name for n in range(len(table))])  # no root
         self.fingerprint = fingerprint(names.text, table.sizes, self._texts.text, sample_rate)
         self.files = [table]
 
     def __len__(self) -> int:
         return len(self._table)
 
-    def verify(self, index: int) -> None:
-        self._table.verify(index)
-
-    def reads(self, index: int, fields: Collection[str]) -> list[Read]:
-        return self._table.reads(index) if "audio" in fields else []
+    def locate(self, index: int, fields: Collection[str]) -> Sequence[ByteRange]:
+        return [self._table.whole(index)] if "audio" in fields else []
 
     def key(self, index: int) -> str:
         return self._table.names[index]
@@ -59,24 +59,24 @@ class Recordings(Source):
     def lasting_key(self, index: int) -> str:
         return self._table.relative_name(index)
 
-    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
-        samples: Samples = {"text": [self._texts[index] for index in indices.tolist()]}
-        if "audio" not in fields:
-            return samples
-        audio = decode_recording(self._table.read(indices[0]), self.sample_rate)
-        samples["audio"] = audio.mean(axis=1)[None]
-        return samples
+    def indexed_fields(self, indices: Indices) -> Samples:
+        return {"text": [self._texts[index] for index in indices.tolist()]}
+
+    def decode(
+        self, index: int, blobs: Sequence[bytes], fields: Collection[str], hints: Hints
+    ) -> Samples:
+        return {"audio": decode_recording(blobs[0], self.sample_rate).mean(axis=1)[None]}
 
 
-def _manifests(path: Path) -> list[Path]:
-    if is_manifest(path) or not path.is_dir():
-        return [path] * is_manifest(path)
+def _manifests(path: Location) -> list[Location]:
+    if is_manifest(path) or not files.is_folder(path):
+        return [path] if is_manifest(path) else []
     return list(filter(is_manifest, files.contents(path))) or list(
         filter(is_manifest, files.subfolders(path))
     )
 
 
-def _check_no_splits_are_listed(folder: Path) -> None:
+def _check_no_splits_are_listed(folder: Location) -> None:
     """All of wav/ as one split would put what is held out into training."""
     try:
         splits = splits_by_name(list(filter(is_manifest, files.contents(folder))), folder)
@@ -95,15 +95,15 @@ class SpeechFormat(Format[SpeechSettings]):
     name = "speech"
     settings = SpeechSettings
 
-    def recognises(self, path: Path) -> bool:
+    def recognises(self, path: Location) -> bool:
         return bool(_manifests(path))
 
-    def find_splits(self, path: Path, settings: SpeechSettings) -> Splits:
-        if path.is_dir() and is_manifest(path):
+    def find_splits(self, path: Location, settings: SpeechSettings) -> Splits:
+        if files.is_folder(path) and is_manifest(path):
             _check_no_splits_are_listed(path)
         return splits_by_name(_manifests(path) or [path], path)
 
-    def open_split(self, paths: list[Path], settings: SpeechSettings, state: State) -> Source:
+    def open_split(self, paths: list[Location], settings: SpeechSettings, state: State) -> Source:
         parts = [open_manifest(path, settings.root_folder, state) for path in paths]
         rates = set(np.concatenate([part.rates for part in parts]).tolist()) - {0}
         if len(rates) == 1 and (rate := rates.pop()) != settings.sample_rate:
@@ -113,7 +113,7 @@ class SpeechFormat(Format[SpeechSettings]):
                 {"sample_rate": rate},
             )
         return Recordings(
-            files.FileTable([listing for part in parts for listing in part.listings]),
+            FileTable([listing for part in parts for listing in part.listings]),
             [text for part in parts for text in part.texts],
             np.concatenate([part.lengths for part in parts]),
             settings.sample_rate,

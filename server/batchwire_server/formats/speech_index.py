@@ -3,7 +3,6 @@
 import functools
 import io
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import soundfile
@@ -14,8 +13,10 @@ from batchwire_server.core.parallel import parallel_map
 from batchwire_server.errors import SetupError
 from batchwire_server.formats.speech_manifests import Manifest, part_refused, read_manifest
 from batchwire_server.state import Arrays, State
-from batchwire_server.storage import files, journal, lists
-from batchwire_server.storage.packed import PackedFile
+from batchwire_server.storage import files, lists, view
+from batchwire_server.storage.file_table import FileTable, Listing, Names
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored import StoredFile
 
 _BLOCK_BYTES = 1 << 14
 _ROUNDING_SECONDS = 0.011  # manifests give durations to two decimals
@@ -23,7 +24,7 @@ _ROUNDING_SECONDS = 0.011  # manifests give durations to two decimals
 
 @dataclass(frozen=True)
 class Utterances:
-    listings: list[files.Listing]
+    listings: list[Listing]
     texts: list[str]
     lengths: Indices
     rates: Indices
@@ -33,7 +34,7 @@ class Utterances:
 class _Reader:
     """Lets libsndfile read just a header. It would swallow a fault, which is kept instead."""
 
-    def __init__(self, file: PackedFile) -> None:
+    def __init__(self, file: StoredFile) -> None:
         self._file, self._at = file, 0
         self._start = file.read(0, min(file.size, _BLOCK_BYTES))
         self.fault: OSError | None = None
@@ -57,8 +58,8 @@ class _Reader:
         return data
 
 
-def _length_and_rate(table: files.FileTable, index: int) -> tuple[int, int]:
-    reader = _Reader(PackedFile(Path(table.path(index)), table.version(index)))
+def _length_and_rate(table: FileTable, index: int) -> tuple[int, int]:
+    reader = _Reader(table.file(index))
     try:
         with soundfile.SoundFile(reader, "r") as sound:
             found = sound.frames, sound.samplerate
@@ -69,15 +70,15 @@ def _length_and_rate(table: files.FileTable, index: int) -> tuple[int, int]:
     return found
 
 
-def _transcript(table: files.FileTable, index: int) -> str:
-    return " ".join(lists.read_text(Path(table.path(index))).strip().splitlines())
+def _transcript(table: FileTable, index: int) -> str:
+    return " ".join(lists.text_of(table.file(index)).strip().splitlines())
 
 
-def _look_up_recordings(path: Path, manifest: Manifest) -> list[files.Listing]:
+def _look_up_recordings(path: Location, manifest: Manifest) -> list[Listing]:
     try:
         return files.look_up_listed(path, manifest.root, manifest.recordings)
     except SetupError as error:
-        if path.is_dir() or manifest.recordings[0].startswith("/"):
+        if files.is_folder(path) or manifest.recordings[0].startswith("/"):
             raise
         raise SetupError(
             f"{error}. If its paths do not start at {manifest.root}, name their folder with the "
@@ -85,14 +86,14 @@ def _look_up_recordings(path: Path, manifest: Manifest) -> list[files.Listing]:
         ) from None
 
 
-def _look_up_transcripts(path: Path, manifest: Manifest) -> list[files.Listing]:
+def _look_up_transcripts(path: Location, manifest: Manifest) -> list[Listing]:
     paths = [] if manifest.inline else manifest.transcripts
     try:
         return files.look_up_listed(path, manifest.root, paths)
     except SetupError:
         if any(files.extension(each)[1:].isalpha() for each in paths[:1]):
             raise
-        if len(paths[0]) < 256 and (manifest.root / paths[0]).exists():
+        if len(paths[0]) < 256 and files.exists(manifest.root / paths[0]):
             raise
         raise SetupError(
             f"{path}: expected the path of a transcript file beside each recording, found "
@@ -101,7 +102,7 @@ def _look_up_transcripts(path: Path, manifest: Manifest) -> list[files.Listing]:
         ) from None
 
 
-def _check_ends(path: Path, manifest: Manifest, lengths: Indices, rates: Indices) -> None:
+def _check_ends(path: Location, manifest: Manifest, lengths: Indices, rates: Indices) -> None:
     """An entry may say where it ends, in samples or in seconds, if that is the recording's end."""
     for index, (key, end) in manifest.ends.items():
         length, rate = int(lengths[index]), int(rates[index])
@@ -109,14 +110,14 @@ def _check_ends(path: Path, manifest: Manifest, lengths: Indices, rates: Indices
             raise part_refused(path, manifest.recordings[index], key, end)
 
 
-def open_manifest(path: Path, root_folder: Path | None, state: State) -> Utterances:
+def open_manifest(path: Location, root_folder: Location | None, state: State) -> Utterances:
     manifest = read_manifest(path, root_folder)
     if not manifest.recordings:
         raise SetupError(f"{path} lists no recordings")
     listings = _look_up_recordings(path, manifest)
     audio, written = (
-        files.FileTable(listings),
-        files.FileTable(_look_up_transcripts(path, manifest)),
+        FileTable(listings),
+        FileTable(_look_up_transcripts(path, manifest)),
     )
 
     def compute() -> Arrays:
@@ -128,11 +129,11 @@ def open_manifest(path: Path, root_folder: Path | None, state: State) -> Utteran
             functools.partial(_transcript, written), range(len(written)), what, "files"
         )
         lengths, rates = np.array(list(headers), np.int64).T.copy()
-        return {"lengths": lengths, "rates": rates, **files.Names(list(texts)).to_arrays()}
+        return {"lengths": lengths, "rates": rates, **Names(list(texts)).to_arrays()}
 
-    journal.note(written)
+    view.current().indexed.append(written)
     index = state.remember("recordings", [path], [audio.stamp, written.stamp], compute)
     _check_ends(path, manifest, index["lengths"], index["rates"])
-    stored = files.Names.from_arrays(index)
+    stored = Names.from_arrays(index)
     texts = manifest.transcripts if manifest.inline else [stored[n] for n in range(len(stored))]
     return Utterances(listings, texts, index["lengths"], index["rates"])

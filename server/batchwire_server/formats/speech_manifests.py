@@ -6,12 +6,12 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from batchwire._core.text import shorten
 from batchwire_server.errors import SetupError
 from batchwire_server.storage import files, lists
+from batchwire_server.storage.locations import Location
 
 AUDIO_EXTENSIONS = (".wav", ".flac")
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Manifest:
-    root: Path
+    root: Location
     recordings: list[str]
     transcripts: list[str]
     inline: bool = False
@@ -33,20 +33,20 @@ class Manifest:
     """The key and value with which some entries say where they end."""
 
 
-def is_manifest(path: Path) -> bool:
-    if path.is_dir():
+def is_manifest(path: Location) -> bool:
+    if files.is_folder(path):
         try:
-            return (path / "wav").is_dir() and (path / "txt").is_dir()
+            return files.is_folder(path / "wav") and files.is_folder(path / "txt")
         except PermissionError:  # it may be any subfolder of another layout
             return False
-    if files.extension(path.name) not in (".csv", ".tsv", ".json") or not path.is_file():
+    if files.extension(path.name) not in (".csv", ".tsv", ".json") or not files.is_file(path):
         return False
     start = lists.first_bytes(path).lower()
     return any(extension.encode() in start for extension in AUDIO_EXTENSIONS)
 
 
-def read_manifest(path: Path, root_folder: Path | None) -> Manifest:
-    if path.is_dir():
+def read_manifest(path: Location, root_folder: Location | None) -> Manifest:
+    if files.is_folder(path):
         return _read_folder(path)
     if files.extension(path.name) in (".json", ".jsonl"):
         return _read_json(path, root_folder)
@@ -54,20 +54,20 @@ def read_manifest(path: Path, root_folder: Path | None) -> Manifest:
     return Manifest(root_folder or path.parent, [row[0] for row in rows], [row[1] for row in rows])
 
 
-def part_refused(path: Path, recording: str, key: str, value: Any) -> SetupError:
+def part_refused(path: Location, recording: str, key: str, value: Any) -> SetupError:
     return SetupError(
         f"{path}: an entry is only a part of {recording} ({key} is {shorten(repr(value), 40)}), "
         "and parts are not read. Cut the recordings into a file for each transcript."
     )
 
 
-def _read_folder(path: Path) -> Manifest:
+def _read_folder(path: Location) -> Manifest:
     if not is_manifest(path):
         raise SetupError(
             f"{path} holds neither the folders wav and txt, nor a CSV or JSON manifest that names "
             "WAV or FLAC files"
         )
-    found = sorted(folder + name for folder, names in files.walk(path / "wav") for name in names)
+    found = sorted(folder + name for folder, names in files.tree(path / "wav") for name in names)
     names = [name for name in found if files.extension(name) in AUDIO_EXTENSIONS]
     if others := [name for name in found if files.extension(name) not in AUDIO_EXTENSIONS]:
         message = "%s: passed over %d files that are not WAV or FLAC, such as %s"
@@ -87,7 +87,7 @@ def _is_another_object(error: json.JSONDecodeError) -> bool:
     return error.msg == "Extra data" and error.doc.startswith("{", error.pos)
 
 
-def _load_json(path: Path) -> dict[str, Any]:
+def _load_json(path: Location) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(table := dict(pairs)) < len(pairs):
             ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
@@ -117,7 +117,7 @@ def _by_lower_case(entry: Any) -> dict[str, Any]:
     return {key.lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
 
 
-def _text(path: Path, entry: Any, *keys: str) -> str:
+def _text(path: Location, entry: Any, *keys: str) -> str:
     values = _by_lower_case(entry)
     value = next((values[key] for key in keys if key in values), None)
     if isinstance(value, dict) and "file" in value:  # SpeechBrain's other way to name a part
@@ -135,7 +135,9 @@ def _number(value: Any) -> float:
         return math.inf
 
 
-def _ends(path: Path, entries: list[Any], recordings: list[str]) -> dict[int, tuple[str, float]]:
+def _ends(
+    path: Location, entries: list[Any], recordings: list[str]
+) -> dict[int, tuple[str, float]]:
     """Refuses an entry that starts inside its recording."""
     ends = {}
     for index, entry in enumerate(entries):
@@ -151,7 +153,7 @@ def _ends(path: Path, entries: list[Any], recordings: list[str]) -> dict[int, tu
     return ends
 
 
-def _read_json(path: Path, root_folder: Path | None) -> Manifest:
+def _read_json(path: Location, root_folder: Location | None) -> Manifest:
     content = _load_json(path)
     if isinstance(entries := content.get("samples"), list):  # deepspeech.pytorch's layout
         below = _text(path, content, "root_path") if content.get("root_path") else ""

@@ -5,11 +5,11 @@ import csv
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from batchwire_server.decoders.images import IMAGE_EXTENSIONS
 from batchwire_server.sources.image_trees import is_image_name
 from batchwire_server.storage import files, lists, rows
+from batchwire_server.storage.locations import Location
 
 TABLES = (".csv", ".tsv", *rows.JSON_LINES)
 LISTS = (".txt", ".lst", ".list")
@@ -19,9 +19,9 @@ _EXTENSION = re.compile(EXTENSION_PATTERN.encode(), re.IGNORECASE)
 _FIRST_LINES = 8
 
 
-def peek(path: Path) -> list[str]:
+def peek(path: Location) -> list[str]:
     """Some lines, comments aside, decoded as files' names are, to be compared with those."""
-    if not path.is_file():
+    if not files.is_file(path):
         return []
     return [os.fsdecode(line) for line in lists.peek_lines(path) if not line.startswith(b"# ")]
 
@@ -34,10 +34,10 @@ def cut(line: str) -> list[str]:
     return []
 
 
-def names_images(path: Path) -> bool:
+def names_images(path: Location) -> bool:
     """Prose may mention an image, so most lines of a list must start with one."""
     extension = files.extension(path.name)
-    if extension not in (*TABLES, *LISTS) or not path.is_file():
+    if extension not in (*TABLES, *LISTS) or not files.is_file(path):
         return False
     if not _EXTENSION.search(lists.first_bytes(path)):
         return False
@@ -50,32 +50,32 @@ def names_images(path: Path) -> bool:
     return " " not in names[0] or bool(folder_with(path, names[0]))
 
 
-def first_name(path: Path) -> str:
+def first_name(path: Location) -> str:
     cells = (cell for line in peek(path) for cell in cut(line))
     return next(filter(is_image_name, cells), "")
 
 
-def image_folders(table: Path) -> list[Path]:
+def image_folders(table: Location) -> list[Location]:
     """Where a table's images are looked for, in this order."""
     stem = table.stem
     names = ["", stem, "images", f"{stem}_images", f"images/{stem}", f"{stem}/images"]
     return [table.parent / name for name in names]
 
 
-def folder_with(table: Path, name: str) -> Path | None:
+def folder_with(table: Location, name: str) -> Location | None:
     return next((each for each in image_folders(table) if lists.is_file_in(each, name)), None)
 
 
-def _first_cells(table: Path) -> Iterator[str]:
+def _first_cells(table: Location) -> Iterator[str]:
     for line in peek(table)[:_FIRST_LINES]:
         yield from (cell.strip(' "') for cell in re.split(r"[\t,;|]", line))
 
 
-def missing_extension(table: Path, root: Path | None = None) -> str:
+def missing_extension(table: Location, root: Location | None = None) -> str:
     """For a table of bare ids: the extension of the images that have those names, or ""."""
     cells = set(_first_cells(table))
     for folder in [root] if root else image_folders(table):
-        for image in files.contents(folder, *IMAGE_EXTENSIONS) if folder.is_dir() else ():
+        for image in files.contents(folder, *IMAGE_EXTENSIONS) if files.is_folder(folder) else ():
             if image.stem in cells:
                 return image.suffix
     return ""

@@ -3,7 +3,6 @@
 import functools
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from batchwire._core.text import shorten, unknown_name
@@ -16,6 +15,7 @@ from batchwire_server.sources.labels import is_fraction
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.splits import split_named
 from batchwire_server.storage import files, lists
+from batchwire_server.storage.locations import Location
 from batchwire_server.storage.rows import Table, read_table
 
 _MOST_FOLDERS_SEARCHED = 32
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TableSettings(ImageSettings):
-    root_folder: Path | None = None
+    root_folder: Location | None = None
     file_column: str = ""
     label_column: str = ""
     split_column: str | None = None
@@ -40,7 +40,7 @@ class TableSettings(ImageSettings):
 @dataclass(frozen=True)
 class ImageRows:
     table: Table
-    root: Path
+    root: Location
     names: list[str]
     label_column: str
     """Empty without labels."""
@@ -52,7 +52,7 @@ class ImageRows:
         return self.table.columns[self.label_column] if self.label_column else []
 
 
-def read_rows(path: Path, settings: TableSettings) -> ImageRows:
+def read_rows(path: Location, settings: TableSettings) -> ImageRows:
     @functools.cache
     def is_id_of_a_file(cell: str) -> bool:
         return bool(cell and _folder_with(path, cell + settings.extension, settings))
@@ -78,7 +78,7 @@ def read_rows(path: Path, settings: TableSettings) -> ImageRows:
     return ImageRows(table, root, names, label_column, _splits(table, split_column))
 
 
-def _folder_with(path: Path, name: str, settings: TableSettings) -> Path | None:
+def _folder_with(path: Location, name: str, settings: TableSettings) -> Location | None:
     if settings.root_folder:
         return settings.root_folder if lists.is_file_in(settings.root_folder, name) else None
     return table_files.folder_with(path, name)
@@ -118,7 +118,7 @@ def _propose_extension(table: Table, settings: TableSettings) -> None:
         )
 
 
-def _root(table: Table, first: str, settings: TableSettings) -> Path:
+def _root(table: Table, first: str, settings: TableSettings) -> Location:
     if found := _folder_with(table.path, first, settings):
         return found
     if not is_image_name(first):

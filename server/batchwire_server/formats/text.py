@@ -5,7 +5,6 @@ import copy
 import string
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from batchwire._core.fields import Field
 from batchwire_server.core import tables
-from batchwire_server.core.arrays import Indices, Samples, fingerprint
+from batchwire_server.core.arrays import Indices, Parts, Samples, fingerprint
 from batchwire_server.core.progress import progress
 from batchwire_server.errors import SetupError
 from batchwire_server.formats.signatures import check_is_bare, start_of
@@ -22,7 +21,10 @@ from batchwire_server.sources.base import Count, Format, NoKeys, Source, Splits
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import Arrays, State
-from batchwire_server.storage.packed import PackedFile, Parts, probes
+from batchwire_server.storage import copies, files
+from batchwire_server.storage.bulk import probes
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored import StoredFile
 
 _LANTERN_ALPHABET = " " + string.ascii_lowercase
 _MARK_EVERY = 256
@@ -43,7 +45,7 @@ def _code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
 
 
-def _index(file: PackedFile) -> Arrays:
+def _index(file: StoredFile) -> Arrays:
     """Where every 256th character starts, and which characters occur before the last line end."""
     check_is_bare(file, start_of(file), "text")
     data = file.mapped()
@@ -77,7 +79,7 @@ class TextWindows(Source):
     takes_options = True
 
     def __init__(
-        self, stored: Sequence[PackedFile], indexes: Sequence[Arrays], state: State
+        self, stored: Sequence[StoredFile], indexes: Sequence[Arrays], state: State
     ) -> None:
         self._files, self._indexes = stored, indexes
         self._content = fingerprint(probes(stored, state))
@@ -163,7 +165,7 @@ class TextFormat(Format[NoKeys]):
     name = "text"
     settings = NoKeys
 
-    def recognises(self, path: Path) -> bool:
+    def recognises(self, path: Location) -> bool:
         """Raises SetupError where there is text, but it does not account for the path."""
         texts = text_files(path)
         if all("readme" in each.name.lower() for each in texts):
@@ -174,16 +176,16 @@ class TextFormat(Format[NoKeys]):
             raise NeedsKeys(advice, keys).for_dataset(path.stem or "data", keys)
         return True
 
-    def find_splits(self, path: Path, settings: NoKeys) -> Splits:
-        if path.is_dir() and not text_files(path):
+    def find_splits(self, path: Location, settings: NoKeys) -> Splits:
+        if files.is_folder(path) and not text_files(path):
             raise SetupError(f"{path} holds no .txt file. Name its files in `path` or `splits`.")
         return splits_by_name(text_files(path) or [path], path)
 
-    def open_split(self, paths: list[Path], settings: NoKeys, state: State) -> Source:
-        def index(file: PackedFile) -> Arrays:
+    def open_split(self, paths: list[Location], settings: NoKeys, state: State) -> Source:
+        def index(file: StoredFile) -> Arrays:
             if file.size < 2:
                 raise SetupError(f"{file.path} is too short for an input and a target")
             return state.remember("characters", [file.path], file.stamp, lambda: _index(file))
 
-        stored = [PackedFile.at(path) for path in paths]
+        stored = copies.local_files(paths, state)
         return TextWindows(stored, [index(file) for file in stored], state)

@@ -3,13 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
 
 from batchwire._core.text import shorten
 from batchwire_server.decoders.images import IMAGE_EXTENSIONS
 from batchwire_server.formats.signatures import check_is_bare, start_of
 from batchwire_server.storage import files
-from batchwire_server.storage.packed import PackedFile
+from batchwire_server.storage.file_table import FileTable
+from batchwire_server.storage.locations import Location
 
 _MEDIA = IMAGE_EXTENSIONS | {
     *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".sph", ".aiff"),
@@ -28,19 +28,19 @@ _CELL_BREAKS = re.compile(r"[\s,;|\"']+")
 _FILES_LOOKED_INTO = 8
 
 
-def text_files(path: Path) -> list[Path]:
+def text_files(path: Location) -> list[Location]:
     """A folder's .txt files, less its README and the like unless there is nothing else."""
     found = files.contents(path, ".txt")
     return [each for each in found if not _ASIDE.fullmatch(each.name)] or found
 
 
-def doubt_about(path: Path, texts: list[Path]) -> str | None:
+def doubt_about(path: Location, texts: list[Location]) -> str | None:
     """Why the path is probably something other than the text of these files."""
-    if path.is_dir() and (doubt := _other_data(path, texts)):
+    if files.is_folder(path) and (doubt := _other_data(path, texts)):
         return doubt
     stems = _media_stems(texts[0].parent)
     for text in texts[:: max(1, len(texts) // _FILES_LOOKED_INTO)]:
-        file = PackedFile.at(text)
+        file = files.stored(text)
         start = start_of(file)
         check_is_bare(file, start, "text")
         if doubt := _other_content(start, file.size, stems):
@@ -48,19 +48,21 @@ def doubt_about(path: Path, texts: list[Path]) -> str | None:
     return None
 
 
-def _media_stems(folder: Path) -> set[str]:
+def _media_stems(folder: Location) -> set[str]:
     try:
+        if not files.can_list(folder):
+            return set()
         return {each.stem for each in files.contents(folder, *_MEDIA)}
     except PermissionError:  # a file can be readable in a folder that cannot be listed
         return set()
 
 
-def _size(root: Path, folder: str, names: Iterable[str]) -> int:
+def _size(root: Location, folder: str, names: Iterable[str]) -> int:
     listing = files.list_files(root, folder, names, passed_over=Counter())
-    return int(files.FileTable([listing]).sizes.sum())
+    return int(FileTable([listing]).sizes.sum())
 
 
-def _other_data(root: Path, texts: list[Path]) -> str | None:
+def _other_data(root: Location, texts: list[Location]) -> str | None:
     served = {each.name for each in texts if not _ASIDE.fullmatch(each.name)}
     room = _size(root, "", served)
     for folder, names in files.walk(root):

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from batchwire_server.core.arrays import Parts
 from batchwire_server.core.parallel import parallel_map
 from batchwire_server.errors import BadSample
 from batchwire_server.sources.features import FeatureSettings, FeatureSource
@@ -16,13 +16,17 @@ from batchwire_server.sources.inference import is_coordinates_name
 from batchwire_server.sources.probes import Survey
 from batchwire_server.sources.shards import ContainerFormat
 from batchwire_server.state import Arrays, State
+from batchwire_server.storage.bulk import probes
 from batchwire_server.storage.containers.tfrecords import (
+    CHECKSUM_BYTES,
     TFRECORD_EXTENSIONS,
-    read_features,
-    record_places,
+    parse_features,
+    record_range,
+    records,
 )
-from batchwire_server.storage.packed import PackedFile, Parts, gunzipped, probes
-from batchwire_server.storage.readahead import Read
+from batchwire_server.storage.copies import gunzipped
+from batchwire_server.storage.locations import Location, resolved
+from batchwire_server.storage.stored import ByteRange, StoredFile
 
 _NUMBERED = re.compile(r".*\.tfrecords?-\d+-of-\d+|(train|validation|test)-\d+-of-\d+")
 _DTYPES = {"float_list": np.float32, "int64_list": np.int64}
@@ -67,11 +71,12 @@ def _contents(feature: Any) -> tuple[str, Any]:
     return "", ()
 
 
-def _index_file(file: PackedFile) -> tuple[Any, dict[str, _Tally]]:
-    places, tallies = list(record_places(file)), dict[str, _Tally]()
-    for record, place in enumerate(places):
+def _index_file(file: StoredFile) -> tuple[Any, dict[str, _Tally]]:
+    places, tallies = [], dict[str, _Tally]()
+    for record, (offset, data) in enumerate(records(file)):
+        places.append((offset, len(data) - CHECKSUM_BYTES))
         try:
-            features = read_features(file, *place)
+            features = parse_features(data)
         except BadSample:
             continue  # it is named when a trainer reaches it
         for name, feature in features.items():
@@ -81,17 +86,17 @@ def _index_file(file: PackedFile) -> tuple[Any, dict[str, _Tally]]:
     return np.array(places, np.int64).reshape(-1, 2), tallies
 
 
-def _index(stored: Sequence[PackedFile]) -> Arrays:
-    parts, merged, records = [], dict[str, _Tally](), 0
-    what = f"indexing {stored[0].shown.parent}"
+def _index(stored: Sequence[StoredFile]) -> Arrays:
+    parts, merged, count = [], dict[str, _Tally](), 0
+    what = f"indexing {stored[0].path.parent}"
     for places, tallies in parallel_map(_index_file, stored, what, "files"):
         for name, tally in tallies.items():
-            merged.setdefault(name, _Tally()).merge(tally, records)
+            merged.setdefault(name, _Tally()).merge(tally, count)
         parts.append(places)
-        records += len(places)
-    if records and not merged:  # there is a cause, unless the records are empty
+        count += len(places)
+    if count and not merged:  # there is a cause, unless the records are empty
         file, places = next(pair for pair in zip(stored, parts, strict=True) if len(pair[1]))
-        read_features(file, *places[0].tolist())
+        parse_features(record_range(file, *places[0].tolist()).read())
     return {
         "places": np.concatenate(parts),
         "counts": np.array([len(places) for places in parts]),
@@ -101,7 +106,7 @@ def _index(stored: Sequence[PackedFile]) -> Arrays:
 
 class Examples(FeatureSource):
     def __init__(
-        self, stored: Sequence[PackedFile], index: Arrays, settings: FeatureSettings
+        self, stored: Sequence[StoredFile], index: Arrays, settings: FeatureSettings
     ) -> None:
         self._files, self._places, self._parts = stored, index["places"], Parts(index["counts"])
         self._tallies = msgspec.json.decode(index["tallies"].tobytes(), type=dict[str, _Tally])
@@ -123,20 +128,16 @@ class Examples(FeatureSource):
     def __len__(self) -> int:
         return len(self._parts)
 
-    def verify(self, index: int) -> None:
-        self._files[self._parts.find(index)[0]].check()
-
-    def reads(self, index: int, fields: Collection[str]) -> list[Read]:
-        offset, size = self._places[index].tolist()
-        return self._files[self._parts.find(index)[0]].reads((offset, size), (offset + size, 4))
+    def ranges(self, index: int, names: Collection[str]) -> Sequence[ByteRange]:
+        file = self._files[self._parts.find(index)[0]]
+        return [record_range(file, *self._places[index].tolist())]
 
     def key(self, index: int) -> str:
         part, number = self._parts.find(index)
         return f"{self._files[part].name}:{number}"
 
-    def values(self, index: int, names: Collection[str]) -> dict[str, Any]:
-        file = self._files[self._parts.find(index)[0]]
-        features = read_features(file, *self._places[index].tolist())
+    def unpack(self, index: int, blobs: Sequence[bytes], names: Collection[str]) -> dict[str, Any]:
+        features = parse_features(blobs[0])
         return {name: self._value(name, features[name]) for name in names if name in features}
 
     def _value(self, name: str, feature: Any) -> Any:
@@ -167,12 +168,14 @@ class TFRecordFormat(ContainerFormat):
     name = "tfrecord"
     endings = (*TFRECORD_EXTENSIONS, *(f"{ending}.gz" for ending in TFRECORD_EXTENSIONS))
 
-    def is_shard(self, path: Path) -> bool:
+    def is_shard(self, path: Location) -> bool:
         return super().is_shard(path) or bool(_NUMBERED.fullmatch(path.name))
 
-    def open_shards(self, paths: list[Path], settings: FeatureSettings, state: State) -> Examples:
-        stored = [gunzipped(path, state) for path in paths]
-        subject, stamp = [path.resolve() for path in paths], [file.stamp for file in stored]
+    def open_shards(
+        self, paths: list[Location], settings: FeatureSettings, state: State
+    ) -> Examples:
+        stored = gunzipped(paths, state)
+        subject, stamp = [resolved(path) for path in paths], [file.stamp for file in stored]
         index = state.remember("examples", subject, stamp, lambda: _index(stored))
         source = Examples(stored, index, settings)
         source.describe(stored, source.surveys(), settings, state)

@@ -7,7 +7,9 @@ import numpy as np
 
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.formats.signatures import check_is_bare, start_of
-from batchwire_server.storage.packed import PackedFile, open_npy
+from batchwire_server.storage import files
+from batchwire_server.storage.stored import StoredFile
+from batchwire_server.storage.stored_arrays import open_npy
 
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
@@ -27,12 +29,12 @@ class Layout(NamedTuple):
     """The file says that its numbers are tokens."""
 
 
-def index_beside(file: PackedFile) -> PackedFile | None:
+def index_beside(file: StoredFile) -> StoredFile | None:
     path = file.path.with_suffix(".idx")
-    return PackedFile.at(path) if path != file.path and path.is_file() else None
+    return files.stored(path) if path != file.path and files.is_file(path) else None
 
 
-def layout_of(file: PackedFile, index: PackedFile | None) -> Layout:
+def layout_of(file: StoredFile, index: StoredFile | None) -> Layout:
     start = start_of(file)
     if index and start_of(index).startswith((b"MMIDIDX", b"TNTIDX")):
         return _megatron(file, index)
@@ -54,7 +56,7 @@ def _likely_dtype(start: bytes, size: int) -> str:
     return "|u1" if size % 2 else "<u2"
 
 
-def _check_size(file: PackedFile, layout: Layout, tokens: int) -> Layout:
+def _check_size(file: StoredFile, layout: Layout, tokens: int) -> Layout:
     expected = layout.offset + tokens * np.dtype(layout.dtype).itemsize
     if file.size != expected:
         raise SetupError(
@@ -64,7 +66,7 @@ def _check_size(file: PackedFile, layout: Layout, tokens: int) -> Layout:
     return layout
 
 
-def _npy(file: PackedFile) -> Layout:
+def _npy(file: StoredFile) -> Layout:
     array = open_npy(file)
     if len(array.shape) != 1 or array.dtype.name not in _NPY_DTYPES:
         raise SetupError(
@@ -74,7 +76,7 @@ def _npy(file: PackedFile) -> Layout:
     return _check_size(file, Layout(array.dtype.str, array.offset, "its .npy header"), len(array))
 
 
-def _llmc(file: PackedFile, start: bytes) -> Layout:
+def _llmc(file: StoredFile, start: bytes) -> Layout:
     magic, version, tokens = struct.unpack_from("<3I", start)
     if (magic, version) not in _LLMC_DTYPES:
         raise SetupError(
@@ -85,7 +87,7 @@ def _llmc(file: PackedFile, start: bytes) -> Layout:
     return _check_size(file, layout, tokens)
 
 
-def _megatron(file: PackedFile, index: PackedFile) -> Layout:
+def _megatron(file: StoredFile, index: StoredFile) -> Layout:
     """After the header come each sequence's length in tokens, and then its offset in bytes."""
     try:
         header = _MEGATRON_HEADER.unpack(index.read(0, _MEGATRON_HEADER.size))

@@ -3,21 +3,24 @@
 import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from batchwire._core.fields import Field
 from batchwire_server.core import tables
-from batchwire_server.core.arrays import Indices, Samples, fingerprint
+from batchwire_server.core.arrays import Indices, Parts, Samples, fingerprint
 from batchwire_server.errors import SetupError
 from batchwire_server.formats.token_files import Layout, index_beside, layout_of
 from batchwire_server.sources.base import Count, Source
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.shards import ShardedFormat
 from batchwire_server.state import State
-from batchwire_server.storage.packed import PackedFile, Parts, StoredArray, probes
+from batchwire_server.storage import copies
+from batchwire_server.storage.bulk import probes
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored import StoredFile
+from batchwire_server.storage.stored_arrays import StoredArray
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class TokenWindows(Source):
         return {"input": windows[:, :-1], "target": windows[:, 1:]}
 
 
-def _layouts(stored: list[PackedFile], state: State) -> list[Layout]:
+def _layouts(stored: list[StoredFile], state: State) -> list[Layout]:
     pairs = [(file, index_beside(file)) for file in stored]
     stamp = [[file.stamp, index and index.stamp] for file, index in pairs]
 
@@ -93,7 +96,7 @@ def _layouts(stored: list[PackedFile], state: State) -> list[Layout]:
     return [Layout(*each) for each in found]
 
 
-def _declared_dtype(stored: list[PackedFile], layouts: list[Layout]) -> str:
+def _declared_dtype(stored: list[StoredFile], layouts: list[Layout]) -> str:
     for file, layout in zip(stored, layouts, strict=True):
         if not layout.is_tokens:
             name = np.dtype(layout.dtype).name
@@ -110,8 +113,8 @@ class TokensFormat(ShardedFormat[TokenSettings]):
     settings = TokenSettings
     endings = (".bin", ".tokens")
 
-    def open_shards(self, paths: list[Path], settings: TokenSettings, state: State) -> Source:
-        stored = [PackedFile.at(path) for path in paths]
+    def open_shards(self, paths: list[Location], settings: TokenSettings, state: State) -> Source:
+        stored = copies.local_files(paths, state)
         layouts = _layouts(stored, state)
         name = settings.dtype or _declared_dtype(stored, layouts)
         arrays = []

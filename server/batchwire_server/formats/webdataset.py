@@ -5,12 +5,11 @@ import logging
 import tarfile
 import zlib
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from batchwire_server.core.arrays import fingerprint
+from batchwire_server.core.arrays import Parts, fingerprint
 from batchwire_server.core.limits import MAX_FILE_BYTES
 from batchwire_server.core.parallel import parallel_map
 from batchwire_server.errors import BadSample, SetupError
@@ -23,26 +22,28 @@ from batchwire_server.formats.webdataset_members import (
 from batchwire_server.sources.features import FeatureSettings, FeatureSource
 from batchwire_server.sources.shards import ContainerFormat
 from batchwire_server.state import Arrays, State
-from batchwire_server.storage import files
-from batchwire_server.storage.packed import PackedFile, Parts, gunzipped, probes
-from batchwire_server.storage.readahead import Read
+from batchwire_server.storage.bulk import probes
+from batchwire_server.storage.copies import gunzipped
+from batchwire_server.storage.file_table import Names
+from batchwire_server.storage.locations import Location, resolved
+from batchwire_server.storage.stored import ByteRange, StoredFile
+from batchwire_server.storage.view import is_litter
 
 log = logging.getLogger(__name__)
 
 
-def _index(shard: tuple[Path, PackedFile]) -> Arrays:
-    origin, file = shard
+def _index(file: StoredFile) -> Arrays:
     keys: list[str] = []
     endings: dict[str, int] = {}
     members: list[tuple[int, int, int]] = []
     firsts, nameless = [], []
     try:
-        with tarfile.open(file.path, "r:") as archive:
+        with file.open() as opened, tarfile.open(fileobj=opened, mode="r:") as archive:
             for member in archive:
                 folder, slash, base = member.name.rpartition("/")
                 stem, dot, ending = base.partition(".")
                 top = folder.partition("/")[0]
-                if member.isdir() or not stem or (files.is_litter(top) and top != "."):
+                if member.isdir() or not stem or (is_litter(top) and top != "."):
                     continue
                 if not dot:
                     nameless.append(member.name)
@@ -55,14 +56,17 @@ def _index(shard: tuple[Path, PackedFile]) -> Arrays:
                 members.append(
                     (endings.setdefault(ending, len(endings)), member.offset_data, member.size)
                 )
-            if any(file.read(archive.offset, 512)):  # tarfile takes a damaged header for the end
+            opened.seek(archive.offset)
+            if len(last := opened.read(512)) < 512:
+                raise BadSample(ByteRange(file, archive.offset, 512).fault())
+            if any(last):  # tarfile takes a damaged header for the end
                 raise BadSample(f"the header at offset {archive.offset:,} is damaged")
     except (tarfile.TarError, BadSample, ValueError) as error:
         raise SetupError(
-            f"{origin}, after sample {len(keys):,}: not a whole tar file: {error}"
+            f"{file.path}, after sample {len(keys):,}: not a whole tar file: {error}"
         ) from None
     return {
-        **files.Names(keys).to_arrays(),
+        **Names(keys).to_arrays(),
         "endings": np.array(list(endings), str),
         "members": np.array(members, np.int64).reshape(-1, 3),
         "nameless": np.array(nameless[:1], str),
@@ -70,9 +74,8 @@ def _index(shard: tuple[Path, PackedFile]) -> Arrays:
     }
 
 
-def _remembered(state: State, shard: tuple[Path, PackedFile]) -> Arrays:
-    origin, file = shard
-    return state.remember("members", [origin.resolve()], file.stamp, lambda: _index(shard))
+def _remembered(state: State, file: StoredFile) -> Arrays:
+    return state.remember("members", [resolved(file.path)], file.stamp, lambda: _index(file))
 
 
 def _inflate(data: bytes) -> bytes:
@@ -87,7 +90,7 @@ def _inflate(data: bytes) -> bytes:
 
 
 class Shards(FeatureSource):
-    def __init__(self, stored: Sequence[PackedFile], indexes: Sequence[Arrays]) -> None:
+    def __init__(self, stored: Sequence[StoredFile], indexes: Sequence[Arrays]) -> None:
         self._files, self._indexes = stored, indexes
         self._endings: list[list[Ending]] = [
             list(map(ending_named, each["endings"].tolist())) for each in indexes
@@ -97,35 +100,30 @@ class Shards(FeatureSource):
     def __len__(self) -> int:
         return len(self._parts)
 
-    def verify(self, index: int) -> None:
-        self._files[self._parts.find(index)[0]].check()
-
-    def reads(self, index: int, fields: Collection[str]) -> list[Read]:
+    def _members(self, index: int, names: Collection[str]) -> list[tuple[Ending, ByteRange]]:
         part, place = self._parts.find(index)
         start, end = self._indexes[part]["firsts"][place : place + 2].tolist()
-        members = self._indexes[part]["members"][start:end].tolist()
-        return self._files[part].reads(
-            *((at, size) for n, at, size in members if self._endings[part][n].field in fields)
-        )
+        return [
+            (self._endings[part][number], ByteRange(self._files[part], offset, size))
+            for number, offset, size in self._indexes[part]["members"][start:end].tolist()
+            if self._endings[part][number].field in names
+        ]
+
+    def ranges(self, index: int, names: Collection[str]) -> Sequence[ByteRange]:
+        return [where for _, where in self._members(index, names)]
 
     def key(self, index: int) -> str:
         part, place = self._parts.find(index)
-        return f"{self._files[part].name}/{files.Names.from_arrays(self._indexes[part])[place]}"
+        return f"{self._files[part].name}/{Names.from_arrays(self._indexes[part])[place]}"
 
     def lasting_key(self, index: int) -> str:
         return self.key(index).partition("/")[2]
 
-    def values(self, index: int, names: Collection[str]) -> dict[str, Any]:
-        part, place = self._parts.find(index)
-        start, end = self._indexes[part]["firsts"][place : place + 2].tolist()
+    def unpack(self, index: int, blobs: Sequence[bytes], names: Collection[str]) -> dict[str, Any]:
         values: dict[str, Any] = {}
-        for number, offset, size in self._indexes[part]["members"][start:end].tolist():
-            name, ending, role = self._endings[part][number]
-            if name not in names:
-                continue
+        for ((name, ending, role), _), data in zip(self._members(index, names), blobs, strict=True):
             if name in values:
                 raise BadSample(f"two of its members would both be {name!r}")
-            data = self._files[part].read(offset, size)
             values[name] = data = _inflate(data) if ending.endswith(".gz") else data
             if (name == "label" and role not in ("picture", "npy")) or ending.endswith("cls"):
                 if not data.strip().removeprefix(b"-").isdigit() or len(data) > 18:
@@ -138,11 +136,10 @@ class WebDatasetFormat(ContainerFormat):
     name = "webdataset"
     endings = (".tar", ".tgz", ".tar.gz")
 
-    def open_shards(self, paths: list[Path], settings: FeatureSettings, state: State) -> Shards:
-        stored = [gunzipped(path, state) for path in paths]
+    def open_shards(self, paths: list[Location], settings: FeatureSettings, state: State) -> Shards:
+        stored = gunzipped(paths, state)
         index = functools.partial(_remembered, state)
-        shards = list(zip(paths, stored, strict=True))
-        indexes = list(parallel_map(index, shards, f"indexing {paths[0].parent}", "shards"))
+        indexes = list(parallel_map(index, stored, f"indexing {paths[0].parent}", "shards"))
         source, surveys = Shards(stored, indexes), surveys_of(indexes)
         check_members(paths, indexes, surveys, settings.fields)
         if examples := [

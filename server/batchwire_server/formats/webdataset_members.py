@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,8 @@ from batchwire_server.sources.probes import Survey
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.roles import Role
 from batchwire_server.state import Arrays
-from batchwire_server.storage.files import Names
+from batchwire_server.storage.file_table import Names
+from batchwire_server.storage.locations import Location
 
 _FIELD_NAMES = {"cls": "label", "class": "label", "txt": "text"}
 _ROLES: dict[str, Role] = {"txt": "text", "text": "text", "json": "text", "npy": "npy"}
@@ -60,7 +60,7 @@ def surveys_of(indexes: Sequence[Arrays]) -> dict[str, Survey]:
 
 
 def check_members(
-    paths: Sequence[Path],
+    paths: Sequence[Location],
     indexes: Sequence[Arrays],
     surveys: Mapping[str, Survey],
     wanted: Collection[str],

@@ -4,7 +4,6 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 import msgspec
@@ -17,10 +16,10 @@ from batchwire_server.core.arrays import Indices, Samples, fingerprint, stack
 from batchwire_server.core.code_versions import Code
 from batchwire_server.decoders.jpeg_window import Window
 from batchwire_server.sources.evidence import Evidence
-from batchwire_server.state import State
-from batchwire_server.storage.files import FileTable
-from batchwire_server.storage.packed import FilePart, PackedFile
-from batchwire_server.storage.readahead import Read
+from batchwire_server.state import KeptBytes, State
+from batchwire_server.storage.file_table import FileTable
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored import ByteRange, StoredFile
 
 __all__ = [
     "Count",
@@ -38,9 +37,9 @@ __all__ = [
     "stack",
 ]
 
-Splits = dict[str, list[Path]]
+Splits = dict[str, list[Location]]
 Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
-Stored = FileTable | PackedFile | FilePart
+Stored = FileTable | StoredFile | ByteRange
 Settings = TypeVar("Settings")
 
 
@@ -80,13 +79,17 @@ class Source(ABC):
     one_at_a_time = False
     """`read` takes one index, whatever the fields."""
     cacheable = False
-    """Its samples are costly to decode, and `verify` works."""
+    """Its samples are costly to decode, and it has `locate` or `verify`."""
     runs_user_code = False
     """Then the serving process itself never reads it."""
     is_random = False
     """Reading may draw from the global generators, so they are seeded for each sample."""
     code = Code()
     """The operator's, for its Custom steps."""
+    is_remote = False
+    """Its samples are fetched from a bucket. The catalog sets this, and the next."""
+    kept: KeptBytes | None = None
+    """Where fetched bytes stay on local disk."""
     mask_fill = 0
     bgr = False
     """The channels of its colour images are blue, green, red."""
@@ -112,12 +115,14 @@ class Source(ABC):
         """`read` for one sample, whose pixels outside the window will not be looked at."""
         return self.read(indices, fields)
 
-    def verify(self, index: int) -> None:  # noqa: B027
-        """Raise OSError if the files behind a sample have changed since they were indexed."""
+    def locate(self, index: int, fields: Collection[str]) -> Sequence[ByteRange]:
+        """Where these fields of a sample lie. An empty range names only the file."""
+        return ()
 
-    def reads(self, index: int, fields: Collection[str]) -> list[Read]:
-        """What `read` will fetch for this sample, so that it can be read ahead."""
-        return []
+    def verify(self, index: int) -> None:
+        """Raise OSError if the files behind a sample have changed since they were indexed."""
+        for file in {each.file for each in self.locate(index, self.schema)}:
+            file.check()
 
     def outdates(self, earlier: "Source") -> bool:
         """Whether the data has changed under an earlier index in a way that it would not notice."""
@@ -155,17 +160,21 @@ class Format(ABC, Generic[Settings]):
     name: ClassVar[str]
     aliases: ClassVar[tuple[str, ...]] = ()
     has_paths: ClassVar[bool] = True
+    reads_buckets: ClassVar[bool] = False
+    """For another package's format: it asks only `storage.files`, and so needs no local Path."""
     settings: type[Settings]
     """A dataclass of the keys that a configuration may give."""
 
     @abstractmethod
-    def recognises(self, path: Path) -> bool:
+    def recognises(self, path: Location) -> bool:
         """Whether the layout at `path` is plainly this format. A quick look, not a full scan."""
 
-    def find_splits(self, path: Path, settings: Settings) -> Splits:
+    def find_splits(self, path: Location, settings: Settings) -> Splits:
         return {"train": [path]}
 
-    def open_paths(self, paths: list[Path], settings: Settings, state: State) -> dict[str, Source]:
+    def open_paths(
+        self, paths: list[Location], settings: Settings, state: State
+    ) -> dict[str, Source]:
         """Index the splits that are found at the paths."""
         splits: Splits = {}
         for path in paths:
@@ -177,7 +186,7 @@ class Format(ABC, Generic[Settings]):
         """Index named splits. A format whose splits depend on each other overrides this."""
         return {name: self.open_split(paths, settings, state) for name, paths in splits.items()}
 
-    def open_split(self, paths: list[Path], settings: Settings, state: State) -> Source:
+    def open_split(self, paths: list[Location], settings: Settings, state: State) -> Source:
         """Index one split. Raises SetupError or OSError."""
         raise NotImplementedError
 

@@ -1,7 +1,6 @@
 """What the containers of named values share: finding their fields, and decoding them."""
 
 import contextlib
-import copy
 import functools
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -13,24 +12,25 @@ import numpy as np
 
 from batchwire._core.fields import Field, Geometry
 from batchwire._core.text import unknown_name
-from batchwire_server.core.arrays import Indices, Samples, fingerprint
+from batchwire_server.core.arrays import Samples, fingerprint
 from batchwire_server.decoders.images import decode_rgb, stored_orientation
-from batchwire_server.decoders.jpeg_window import Window
 from batchwire_server.decoders.masks import MaskSettings, decode_mask, laid_on_image
 from batchwire_server.decoders.stored import decode_stored
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.sources import roles
-from batchwire_server.sources.base import Count, Source
+from batchwire_server.sources.base import Count
 from batchwire_server.sources.evidence import Evidence, Seen
 from batchwire_server.sources.fingerprints import kinds_variants
 from batchwire_server.sources.inference import decide
 from batchwire_server.sources.kinds import check_kinds
+from batchwire_server.sources.located import Hints, LocatedSource
 from batchwire_server.sources.pixels import check_pixels
 from batchwire_server.sources.probes import Probed, Survey, probe, reshaped
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.samples import conformed, probe_indices
 from batchwire_server.state import State
-from batchwire_server.storage.packed import PackedFile
+from batchwire_server.storage.fetching import fetch
+from batchwire_server.storage.stored import ByteRange, StoredFile
 
 MAX_FIELDS = 1000
 Orientation = tuple[int, tuple[int, int]]
@@ -48,29 +48,34 @@ class FeatureSettings(MaskSettings):
         check_kinds(self.kinds)
 
 
-class FeatureSource(Source):
-    """Call `describe` once `values` works."""
+class FeatureSource(LocatedSource):
+    """Call `describe` once `ranges` and `unpack` work."""
 
     one_at_a_time = cacheable = True
     evidence: Evidence
-    _draft_side = 0
 
     @abstractmethod
-    def values(self, index: int, names: Collection[str]) -> dict[str, Any]:
+    def ranges(self, index: int, names: Collection[str]) -> Sequence[ByteRange]:
+        """Where the named values of a sample are stored."""
+
+    @abstractmethod
+    def unpack(self, index: int, blobs: Sequence[bytes], names: Collection[str]) -> dict[str, Any]:
         """Those of the named values that the sample has: arrays, strings, bytes, lists of bytes."""
+
+    def values(self, index: int, names: Collection[str]) -> dict[str, Any]:
+        return self.unpack(index, fetch(self.ranges(index, names), self.kept), names)
 
     def describe(
         self,
-        stored: Sequence[PackedFile],
+        stored: Sequence[StoredFile],
         surveys: Mapping[str, Survey],
         settings: FeatureSettings,
         state: State,
     ) -> None:
         """`surveys` has every field of every sample."""
         self.files, self._settings, self.mask_fill = stored, settings, settings.mask_fill
-        self._sound = np.zeros(len(self), bool)  # whose images any worker has decoded before
         self.stored_names = list(surveys)
-        origin = self._origin = stored[0].shown
+        origin = self._origin = stored[0].path
         if not surveys or not len(self):
             raise SetupError(f"{origin}: it holds no samples that can be read")
         for name in (*settings.fields, *settings.shapes):
@@ -124,6 +129,11 @@ class FeatureSource(Source):
             self.schema = decide(self.evidence)
         except ValueError as error:
             raise SetupError(f"{self._origin}: {error}") from None
+        encoded = [name for name, role in self._roles.items() if role == "picture"]
+        self._pictures = [name for name in encoded if self.schema[name].traits.is_picture]
+        """The encoded fields that are read as 8-bit RGB, and moved as pictures."""
+        main = encoded[0] if len(encoded) == 1 else "image"
+        self.set_main_picture(main if main in self._pictures else "")
 
     def _check_pixels(self, probed: Probed) -> None:
         """Refuse an image that 8-bit RGB would spoil. No other such picture may become one."""
@@ -131,7 +141,7 @@ class FeatureSource(Source):
             try:
                 check_pixels(self._files_of(name), self._settings)
             except SetupError as error:
-                if name in self._pictures():
+                if name in self._pictures:
                     raise
                 probed.seen[name].readings.update(image=str(error), clip=str(error))
 
@@ -152,43 +162,30 @@ class FeatureSource(Source):
                 for data in roles.parts_of(value)[:1] if roles.is_encoded(value) else ():
                     yield f"{name!r} of {self.key(index)}", data
 
-    def _pictures(self) -> list[str]:
-        """The encoded fields that are read as 8-bit RGB, and moved as pictures."""
-        encoded = (name for name, role in self._roles.items() if role == "picture")
-        return [name for name in encoded if self.schema[name].traits.is_picture]
+    def _oriented_by(self, fields: Collection[str]) -> list[str]:
+        """The picture whose EXIF orientation some of these fields follow, if any do."""
+        follows = any(_follows_image(self.schema[name]) for name in fields)
+        return self._pictures[:1] if follows else []
 
-    def drafted(self, side: int) -> Source:
-        changed = copy.copy(self)
-        changed._draft_side = side
-        return changed
+    def locate(self, index: int, fields: Collection[str]) -> Sequence[ByteRange]:
+        return self.ranges(index, {*fields, *self._oriented_by(fields)})
 
-    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
-        return self.read_window(indices, fields, None)
-
-    def read_window(
-        self, indices: Indices, fields: Collection[str], window: Window | None
+    def decode(
+        self, index: int, blobs: Sequence[bytes], fields: Collection[str], hints: Hints
     ) -> Samples:
-        index, pictures = int(indices[0]), self._pictures()
-        follows_image = any(_follows_image(self.schema[name]) for name in fields)
-        values = self.values(index, {*fields, *pictures[:1]} if follows_image else fields)
+        leading = self._oriented_by(fields)
+        values = self.unpack(index, blobs, {*fields, *leading})
         image = None
-        if follows_image and pictures and isinstance(data := values.get(pictures[0]), bytes):
+        if leading and isinstance(data := values.get(leading[0]), bytes):
             image = stored_orientation(data)
-        # The flag is for the sample, so it cannot vouch for a picture that only some jobs crop.
-        is_alone = list(self._roles.values()).count("picture") == 1
-        tracked = pictures if is_alone else [name for name in pictures if name == "image"]
-        samples = {}
-        for name in fields:
-            sound = name in tracked and self._sound[index]
-            value = self._decode(name, values.get(name), image, window, sound)
-            samples[name] = conformed(name, value, self.schema[name])
-            if name in tracked:
-                self._sound[index] = True
-        return samples
+        return {
+            name: conformed(
+                name, self._decode(name, values.get(name), image, hints), self.schema[name]
+            )
+            for name in fields
+        }
 
-    def _decode(
-        self, name: str, value: Any, image: Orientation | None, window: Window | None, sound: bool
-    ) -> Any:
+    def _decode(self, name: str, value: Any, image: Orientation | None, hints: Hints) -> Any:
         field, role, settings = self.schema[name], self._roles.get(name), self._settings
         if value is None or (role is not None) != roles.is_encoded(value):
             raise BadSample(f"its {name!r} is missing, or unlike the first samples'")
@@ -202,9 +199,9 @@ class FeatureSource(Source):
             decode = functools.partial(
                 decode_rgb,
                 upright=settings.exif == "apply",
-                window=window,
-                known_sound=sound,
-                draft_side=self._draft_side,
+                window=hints.window,
+                known_sound=hints.decoded_before and name == self.main_picture,
+                draft_side=hints.draft_side,
             )
         elif field.traits.geometry is Geometry.LABELS:
             decode = functools.partial(decode_mask, image=image, settings=settings)

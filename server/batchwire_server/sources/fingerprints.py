@@ -13,7 +13,7 @@ import numpy as np
 from batchwire._core.fields import Field
 from batchwire_server.sources.inference import is_coordinates_name, is_mask_name
 from batchwire_server.sources.samples import Picture, Sample
-from batchwire_server.storage.packed import StoredArray
+from batchwire_server.storage.stored_arrays import StoredArray
 
 _COVERED_KINDS = ("image", "clip", "mask", "tensor", "coordinates", "plain")
 _CHANNELS = (1, 3, 4)

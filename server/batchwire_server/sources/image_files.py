@@ -1,27 +1,23 @@
 """A source with an image file for each sample, and perhaps a label."""
 
-import copy
 import os
 from collections.abc import Collection, Sequence
 
-import numpy as np
-
 from batchwire._core.fields import Field
-from batchwire_server.core.arrays import Indices, Samples, fingerprint, stack
+from batchwire_server.core.arrays import Indices, Samples, fingerprint
 from batchwire_server.decoders.images import ImageSettings, Pixels, decode_rgb
-from batchwire_server.decoders.jpeg_window import Window
-from batchwire_server.sources.base import Source, label_field
-from batchwire_server.storage import files
-from batchwire_server.storage.readahead import Read
+from batchwire_server.sources.base import label_field
+from batchwire_server.sources.located import Hints, LocatedSource
+from batchwire_server.storage.file_table import FileTable, Names
+from batchwire_server.storage.stored import ByteRange
 
 
-class ImageFiles(Source):
+class ImageFiles(LocatedSource):
     cacheable = True
-    _draft_side = 0
 
     def __init__(
         self,
-        table: files.FileTable,
+        table: FileTable,
         labels: Indices | None,
         classes: Sequence[str],
         settings: ImageSettings,
@@ -29,30 +25,22 @@ class ImageFiles(Source):
         self._table = table
         self._labels = labels
         self._upright = settings.exif == "apply"
-        self._sound = np.zeros(len(table), bool)  # which files any worker has decoded before
+        self.set_main_picture("image")
         self.classes = classes
         self.schema = {"image": Field("uint8", (None, None, 3), "image", (0, 255))}
         if labels is not None:
             self.schema["label"] = label_field(classes)
         names = table.names.text
         if table.names[0].startswith("/"):  # a list of absolute paths must survive a move
-            names = files.Names([os.path.basename(table.names[n]) for n in range(len(table))]).text
+            names = Names([os.path.basename(table.names[n]) for n in range(len(table))]).text
         self.fingerprint = fingerprint(names, table.sizes, labels, classes, settings.exif)
         self.files = [table]
 
     def __len__(self) -> int:
         return len(self._table)
 
-    def verify(self, index: int) -> None:
-        self._table.verify(index)
-
-    def reads(self, index: int, fields: Collection[str]) -> list[Read]:
-        return self._table.reads(index) if "image" in fields else []
-
-    def drafted(self, side: int) -> Source:
-        changed = copy.copy(self)
-        changed._draft_side = side
-        return changed
+    def locate(self, index: int, fields: Collection[str]) -> Sequence[ByteRange]:
+        return [self._table.whole(index)] if "image" in fields else []
 
     def key(self, index: int) -> str:
         return self._table.names[index]
@@ -60,22 +48,13 @@ class ImageFiles(Source):
     def lasting_key(self, index: int) -> str:
         return self._table.relative_name(index)
 
-    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
-        return self.read_window(indices, fields, None)
+    def indexed_fields(self, indices: Indices) -> Samples:
+        return {} if self._labels is None else {"label": self._labels[indices]}
 
-    def read_window(
-        self, indices: Indices, fields: Collection[str], window: Window | None
+    def decode(
+        self, index: int, blobs: Sequence[bytes], fields: Collection[str], hints: Hints
     ) -> Samples:
-        samples: Samples = {}
-        if "image" in fields:
-            samples["image"] = stack([self._decode(index, window) for index in indices.tolist()])
-        if self._labels is not None:
-            samples["label"] = self._labels[indices]
-        return samples
+        return {"image": self._pixels(blobs[0], hints)[None]}
 
-    def _decode(self, index: int, window: Window | None) -> Pixels:
-        pixels = decode_rgb(
-            self._table.read(index), self._upright, window, self._sound[index], self._draft_side
-        )
-        self._sound[index] = True
-        return pixels
+    def _pixels(self, data: bytes, hints: Hints) -> Pixels:
+        return decode_rgb(data, self._upright, hints.window, hints.decoded_before, hints.draft_side)

@@ -1,17 +1,17 @@
 """Scanning a folder of images, flat or with a folder per class."""
 
 import logging
-import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from batchwire_server.core.parallel import in_ranges, parallel_map
 from batchwire_server.decoders.images import IMAGE_EXTENSIONS
-from batchwire_server.errors import SetupError
+from batchwire_server.errors import SetupError, as_seen
 from batchwire_server.storage import files
+from batchwire_server.storage.file_table import Listing
+from batchwire_server.storage.locations import Location
 
 _MOST_EXAMPLES = 16
 
@@ -22,13 +22,13 @@ log = logging.getLogger(__name__)
 class OtherFiles:
     """Files of one folder and one extension that are not images."""
 
-    root: Path
+    root: Location
     folder: str
     extension: str
     count: int
     examples: list[str]
 
-    def path(self, name: str) -> Path:
+    def path(self, name: str) -> Location:
         return self.root / self.folder / name
 
 
@@ -36,8 +36,8 @@ class OtherFiles:
 class Tree:
     """The images below one path."""
 
-    root: Path
-    listings: list[files.Listing]
+    root: Location
+    listings: list[Listing]
     class_folders: list[str]
     """Empty in a flat folder."""
     others: list[OtherFiles]
@@ -47,11 +47,11 @@ def is_image_name(name: str) -> bool:
     return files.extension(name) in IMAGE_EXTENSIONS
 
 
-def class_of(listing: files.Listing | OtherFiles) -> str:
+def class_of(listing: Listing | OtherFiles) -> str:
     return listing.folder.partition("/")[0]
 
 
-def other_files(root: Path, folder: str, names: Iterable[str]) -> list[OtherFiles]:
+def other_files(root: Location, folder: str, names: Iterable[str]) -> list[OtherFiles]:
     by_extension: dict[str, list[str]] = {}
     for name in names:
         if (extension := files.extension(name)) not in IMAGE_EXTENSIONS:
@@ -67,31 +67,24 @@ def spread(names: list[str], most: int) -> list[str]:
     return names[:: -(-len(names) // most)] if names else []
 
 
-def _scan_part(
-    root: Path, part: str | list[str]
-) -> tuple[list[files.Listing], list[OtherFiles], Counter[str]]:
-    """A class's folder, or some of the names in the root."""
-    listings, others, irregular = [], [], Counter[str]()
-    for folder, names in files.walk(root, part) if isinstance(part, str) else [("", part)]:
-        images = [name for name in names if files.extension(name) in IMAGE_EXTENSIONS]
+def _look_up(root: Location, part: tuple[str, Sequence[str]]) -> tuple[Listing, Counter[str]]:
+    irregular = Counter[str]()
+    return files.list_files(root, *part, irregular), irregular
+
+
+def scan(root: Location) -> Tree:
+    parts, others = [], []
+    for folder, names in files.tree(root):
+        images = list(filter(is_image_name, names))
         if len(images) < len(names):
             others += other_files(root, folder, names)
-        listings.append(files.list_files(root, folder, sorted(images), irregular))
-    return listings, others, irregular
-
-
-def scan(root: Path) -> Tree:
-    names = sorted(next(files.walk(root))[1])
-    parts: list[str | list[str]] = [names[r.start : r.stop] for r in in_ranges(len(names), 4096)]
-    parts += [f"{folder.name}/" for folder in files.subfolders(root)]
-    listings: list[files.Listing] = []
-    others: list[OtherFiles] = []
-    passed_over: Counter[str] = Counter()
-    for found, not_images, irregular in parallel_map(
-        partial(_scan_part, root), parts, f"indexing {root}", "parts"
+        ranges = in_ranges(len(images), 4096) or [range(0)]  # an empty class counts too
+        parts += [(folder, images[each.start : each.stop]) for each in ranges]
+    listings, passed_over = [], Counter[str]()
+    for listing, irregular in parallel_map(
+        partial(_look_up, root), parts, f"indexing {root}", "parts"
     ):
-        listings += found
-        others += not_images
+        listings.append(listing)
         passed_over += irregular
     flat = [listing for listing in listings if not listing.folder]
     nested = [listing for listing in listings if listing.folder]
@@ -107,14 +100,14 @@ def scan(root: Path) -> Tree:
         passed_over["images outside the class folders"] = loose
     report_passed_over(root, others, passed_over)
     if not labelled and not loose:
-        raise SetupError(f"{root} holds no images, as user id {os.getuid()} sees it")
+        raise SetupError(f"{root} holds no images{as_seen(root)}")
     if not labelled:
         return Tree(root, flat, [], others)
-    folders = [listing.folder[:-1] for listing in nested if listing.folder.count("/") == 1]
-    return Tree(root, [listing for listing in nested if listing.names], folders, others)
+    folders = dict.fromkeys(each.folder[:-1] for each in nested if each.folder.count("/") == 1)
+    return Tree(root, [listing for listing in nested if listing.names], list(folders), others)
 
 
-def report_passed_over(path: Path, others: list[OtherFiles], more: Counter[str]) -> None:
+def report_passed_over(path: Location, others: list[OtherFiles], more: Counter[str]) -> None:
     counts = more.copy()
     for each in others:
         counts[each.extension or "no extension"] += each.count

@@ -1,14 +1,15 @@
 """Refusing, once for each split, images that 8-bit RGB would crush or cut."""
 
-import contextlib
 from collections.abc import Iterable, Iterator
 
+from batchwire_server.core.parallel import in_threads
 from batchwire_server.decoders.images import ImageSettings, decode_rgb
 from batchwire_server.decoders.rgb8 import has_16_bits, what_is_cut
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.state import State
-from batchwire_server.storage.files import FileTable
+from batchwire_server.storage.bucket_errors import Outage
+from batchwire_server.storage.file_table import FileTable
 
 _PROBES = 32
 _CRUSHED_BELOW = 4096
@@ -52,9 +53,20 @@ def _brightest(data: bytes) -> int | None:
 
 def probe_files(table: FileTable) -> Iterator[tuple[str, bytes]]:
     """Some files from all over the table. One that cannot be read is left to its own batch."""
-    for index in sorted({number * len(table) // _PROBES for number in range(_PROBES)}):
-        with contextlib.suppress(BadSample, OSError):
-            yield table.path(index), table.read(index)
+
+    def read(index: int) -> bytes | None:
+        try:
+            return table.whole(index).read()
+        except Outage:
+            raise
+        except (BadSample, OSError):
+            return None
+
+    indices = sorted({number * len(table) // _PROBES for number in range(_PROBES)})
+    found = in_threads(read, indices, 8) if table.is_remote else map(read, indices)
+    for index, data in zip(indices, found, strict=True):
+        if data is not None:
+            yield table.path(index), data
 
 
 def check_image_files(table: FileTable, settings: ImageSettings, state: State) -> None:

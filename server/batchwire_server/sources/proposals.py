@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from batchwire_server.errors import SetupError
+from batchwire_server.storage.locations import Location
 
 _BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
 
@@ -29,17 +29,17 @@ class NeedsKeys(SetupError):
         return SetupError(f"{self.advice}, serve a .toml file with this line: {line}")
 
 
-def one_or_all(paths: Sequence[Path]) -> Path | Sequence[Path]:
+def one_or_all(paths: Sequence[Location]) -> Location | Sequence[Location]:
     return paths[0] if len(paths) == 1 else paths
 
 
-def location(splits: Mapping[str, Sequence[Path]]) -> dict[str, Any]:
+def location(splits: Mapping[str, Sequence[Location]]) -> dict[str, Any]:
     """The key `splits`."""
     return {"splits": {name: one_or_all(paths) for name, paths in splits.items()}}
 
 
 def toml(value: Any) -> str:
-    if isinstance(value, str | Path):
+    if isinstance(value, str | Location):
         return '"' + "".join(map(_escaped, str(value))) + '"'
     if isinstance(value, Mapping):
         return f"{{ {_pairs(value)} }}"

@@ -9,7 +9,8 @@ from batchwire_server.core.arrays import Indices, Samples, fingerprint
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Source
 from batchwire_server.state import State
-from batchwire_server.storage.packed import JoinedArrays, StoredArray, probes
+from batchwire_server.storage.bulk import probes
+from batchwire_server.storage.stored_arrays import JoinedArrays, StoredArray
 
 
 class Records(Source):
@@ -25,7 +26,7 @@ class Records(Source):
         self._columns = {name: JoinedArrays(arrays) for name, arrays in columns.items()}
         for arrays in zip(*columns.values(), strict=True):
             if len({len(array) for array in arrays}) > 1:
-                counts = (f"{len(a):,} in {a.file.shown}" for a in arrays)
+                counts = (f"{len(a):,} in {a.file.path}" for a in arrays)
                 raise SetupError(f"the numbers of records disagree: {', '.join(counts)}")
         stored = [array for arrays in columns.values() for array in arrays]
         descriptions = descriptions or [{name: str(field) for name, field in schema.items()}]

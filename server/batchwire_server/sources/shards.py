@@ -2,7 +2,6 @@
 
 import logging
 from abc import abstractmethod
-from pathlib import Path
 from typing import Any, ClassVar
 
 from batchwire_server.errors import SetupError
@@ -12,6 +11,7 @@ from batchwire_server.sources.proposals import toml
 from batchwire_server.sources.splits import split_named, splits_by_name
 from batchwire_server.state import State
 from batchwire_server.storage import files
+from batchwire_server.storage.locations import Location, below
 
 log = logging.getLogger(__name__)
 
@@ -21,36 +21,36 @@ class ShardedFormat(Format[Settings]):
 
     endings: ClassVar[tuple[str, ...]]
 
-    def is_shard(self, path: Path) -> bool:
+    def is_shard(self, path: Location) -> bool:
         return path.name.lower().endswith(self.endings)
 
-    def shards(self, path: Path) -> list[Path]:
+    def shards(self, path: Location) -> list[Location]:
         """Those in a folder that are served together."""
         return list(filter(self.is_shard, files.contents(path)))
 
-    def split_of(self, folder: Path) -> str | None:
+    def split_of(self, folder: Location) -> str | None:
         return split_named(folder.name)
 
-    def _by_folder(self, path: Path) -> Splits:
+    def _by_folder(self, path: Location) -> Splits:
         splits: Splits = {}
         for folder in files.subfolders(path):
             if (name := self.split_of(folder)) and self.shards(folder):
                 splits.setdefault(name, []).append(folder)
         return splits
 
-    def _holds_shards(self, path: Path) -> bool:
-        roots = (each for each in (path, path / "data") if each.is_dir())
+    def _holds_shards(self, path: Location) -> bool:
+        roots = (each for each in (path, path / "data") if files.is_folder(each))
         return any(self._by_folder(root) or self.shards(root) for root in roots)
 
-    def recognises(self, path: Path) -> bool:
-        if not path.is_dir():
+    def recognises(self, path: Location) -> bool:
+        if not files.is_folder(path):
             return self.is_shard(path)
         return self._holds_shards(path)
 
-    def find_splits(self, path: Path, settings: Settings) -> Splits:
-        if not path.is_dir():
+    def find_splits(self, path: Location, settings: Settings) -> Splits:
+        if not files.is_folder(path):
             return {"train": [path]}
-        root = path / "data" if not self.shards(path) and (path / "data").is_dir() else path
+        root = path / "data" if not self.shards(path) and files.is_folder(path / "data") else path
         by_folder = self._by_folder(root)
         for name, folders in by_folder.items():
             if len(folders) > 1:
@@ -62,7 +62,7 @@ class ShardedFormat(Format[Settings]):
         self._tell_of_others(root, splits)
         return splits
 
-    def _tell_of_others(self, root: Path, splits: Splits) -> None:
+    def _tell_of_others(self, root: Location, splits: Splits) -> None:
         served = {
             shard for paths in splits.values() for path in paths for shard in self.shards(path)
         }
@@ -72,19 +72,19 @@ class ShardedFormat(Format[Settings]):
                 "%s: passed over %s shards that are in no split, such as %s",
                 root,
                 f"{len(others):,}",
-                others[0].relative_to(root),
+                below(others[0], root),
             )
 
-    def open_split(self, paths: list[Path], settings: Settings, state: State) -> Source:
+    def open_split(self, paths: list[Location], settings: Settings, state: State) -> Source:
         shards = []
         for path in paths:
-            if not (found := self.shards(path) if path.is_dir() else [path]):
+            if not (found := self.shards(path) if files.is_folder(path) else [path]):
                 raise SetupError(f"{path}: expected files ending in {' or '.join(self.endings)}")
             shards += found
         return self.open_shards(shards, settings, state)
 
     @abstractmethod
-    def open_shards(self, paths: list[Path], settings: Settings, state: State) -> Source: ...
+    def open_shards(self, paths: list[Location], settings: Settings, state: State) -> Source: ...
 
 
 class ContainerFormat(ShardedFormat[FeatureSettings]):
@@ -92,10 +92,10 @@ class ContainerFormat(ShardedFormat[FeatureSettings]):
 
     settings = FeatureSettings
 
-    def recognises(self, path: Path) -> bool:
+    def recognises(self, path: Location) -> bool:
         if not super().recognises(path):
             return False
-        kinds: list[Any] = ContainerFormat.__subclasses__() if path.is_dir() else []
+        kinds: list[Any] = ContainerFormat.__subclasses__() if files.is_folder(path) else []
         if len(found := [kind.name for kind in kinds if kind()._holds_shards(path)]) > 1:
             lines = (f"datasets.data = {toml({'format': name, 'path': path})}" for name in found)
             raise SetupError(

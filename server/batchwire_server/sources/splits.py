@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Splits
 from batchwire_server.sources.proposals import NeedsKeys, location
+from batchwire_server.storage.locations import Location
 
 _USUAL_NAMES = {
     "train": "train",
@@ -43,14 +43,16 @@ def split_within(name: str) -> tuple[str, list[str]] | None:
     return _USUAL_NAMES[named[0]], rest
 
 
-def splits_by_name(found: Sequence[Path], given: Path, otherwise: str | None = None) -> Splits:
+def splits_by_name(
+    found: Sequence[Location], given: Location, otherwise: str | None = None
+) -> Splits:
     """Sort what was found at `given` into splits, by the words in each name.
 
     Different datasets often share a folder, so names in one split may differ only in numbers.
     """
     if list(found) == [given]:
         return {"train": [given]}
-    series: dict[tuple[str, str], list[Path]] = {}
+    series: dict[tuple[str, str], list[Location]] = {}
     for path in found:
         words = re.split(r"[^a-z0-9]+", path.name.lower())
         named = {name for word in words if (name := split_named(word))}
@@ -64,7 +66,7 @@ def splits_by_name(found: Sequence[Path], given: Path, otherwise: str | None = N
 
 
 def _unsorted(
-    found: Sequence[Path], given: Path, series: dict[tuple[str, str], list[Path]]
+    found: Sequence[Location], given: Location, series: dict[tuple[str, str], list[Location]]
 ) -> SetupError:
     """Proposes one series of files, with those whose names differ from it only in the split."""
 

@@ -35,11 +35,6 @@ def default_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "batchwire")
 
 
-def stamp_of(*paths: Path) -> list[tuple[int, int, int]]:
-    """Changes when a file is rewritten, even to the same size and modification time."""
-    return [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(os.stat, paths)]
-
-
 class State:
     """No server removes what this object or a pickled copy has given, for as long as it lives."""
 
@@ -134,11 +129,6 @@ class State:
         """
         made = MadeFile(self._budget, self._claims, entry_name(kind, subject, stamp), what)
         return made.get(write, self._run, self._rebuild)
-
-    def unpacked(self, packed: Path, part: str, write: Callable[[IO[bytes]], None]) -> Path:
-        """A copy with random access of a file that has none."""
-        subject = [packed.resolve(), part]
-        return self.file("unpacked", subject, stamp_of(packed), f"unpacking {packed}", write)
 
     def kept(self, name: str) -> KeptBytes:
         """The store of bytes fetched from `name`, the place of a dataset."""

@@ -1,16 +1,18 @@
 """Text files that list samples, a line each, however they were saved or typed."""
 
 import csv
+import io
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TypeVar
 
 from batchwire._core.text import byte_size, shorten
 from batchwire_server.core.limits import MAX_LIST_BYTES
 from batchwire_server.errors import SetupError
-from batchwire_server.storage import journal
-from batchwire_server.storage.packed import PackedFile
+from batchwire_server.storage import files, view
+from batchwire_server.storage.bucket_errors import Outage
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored import StoredFile
 
 Row = TypeVar("Row")
 
@@ -21,13 +23,30 @@ _PEEKS = 4
 _MARKS = re.compile(rb"^(\xef\xbb\xbf|\xff\xfe|\xfe\xff)|\x00")  # a BOM, and the NULs of UTF-16
 
 
-def read_text(path: Path) -> str:
-    file = PackedFile.at(path)
-    journal.note(file)
+def read_text(path: Location) -> str:
+    """A list or table. The view records it, so that a snapshot can outlast an edit."""
+    seen = view.current()
+    if (data := seen.answers.lists.get(str(path))) is None:
+        file = files.stored(path)
+        seen.indexed.append(file)
+        data = seen.answers.lists[str(path)] = _content(file)
+    return _decoded(path, data)
+
+
+def text_of(file: StoredFile) -> str:
+    return _decoded(file.path, _content(file))
+
+
+def _content(file: StoredFile) -> bytes:
     if file.size > MAX_LIST_BYTES:
-        raise SetupError(f"{path} is over the limit of {byte_size(MAX_LIST_BYTES)} for a list")
+        raise SetupError(f"{file.path} is over the limit of {byte_size(MAX_LIST_BYTES)} for a list")
+    with file.open() as opened:
+        return opened.read()
+
+
+def _decoded(path: Location, data: bytes) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()  # with any kind of line end
     except UnicodeDecodeError as error:
         raise SetupError(f"{path} is not UTF-8 (at byte {error.start}). Save it so.") from None
     if "\0" in text:
@@ -35,22 +54,29 @@ def read_text(path: Path) -> str:
     return text
 
 
-def first_bytes(path: Path) -> bytes:
+def _size_and_reader(path: Location) -> tuple[int, Callable[[int, int], bytes]]:
+    if (data := view.current().answers.lists.get(str(path))) is not None:
+        return len(data), lambda offset, size: data[offset : offset + size]
+    file = files.stored(path)
+    return file.size, file.read
+
+
+def first_bytes(path: Location) -> bytes:
     """The start of a file, to search. Without NULs, so that UTF-16 is found, and then refused."""
-    file = PackedFile.at(path)
-    return file.read(0, min(file.size, _PEEK_BYTES)).replace(b"\0", b"")
+    size, read = _size_and_reader(path)
+    return read(0, min(size, _PEEK_BYTES)).replace(b"\0", b"")
 
 
-def peek_lines(path: Path) -> list[bytes]:
+def peek_lines(path: Location) -> list[bytes]:
     """The lines that are not blank: all of a small file, and some from all over a large one."""
-    file = PackedFile.at(path)
-    if file.size <= _PEEKS * _PEEK_BYTES:
-        lines = file.read(0, file.size).splitlines()
+    size, read = _size_and_reader(path)
+    if size <= _PEEKS * _PEEK_BYTES:
+        lines = read(0, size).splitlines()
     else:
         lines = []
         for number in range(_PEEKS):
-            start = (file.size - _PEEK_BYTES) * number // (_PEEKS - 1)
-            found = file.read(start, _PEEK_BYTES).splitlines()
+            start = (size - _PEEK_BYTES) * number // (_PEEKS - 1)
+            found = read(start, _PEEK_BYTES).splitlines()
             lines += found[1:-1] if start else found[:-1]  # the outer ones are cut
     lines = [_MARKS.sub(b"", line).strip() for line in lines]
     return [line for line in lines if line.strip(_SEPARATORS.encode() + b'" ')]
@@ -78,11 +104,11 @@ def _readings(line: str, columns: int) -> Iterator[list[str]]:
 
 
 def read_rows(
-    path: Path,
+    path: Location,
     columns: int,
     expected: str,
     parse: Callable[[list[str]], Row | None],
-    root: Path | None = None,
+    root: Location | None = None,
     explain: Callable[[str], str] = lambda line: "",
 ) -> list[Row]:
     """What `parse` makes of each line's cells; it gives None for cells that do not fit.
@@ -128,9 +154,11 @@ def listed_path(cell: str) -> str:
     return cell.replace("\\", "/")
 
 
-def is_file_in(folder: Path, cell: str) -> bool:
+def is_file_in(folder: Location, cell: str) -> bool:
     """For a cell that may be any text, such as one too long for a name."""
     try:
-        return (folder / listed_path(cell)).is_file()
+        return files.is_file(folder / listed_path(cell))
+    except Outage:
+        raise
     except OSError:
         return False

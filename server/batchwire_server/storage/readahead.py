@@ -1,13 +1,14 @@
-"""Reading a worker's next files in threads, when the storage has shown itself to be slow.
+"""Fetching a worker's next bytes in threads, where the storage is remote or has proved slow.
 
 On a fast disk the threads would cost more than the reads, so there they are never used.
 """
 
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from batchwire_server.core import timers
 
@@ -16,60 +17,127 @@ Read = tuple[Any, ...]
 
 _SLOW_SECONDS, _SLOW_IN_A_ROW = 0.0004, 3
 _SECONDS_BEFORE_MEASURING_AGAIN = 5
-_AT_ONCE = 32
+_THREADS = 64
+# For what has been asked for and not yet used.
+_MOST_REQUESTS, _MOST_BYTES = 256, 48 << 20
+
+
+class Request(NamedTuple):
+    """One trip to the storage."""
+
+    keys: Sequence[Hashable]
+    size: int
+    send: Callable[[], Sequence[bytes]]
+    """Gives the bytes for each key."""
+
+    @classmethod
+    def of(cls, read: Read, size: int) -> "Request":
+        return cls([read], size, lambda: [read[0](*read[1:])])
+
+
+@dataclass(eq=False)
+class _Expected:
+    request: Request
+    unused_keys: int
+    answer: Future[Sequence[bytes]] | None = None
 
 
 class ReadAhead:
     def __init__(self) -> None:
-        self._threads: ThreadPoolExecutor | None = None
+        self._threads = ThreadPoolExecutor(_THREADS)
         self._slow_reads, self._slow_until = 0, 0.0
-        self._waiting: deque[tuple[Hashable, Read]] = deque()
-        self._started: dict[Read, tuple[Hashable, Future[bytes]]] = {}
-        self._owners: set[Hashable] = set()
+        self._runs: dict[Hashable, dict[Hashable, tuple[_Expected, int]]] = {}
+        """For each run and key, the request and the key's place in it."""
+        self._run: Hashable = None
+        self._unsent: deque[_Expected] = deque()
+        self._requests = self._bytes = 0
 
     @property
-    def is_needed(self) -> bool:
+    def has_met_slow_reads(self) -> bool:
         return time.monotonic() < self._slow_until
 
-    def expect(self, owner: Hashable, reads: Callable[[], Iterable[Read]]) -> None:
-        """Queue a run's reads, once."""
-        if owner not in self._owners:
-            self._owners.add(owner)
-            self._waiting.extend((owner, read) for read in reads())
-            self._start_more()
+    def begin(self, run: Hashable, upcoming: Collection[Hashable]) -> None:
+        """What is fetched from now on is for `run`. Runs that are not named are forgotten."""
+        self._run = run
+        for other in [each for each in self._runs if each != run and each not in upcoming]:
+            self.forget(other)
 
-    def forget(self, owner: Hashable) -> None:
-        if owner in self._owners:
-            self._owners.remove(owner)
-            self._waiting = deque(each for each in self._waiting if each[0] != owner)
-            self._started = {read: each for read, each in self._started.items() if each[0] != owner}
-            self._start_more()
+    def expect(self, run: Hashable, requests: Callable[[], Iterable[Request]]) -> None:
+        """Queue a run's requests, once."""
+        if run in self._runs:
+            return
+        by_key = self._runs[run] = {}
+        for request in requests():
+            if any(key not in by_key for key in request.keys):
+                expected = _Expected(request, len(request.keys))
+                by_key.update({key: (expected, place) for place, key in enumerate(request.keys)})
+                self._unsent.append(expected)
+        self._send_more()
 
-    def fetch(self, *read: Any) -> bytes:
-        if self._started and (started := self._started.pop(read, None)):
-            self._start_more()
-            return started[1].result()
+    def forget(self, run: Hashable) -> None:
+        for expected, _ in self._runs.pop(run, {}).values():
+            self._drop(expected)
+        self._send_more()
+
+    def take(self, key: Hashable, otherwise: Callable[[], bytes]) -> bytes:
+        expected, place = self._runs.get(self._run, {}).get(key, (None, 0))
+        if expected is None or not expected.unused_keys:
+            return self._timed(otherwise)
+        try:
+            if expected.answer is None:
+                self._send(expected)
+            assert expected.answer
+            if expected.answer.cancel():  # no thread has begun it, and they may all be stuck
+                expected.answer = Future()
+                expected.answer.set_result(expected.request.send())
+            data = expected.answer.result()[place]
+        except BaseException:
+            self._drop(expected)
+            raise
+        expected.unused_keys -= 1
+        if not expected.unused_keys:
+            self._drop(expected)
+            self._send_more()
+        return data
+
+    def _timed(self, read: Callable[[], bytes]) -> bytes:
         began = time.perf_counter()
-        data: bytes = read[0](*read[1:])
-        self._slow_reads = (
-            self._slow_reads + 1 if time.perf_counter() - began > _SLOW_SECONDS else 0
-        )
+        data = read()
+        is_slow = time.perf_counter() - began > _SLOW_SECONDS
+        self._slow_reads = self._slow_reads + 1 if is_slow else 0
         if self._slow_reads >= _SLOW_IN_A_ROW:
             self._slow_until = time.monotonic() + _SECONDS_BEFORE_MEASURING_AGAIN
         return data
 
-    def _start_more(self) -> None:
-        self._threads = self._threads or ThreadPoolExecutor(_AT_ONCE)
-        while self._waiting and len(self._started) < _AT_ONCE:
-            owner, read = self._waiting.popleft()
-            if read not in self._started:
-                self._started[read] = owner, self._threads.submit(*read)
+    def _send(self, expected: _Expected) -> None:
+        expected.answer = self._threads.submit(expected.request.send)
+        self._requests += 1
+        self._bytes += expected.request.size
+
+    def _send_more(self) -> None:
+        while self._unsent and self._requests < _MOST_REQUESTS and self._bytes < _MOST_BYTES:
+            expected = self._unsent.popleft()
+            if expected.unused_keys and expected.answer is None:
+                self._send(expected)
+
+    def _drop(self, expected: _Expected) -> None:
+        expected.unused_keys = 0
+        if expected.answer is not None:
+            expected.answer.cancel()
+            expected.answer = None
+            self._requests -= 1
+            self._bytes -= expected.request.size
 
 
 active: ReadAhead | None = None
-"""Set in worker processes alone, which have one thread that reads."""
+"""Set in worker processes alone, which have one thread that computes."""
+
+
+def take(key: Hashable, otherwise: Callable[[], bytes]) -> bytes:
+    """The bytes that were read ahead under this key, if any were."""
+    with timers.reading():
+        return active.take(key, otherwise) if active else otherwise()
 
 
 def fetch(function: Callable[..., bytes], *arguments: Any) -> bytes:
-    with timers.reading():
-        return active.fetch(function, *arguments) if active else function(*arguments)
+    return take((function, *arguments), lambda: function(*arguments))

@@ -6,10 +6,10 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from batchwire_server.errors import SetupError
 from batchwire_server.storage import lists
+from batchwire_server.storage.locations import Location
 
 JSON_LINES = (".jsonl", ".ndjson")
 MAX_COLUMNS = 4096
@@ -24,7 +24,7 @@ Row = tuple[int, dict[str, str]]
 
 @dataclass(frozen=True)
 class Table:
-    path: Path
+    path: Location
     lines: list[int]
     """Each row's line number."""
     columns: dict[str, list[str]]
@@ -34,7 +34,7 @@ class Table:
         return f"{self.path}, line {self.lines[row]}"
 
 
-def read_table(path: Path, is_file: Callable[[str], bool], file_column: str = "") -> Table:
+def read_table(path: Location, is_file: Callable[[str], bool], file_column: str = "") -> Table:
     """`is_file` tells a cell that names a file, and so where the heading ends.
 
     Without a header, two columns are `file` and `label`; more are `file`, `2`, `3` and so on.
@@ -48,7 +48,7 @@ def read_table(path: Path, is_file: Callable[[str], bool], file_column: str = ""
         raise SetupError(f"{path}: {error}") from None
 
 
-def _in_columns(path: Path, rows: Iterable[Row]) -> Table:
+def _in_columns(path: Location, rows: Iterable[Row]) -> Table:
     lines: list[int] = []
     columns: dict[str, list[str]] = {}
     for number, cells in rows:
@@ -66,7 +66,7 @@ def _in_columns(path: Path, rows: Iterable[Row]) -> Table:
     return Table(path, lines, columns)
 
 
-def _json_rows(path: Path, text: str) -> Iterator[Row]:
+def _json_rows(path: Location, text: str) -> Iterator[Row]:
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             try:
@@ -124,7 +124,7 @@ def _find_header(
 
 
 def _csv_rows(
-    path: Path, text: str, is_file: Callable[[str], bool], file_column: str
+    path: Location, text: str, is_file: Callable[[str], bool], file_column: str
 ) -> Iterator[Row]:
     start = text.split("\n", _MOST_HEADING_LINES)[:_MOST_HEADING_LINES]
     skipped, separator, names = _find_header(start, is_file, file_column)

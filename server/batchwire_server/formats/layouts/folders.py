@@ -1,13 +1,13 @@
 """Evidence in the folders' names and shapes."""
 
 from collections import Counter
-from pathlib import Path
 
 from batchwire_server.formats.layouts.survey import Evidence, Survey
 from batchwire_server.sources.base import Splits
 from batchwire_server.sources.image_trees import class_of
 from batchwire_server.sources.labels import spelt_twice
 from batchwire_server.sources.splits import split_named, split_within
+from batchwire_server.storage.locations import Location
 
 _SHARDS = {".parquet", ".tfrecord", ".tfrecords", ".arrow", ".tar", ".tgz"}
 _OTHER_DATA = (
@@ -48,7 +48,7 @@ def class_without_images(survey: Survey) -> Evidence | None:
     return None
 
 
-def split_folders(folders: list[Path]) -> Splits:
+def split_folders(folders: list[Location]) -> Splits:
     """Those of the folders whose names differ only in a split, like `train2017` and `val2017`."""
     series: dict[tuple[str, ...], Splits] = {}
     for folder in folders:

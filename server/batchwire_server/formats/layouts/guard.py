@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from batchwire_server.decoders.images import ImageSettings
@@ -13,6 +12,7 @@ from batchwire_server.formats.layouts.survey import Evidence, Place, Survey
 from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.proposals import NeedsKeys, location, one_or_all
 from batchwire_server.state import State
+from batchwire_server.storage.locations import Location
 
 _OVERRULE = 'If that is no sign of another layout, set format = "image-folder".'
 
@@ -37,7 +37,7 @@ class GuardedImageFolder(ImageFolderFormat):
         self._formats = formats
 
     def open_paths(
-        self, paths: list[Path], settings: ImageSettings, state: State
+        self, paths: list[Location], settings: ImageSettings, state: State
     ) -> dict[str, Source]:
         splits: Splits = {}
         for path in paths:

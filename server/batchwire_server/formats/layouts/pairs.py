@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections import Counter
-from pathlib import Path
 
 from batchwire_server.decoders.images import stored_orientation
 from batchwire_server.decoders.masks import looks_like_mask
@@ -13,6 +12,8 @@ from batchwire_server.sources.image_trees import class_of, spread
 from batchwire_server.sources.splits import name_words
 from batchwire_server.state import State
 from batchwire_server.storage import files
+from batchwire_server.storage.file_table import FileTable, Listing
+from batchwire_server.storage.locations import Location
 
 _ANNOTATIONS = (".txt", ".xml", ".json", ".csv", ".mat", ".pts", ".npy", ".cls", ".caption")
 _IMAGE_WORDS = {"image", "images", "img", "imgs", "rgb", "color", "input", "inputs", "sat"}
@@ -29,7 +30,7 @@ _MOST_NAMES = 4096
 _MOST_CLASSES_COMPARED = 4
 _PAIRS_PROBED = 8
 
-File = tuple[files.Listing, str]
+File = tuple[Listing, str]
 
 
 def annotations(survey: Survey) -> Evidence | None:
@@ -51,7 +52,7 @@ def annotations(survey: Survey) -> Evidence | None:
     return None
 
 
-def _path(file: File) -> Path:
+def _path(file: File) -> Location:
     return file[0].root / file[0].folder / file[1]
 
 
@@ -63,7 +64,7 @@ def _says(text: str, words: set[str]) -> bool:
     return not words.isdisjoint(name_words(text))
 
 
-def _found(survey: Survey, image: Path, mask: Path) -> Evidence:
+def _found(survey: Survey, image: Location, mask: Location) -> Evidence:
     return Evidence(
         f"its images have masks or maps: {mask} goes with {image}", survey.place, ("segmentation",)
     )
@@ -93,7 +94,7 @@ def masks_among_images(survey: Survey, state: State) -> Evidence | None:
 
 def masks_in_folders(survey: Survey, state: State) -> Evidence | None:
     """Classes often share their files' names, so the folders' names or the pixels must tell."""
-    by_folder: dict[tuple[Path, str], dict[str, list[files.Listing]]] = {}
+    by_folder: dict[tuple[Location, str], dict[str, list[Listing]]] = {}
     for listing in survey.listings:
         parts = listing.folder.split("/")[:-1]
         for depth, name in enumerate(parts):
@@ -124,7 +125,7 @@ def masks_in_folders(survey: Survey, state: State) -> Evidence | None:
     return None
 
 
-def _pairs(one: list[files.Listing], other: list[files.Listing]) -> list[tuple[File, File]]:
+def _pairs(one: list[Listing], other: list[Listing]) -> list[tuple[File, File]]:
     """Some files of the two with the same name, if most of the second have one."""
     wanted = {
         _key(name): (listing, name)
@@ -145,13 +146,13 @@ def _by_content(survey: Survey, pairs: list[tuple[File, File]], state: State) ->
     pairs = pairs[:_PAIRS_PROBED]
     if not pairs:
         return None
-    table = files.FileTable(
+    table = FileTable(
         [files.list_files(each.root, each.folder, [name]) for pair in pairs for each, name in pair]
     )
 
     def mask_side(pair: int) -> int | None:
         try:
-            contents = [table.read(2 * pair), table.read(2 * pair + 1)]
+            contents = [table.whole(2 * pair).read(), table.whole(2 * pair + 1).read()]
             if len({stored_orientation(data)[1] for data in contents}) > 1:
                 return None
         except (BadSample, OSError):

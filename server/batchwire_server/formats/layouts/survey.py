@@ -4,17 +4,18 @@ import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchwire_server.formats.image_folder import Trees, classes_of
 from batchwire_server.sources.base import Splits
 from batchwire_server.sources.image_trees import OtherFiles, Tree, class_of, other_files
 from batchwire_server.storage import files
+from batchwire_server.storage.file_table import Listing
+from batchwire_server.storage.locations import Location
 
 _MOST_FOLDERS_BESIDE = 16
 
-Place = list[Path] | Splits
+Place = list[Location] | Splits
 """As the key `path` or `splits` gives it."""
 
 
@@ -29,11 +30,11 @@ class Evidence:
 
 class Image(NamedTuple):
     split: str
-    listing: files.Listing
+    listing: Listing
     name: str
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Location:
         return self.listing.root / self.listing.folder / self.name
 
 
@@ -43,7 +44,7 @@ def stem_of(name: str) -> str:
 
 @dataclass
 class Survey:
-    paths: list[Path]
+    paths: list[Location]
     """In which the splits were found; none if a configuration names them."""
     splits: Trees
 
@@ -52,7 +53,7 @@ class Survey:
         return [tree for split in self.splits.values() for tree in split]
 
     @cached_property
-    def listings(self) -> list[files.Listing]:
+    def listings(self) -> list[Listing]:
         return [listing for tree in self.trees for listing in tree.listings]
 
     @cached_property
@@ -72,7 +73,7 @@ class Survey:
         roots = {tree.root for tree in self.trees}
         for path in self.paths:
             if path not in roots:
-                found += other_files(path, "", next(files.walk(path))[1])
+                found += other_files(path, "", files.names_in(path))
                 beside = [folder for folder in files.subfolders(path) if folder not in roots]
                 for folder in beside[:_MOST_FOLDERS_BESIDE]:
                     found += _some_others(path, folder)
@@ -93,6 +94,6 @@ class Survey:
         return found
 
 
-def _some_others(root: Path, folder: Path) -> Iterator[OtherFiles]:
+def _some_others(root: Location, folder: Location) -> Iterator[OtherFiles]:
     for below, names in itertools.islice(files.walk(root, f"{folder.name}/"), _MOST_FOLDERS_BESIDE):
         yield from other_files(root, below, names)

@@ -7,7 +7,6 @@ import logging
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from batchwire_server.errors import BadSample
 from batchwire_server.formats import table_files
@@ -16,6 +15,7 @@ from batchwire_server.sources import columns
 from batchwire_server.sources.image_trees import class_of, is_image_name
 from batchwire_server.sources.splits import split_within
 from batchwire_server.storage import files, lists, rows
+from batchwire_server.storage.locations import Location
 
 _MOST_TABLES = 32
 _MOST_NAMESAKES = 64
@@ -37,7 +37,7 @@ Row = dict[str, str]
 class _Listed:
     """The rows of a table that were peeked at and that name an image."""
 
-    path: Path
+    path: Location
     images: list[Image]
     columns: dict[str, list[str]]
     """The other cells of those rows."""
@@ -91,7 +91,7 @@ def json_annotations(survey: Survey) -> Evidence | None:
     return None
 
 
-def _candidates(survey: Survey, extensions: tuple[str, ...]) -> list[Path]:
+def _candidates(survey: Survey, extensions: tuple[str, ...]) -> list[Location]:
     """Those nearest the top, and not those of which a folder has one for each image."""
     found = [each for each in survey.others if each.extension in extensions]
     found.sort(key=lambda each: (each.count > len(each.examples), each.folder.count("/")))
@@ -105,7 +105,7 @@ def _stem(cell: str) -> str:
     return stem_of(name) if is_image_name(name) else name
 
 
-def _peek(path: Path) -> list[Row]:
+def _peek(path: Location) -> list[Row]:
     """A file that is no table, or cannot be read, is no evidence."""
     try:
         lines = table_files.peek(path)
@@ -147,7 +147,7 @@ def _image(cell: str, images: dict[str, list[Image]]) -> Image | None:
 
 
 def _listed(
-    path: Path, peeked: list[Row], images: dict[str, list[Image]], survey: Survey
+    path: Location, peeked: list[Row], images: dict[str, list[Image]], survey: Survey
 ) -> _Listed | None:
     split = split_within(path.stem)
     nearby = {
@@ -176,7 +176,7 @@ def _listed(
     return None
 
 
-def _is_near(image: Image, table: Path, split: tuple[str, list[str]] | None) -> bool:
+def _is_near(image: Image, table: Location, split: tuple[str, list[str]] | None) -> bool:
     """Of several images with one name, those in the table's own folder or split are meant."""
     if not split:
         return image.listing.root == table.parent
@@ -226,7 +226,7 @@ def _as_table(cause: str, found: list[_Listed], survey: Survey) -> Evidence:
     for each in found:
         if each.extension == found[0].extension:
             chosen.setdefault(each.split, each)
-    splits: dict[str, list[Path]] = {name: [each.path] for name, each in chosen.items()}
+    splits: dict[str, list[Location]] = {name: [each.path] for name, each in chosen.items()}
     covered = {image.split for each in chosen.values() for image in each.images}
     for name, trees in survey.splits.items():
         if name not in covered and name not in splits:

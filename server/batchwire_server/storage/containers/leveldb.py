@@ -4,7 +4,6 @@ import array
 import functools
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 
 import cramjam
 import numpy as np
@@ -13,9 +12,11 @@ from batchwire_server.core.arrays import Indices
 from batchwire_server.core.parallel import parallel_map
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.state import Arrays, State
+from batchwire_server.storage import copies, files
 from batchwire_server.storage.containers.checksums import masked_crc
-from batchwire_server.storage.files import Names
-from batchwire_server.storage.packed import PackedFile
+from batchwire_server.storage.file_table import Names
+from batchwire_server.storage.locations import Location, resolved
+from batchwire_server.storage.stored import StoredFile
 
 _LOG_BLOCK, _FRAGMENT_HEADER = 32768, 7
 _WHOLE, _FIRST, _MIDDLE, _LAST = 1, 2, 3, 4
@@ -59,7 +60,7 @@ class _Reader:
         return self.take(self.varint())
 
 
-def _log_records(file: PackedFile) -> Iterator[tuple[int, bytes]]:
+def _log_records(file: StoredFile) -> Iterator[tuple[int, bytes]]:
     """Each record, with the offset of its first byte."""
     start = 0
     parts: list[bytes] = []
@@ -98,7 +99,7 @@ def _log_offset(start: int, distance: int) -> int:
     return start + distance + blocks * _FRAGMENT_HEADER
 
 
-def _read_from_log(file: PackedFile, start: int, size: int) -> bytes:
+def _read_from_log(file: StoredFile, start: int, size: int) -> bytes:
     data = file.read(start, _log_offset(start, size) - start)
     first = -start % _LOG_BLOCK
     later = range(first, len(data), _LOG_BLOCK)
@@ -107,7 +108,7 @@ def _read_from_log(file: PackedFile, start: int, size: int) -> bytes:
     )
 
 
-def _log_entries(file: PackedFile) -> Iterator[Entry]:
+def _log_entries(file: StoredFile) -> Iterator[Entry]:
     for start, record in _log_records(file):
         reader = _Reader(record)
         first_sequence, count = struct.unpack("<QI", reader.take(12))
@@ -119,7 +120,7 @@ def _log_entries(file: PackedFile) -> Iterator[Entry]:
             yield key, sequence, place
 
 
-def _read_block(file: PackedFile, offset: int, size: int) -> bytes:
+def _read_block(file: StoredFile, offset: int, size: int) -> bytes:
     stored = file.read(offset, size + 5)
     if masked_crc(stored[:-4]) != int.from_bytes(stored[-4:], "little"):
         raise BadSample(f"the block at offset {offset:,} of {file.path.name} fails its checksum")
@@ -149,7 +150,7 @@ def _block_entries(block: bytes) -> Iterator[tuple[bytes, int, int]]:
         yield key, reader.skip(size), size
 
 
-def _table_entries(file: PackedFile) -> Iterator[Entry]:
+def _table_entries(file: StoredFile) -> Iterator[Entry]:
     footer = file.read(file.size - 48, 48)
     if not footer.endswith(_TABLE_MAGIC):
         raise BadSample("it does not end in a table's magic number")
@@ -164,7 +165,7 @@ def _table_entries(file: PackedFile) -> Iterator[Entry]:
             yield key[:-8], sequence, (offset, size, value[0], value[1]) if kind == _PUT else None
 
 
-def _entries(file: PackedFile) -> tuple[list[bytes], Indices]:
+def _entries(file: StoredFile) -> tuple[list[bytes], Indices]:
     """The keys, and for each its sequence number and place. A deleted key's size is -1."""
     keys, numbers = [], array.array("q")
     try:
@@ -177,15 +178,15 @@ def _entries(file: PackedFile) -> tuple[list[bytes], Indices]:
     return keys, np.array(numbers, np.int64).reshape(-1, 5)
 
 
-def _live_files(folder: Path) -> list[PackedFile]:
-    current = PackedFile.at(folder / "CURRENT")
+def _live_files(folder: Location, state: State) -> list[StoredFile]:
+    current = files.stored(folder / "CURRENT")
     name = current.read(0, min(current.size, 64)).decode(errors="replace").strip()
     if not (name.startswith("MANIFEST-") and name[9:].isdecimal()):
         raise SetupError(f"{current.path}: expected a MANIFEST's name, found {name!r}")
     tables: set[tuple[int, int]] = set()
     numbers = {2: 0, 9: 0}  # by tag: the log's, and the previous log's
     try:
-        for _, record in _log_records(PackedFile.at(folder / name)):
+        for _, record in _log_records(files.stored(folder / name)):
             reader, added = _Reader(record), set()
             while reader:
                 tag = reader.varint()
@@ -209,17 +210,17 @@ def _live_files(folder: Path) -> list[PackedFile]:
     except BadSample as error:
         raise SetupError(f"{folder / name}: {error}") from None
     paths = [folder / f"{number:06}.ldb" for _, number in sorted(tables)]
-    paths = [old if (old := path.with_suffix(".sst")).exists() else path for path in paths]
-    for log in sorted(folder.glob("*.log")):
+    paths = [old if files.exists(old := path.with_suffix(".sst")) else path for path in paths]
+    for log in files.named(folder, lambda name: name.endswith(".log")):
         if log.stem.isdecimal() and (int(log.stem) >= numbers[2] or int(log.stem) == numbers[9]):
             paths.append(log)
-    return [PackedFile.at(path) for path in paths]
+    return copies.local_files(paths, state)
 
 
-def _index(folder: Path, files: list[PackedFile]) -> Arrays:
+def _index(folder: Location, stored: list[StoredFile]) -> Arrays:
     keys: list[bytes] = []
     tables = [np.zeros((0, 6), np.int64)]
-    found = parallel_map(_entries, files, f"indexing {folder}", "files")
+    found = parallel_map(_entries, stored, f"indexing {folder}", "files")
     for number, (file_keys, rows) in enumerate(found):
         keys += file_keys
         tables.append(np.insert(rows, 1, number, axis=1))
@@ -236,15 +237,15 @@ _recent_block = functools.lru_cache(1)(_read_block)  # neighbours often share on
 
 
 class LevelDB:
-    def __init__(self, folder: Path, state: State) -> None:
-        self.files = _live_files(folder)
+    def __init__(self, folder: Location, state: State) -> None:
+        self.files = _live_files(folder, state)
         stamp = [file.stamp for file in self.files]
         index = state.remember(
-            "leveldb", [folder.resolve()], stamp, lambda: _index(folder, self.files)
+            "leveldb", [resolved(folder)], stamp, lambda: _index(folder, self.files)
         )
         self.keys, self._places = Names.from_arrays(index), index["places"]
 
-    def file_of(self, index: int) -> PackedFile:
+    def file_of(self, index: int) -> StoredFile:
         return self.files[int(self._places[index, 0])]
 
     def value(self, index: int) -> bytes:

@@ -1,7 +1,7 @@
 """Reading an LMDB store without its lock file, so that nothing is written."""
 
+import functools
 import threading
-from pathlib import Path
 
 import lmdb
 
@@ -9,29 +9,35 @@ from batchwire_server.core import timers
 from batchwire_server.core.parallel import run_isolated
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.state import Arrays, State
-from batchwire_server.storage.files import Names
-from batchwire_server.storage.packed import PackedFile
+from batchwire_server.storage import copies, files
+from batchwire_server.storage.file_table import Names
+from batchwire_server.storage.locations import Location, resolved
+from batchwire_server.storage.stored import StoredFile
 
 _MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
 
 # The binding refuses to open one store twice in a process.
-_open: dict[Path, tuple[PackedFile, lmdb.Environment]] = {}
+_open: dict[str, tuple[StoredFile, lmdb.Environment]] = {}
 _lock = threading.Lock()
 
 
-def _environment(file: PackedFile) -> lmdb.Environment:
-    known, environment = _open.get(file.path, (None, None))
-    if known != file or environment is None:
+@functools.lru_cache(256)
+def _real_path(file: StoredFile) -> str:
+    return file.storage.resolved(file.address)
+
+
+def _environment(file: StoredFile) -> lmdb.Environment:
+    path = _real_path(file)
+    known, environment = _open.get(path, (None, None))
+    if known is None or known.version != file.version or environment is None:
         if environment is not None:
             environment.close()
-        environment = lmdb.open(
-            str(file.path), subdir=False, readonly=True, lock=False, readahead=False
-        )
-        _open[file.path] = file, environment
+        environment = lmdb.open(path, subdir=False, readonly=True, lock=False, readahead=False)
+        _open[path] = file, environment
     return environment
 
 
-def _index(file: PackedFile) -> Arrays:
+def _index(file: StoredFile) -> Arrays:
     if _MAGIC not in file.read(0, min(file.size, 32)):
         raise SetupError(f"{file.path}: expected LMDB's magic number {_MAGIC.hex()} at its start")
     try:
@@ -51,16 +57,18 @@ def _index(file: PackedFile) -> Arrays:
 
 
 class LMDB:
-    def __init__(self, folder: Path, state: State) -> None:
-        file = PackedFile.at((folder / "data.mdb").resolve())
+    def __init__(self, folder: Location, state: State) -> None:
+        file = copies.local(files.stored(folder / "data.mdb"), state)
 
         def compute() -> Arrays:
             return run_isolated(_index, file, f"indexing {folder}")
 
         self.files = [file]
-        self.keys = Names.from_arrays(state.remember("lmdb", [file.path], file.stamp, compute))
+        self.keys = Names.from_arrays(
+            state.remember("lmdb", [resolved(file.path)], file.stamp, compute)
+        )
 
-    def file_of(self, index: int) -> PackedFile:
+    def file_of(self, index: int) -> StoredFile:
         return self.files[0]
 
     def value(self, index: int) -> bytes:

@@ -1,51 +1,61 @@
 """TFRecord files of Examples, read without TensorFlow."""
 
-import struct
 from collections.abc import Iterator
 from typing import Any
 
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.storage.containers import protobufs
 from batchwire_server.storage.containers.checksums import masked_crc
-from batchwire_server.storage.packed import PackedFile
+from batchwire_server.storage.stored import ByteRange, StoredFile
 
 TFRECORD_EXTENSIONS = (".tfrecord", ".tfrecords", ".tfrec")
+CHECKSUM_BYTES = 4
 
 
-def record_places(file: PackedFile) -> Iterator[tuple[int, int]]:
-    """Each payload's offset and size."""
+def records(file: StoredFile) -> Iterator[tuple[int, bytes]]:
+    """Each payload's offset, and the payload with its checksum."""
     at = number = 0
-    while at < file.size:
-        try:
-            header = file.read(at, 12)
-            size, crc = struct.unpack("<QI", header)
-            if masked_crc(header[:8]) != crc:
-                raise BadSample("expected a TFRecord's length, but its checksum is wrong")
-            if size + 16 > file.size - at:
-                raise BadSample(f"it is cut short: {file.size - at:,} of {size + 16:,} bytes")
-        except BadSample as error:
-            raise SetupError(f"{file.shown}, record {number}: {error}") from None
-        yield at + 12, size
-        at, number = at + size + 16, number + 1
+    with file.open() as opened:
+        while at < file.size:
+            try:
+                if fault := ByteRange(file, at, 12).fault():
+                    raise BadSample(fault)
+                header = opened.read(12)
+                if masked_crc(header[:8]) != int.from_bytes(header[8:], "little"):
+                    raise BadSample("expected a TFRecord's length, but its checksum is wrong")
+                size = int.from_bytes(header[:8], "little")
+                if size + 16 > file.size - at:
+                    raise BadSample(f"it is cut short: {file.size - at:,} of {size + 16:,} bytes")
+                if fault := record_range(file, at + 12, size).fault():
+                    raise BadSample(fault)
+            except BadSample as error:
+                raise SetupError(f"{file.path}, record {number}: {error}") from None
+            yield at + 12, opened.read(size + CHECKSUM_BYTES)
+            at, number = at + size + 16, number + 1
 
 
-def read_example(file: PackedFile, offset: int, size: int) -> dict[str, Any]:
+def record_range(file: StoredFile, offset: int, size: int) -> ByteRange:
+    """A payload with its checksum."""
+    return ByteRange(file, offset, size + CHECKSUM_BYTES)
+
+
+def parse_example(record: bytes) -> dict[str, Any]:
     """The Features by name."""
-    return _by_name(_parsed(file, offset, size).features.feature)
+    return _by_name(_parsed(record).features.feature)
 
 
-def read_features(file: PackedFile, offset: int, size: int) -> dict[str, Any]:
+def parse_features(record: bytes) -> dict[str, Any]:
     """With a SequenceExample's lists of Features."""
-    example = _parsed(file, offset, size)
+    example = _parsed(record)
     features, lists = map(_by_name, (example.features.feature, example.feature_lists.feature_list))
     if twice := features.keys() & lists.keys():
         raise BadSample(f"{min(twice)!r} is both a feature and a list of features")
     return features | {name: list(steps.feature) for name, steps in lists.items()}
 
 
-def _parsed(file: PackedFile, offset: int, size: int) -> Any:
-    payload = file.read(offset, size)
-    if masked_crc(payload) != int.from_bytes(file.read(offset + size, 4), "little"):
+def _parsed(record: bytes) -> Any:
+    payload = record[:-CHECKSUM_BYTES]
+    if masked_crc(payload) != int.from_bytes(record[-CHECKSUM_BYTES:], "little"):
         raise BadSample("the record fails its checksum")
     return protobufs.parse("Example", payload)
 

@@ -1,0 +1,120 @@
+"""Many files, remembered in flat arrays."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from batchwire_server.core.arrays import Indices, fingerprint
+from batchwire_server.core.parallel import in_ranges
+from batchwire_server.state import Arrays
+from batchwire_server.storage.base import Version
+from batchwire_server.storage.locations import Location, address_of
+from batchwire_server.storage.stored import ByteRange, StoredFile
+
+
+@dataclass
+class Listing:
+    """Some files of one folder."""
+
+    root: Location
+    folder: str
+    """Below `root`, and the start of each file's key."""
+    names: list[str] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    """The three numbers of each file's Version, end to end."""
+
+
+class Names:
+    """Many strings as two arrays, which workers share. A list would be copied into each."""
+
+    def __init__(self, names: Sequence[str] | Sequence[bytes]) -> None:
+        encoded = [
+            name if isinstance(name, bytes) else name.encode(errors="surrogateescape")
+            for name in names
+        ]
+        # In parts, since a join takes 80 bytes for each item.
+        parts = (
+            b"\0".join([*encoded[r.start : r.stop], b""]) for r in in_ranges(len(encoded), 4096)
+        )
+        self.text = np.frombuffer(b"".join(parts), np.uint8)
+        self._ends = (np.fromiter(map(len, encoded), np.int64, len(encoded)) + 1).cumsum() - 1
+
+    def to_arrays(self) -> Arrays:
+        return {"text": self.text, "ends": self._ends}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "Names":
+        names = cls([])
+        names.text, names._ends = arrays["text"], arrays["ends"]
+        return names
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def raw(self, index: int) -> bytes:
+        start = self._ends[index - 1] + 1 if index else 0
+        return self.text[start : self._ends[index]].tobytes()
+
+    def __getitem__(self, index: int) -> str:
+        return self.raw(index).decode(errors="surrogateescape")
+
+
+class FileTable:
+    """Files as they were when indexed, in the order given."""
+
+    def __init__(self, listings: Sequence[Listing]) -> None:
+        roots = {root: n for n, root in enumerate(dict.fromkeys(each.root for each in listings))}
+        self._roots = [address_of(root) for root in roots]
+        self._root_of = np.repeat(
+            np.array([roots[each.root] for each in listings], np.int32),
+            [len(each.names) for each in listings],
+        )
+        self.names = Names([each.folder + name for each in listings for name in each.names])
+        numbers = itertools.chain.from_iterable(each.versions for each in listings)
+        self._versions = np.fromiter(numbers, np.int64).reshape(-1, 3)
+
+    def __len__(self) -> int:
+        return len(self._versions)
+
+    @property
+    def sizes(self) -> Indices:
+        return self._versions[:, 0]
+
+    @property
+    def times(self) -> Indices:
+        return self._versions[:, 1]
+
+    @property
+    def is_remote(self) -> bool:
+        return any(storage.is_remote for storage, _ in self._roots)
+
+    @property
+    def stamp(self) -> str:
+        """Changes when any of the files does, and differs between copies."""
+        roots = [storage.resolved(address) for storage, address in self._roots]
+        return fingerprint(roots, self._root_of, self.names.text, self._versions)
+
+    def file(self, index: int) -> StoredFile:
+        storage, root = self._roots[self._root_of[index]]
+        version = Version(*self._versions[index].tolist())
+        return StoredFile(storage, storage.join(root, self.names[index]), version)
+
+    def whole(self, index: int) -> ByteRange:
+        return self.file(index).whole
+
+    def path(self, index: int) -> str:
+        """For messages."""
+        file = self.file(index)
+        return file.storage.shown(file.address)
+
+    def relative_name(self, index: int) -> str:
+        """Its name, less the folders of an absolute path, which differ between copies."""
+        name = self.names[index]
+        return os.path.basename(name) if name.startswith("/") else name
+
+    def check(self) -> None:
+        for index in range(len(self)):
+            self.file(index).check()

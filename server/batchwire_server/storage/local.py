@@ -1,0 +1,101 @@
+"""The server's own file systems."""
+
+import errno
+import os
+import stat
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO
+
+from batchwire_server.storage.base import (
+    Entry,
+    FileChanged,
+    FileTouched,
+    Folder,
+    Kind,
+    Storage,
+    Version,
+)
+
+_MEANS_MISSING = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+def _compare(path: str, version: Version, status: os.stat_result) -> None:
+    if (status.st_size, status.st_mtime_ns) != (version.size, version.modified):
+        raise FileChanged(path)
+    if status.st_ctime_ns != version.touched:
+        raise FileTouched(path)
+
+
+@dataclass(frozen=True)
+class LocalFiles(Storage):
+    def shown(self, address: str) -> str:
+        return address
+
+    def resolved(self, address: str) -> str:
+        return os.path.realpath(address)
+
+    def join(self, folder: str, name: str) -> str:
+        return os.path.join(folder, name)
+
+    def entry(self, address: str) -> Entry:
+        try:
+            status = os.stat(address)
+        except ValueError:  # a NUL in a cell that was tried as a name
+            return Entry(Kind.MISSING)
+        except OSError as error:
+            if error.errno in _MEANS_MISSING:
+                return Entry(Kind.MISSING)
+            raise
+        if stat.S_ISREG(status.st_mode):
+            return Entry(Kind.FILE, Version(status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return Entry(Kind.FOLDER if stat.S_ISDIR(status.st_mode) else Kind.OTHER)
+
+    def list(self, address: str) -> Folder:
+        status, files, folders = os.stat(address), [], []
+        with os.scandir(address) as entries:
+            for entry in entries:
+                if entry.is_dir():
+                    folders.append(entry.name)
+                else:
+                    files.append(entry.name)
+        return Folder(files, folders, (status.st_dev, status.st_ino))
+
+    def versions(self, folder: str, names: Sequence[str]) -> Sequence[Version | None]:
+        found = []
+        descriptor = os.open(folder, getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY)
+        try:
+            for name in names:
+                try:
+                    status = os.stat(name, dir_fd=descriptor)
+                except OSError as error:
+                    raise OSError(error.errno, error.strerror, self.join(folder, name)) from None
+                version = Version(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                found.append(version if stat.S_ISREG(status.st_mode) else None)
+        finally:
+            os.close(descriptor)
+        return found
+
+    def read(self, address: str, version: Version, offset: int, size: int) -> bytes:
+        descriptor = os.open(address, os.O_RDONLY)
+        try:
+            data = os.pread(descriptor, size, offset)
+            while len(data) < size:  # a network file system may give less than was asked for
+                if not (more := os.pread(descriptor, size - len(data), offset + len(data))):
+                    break
+                data += more
+            _compare(address, version, os.fstat(descriptor))
+        finally:
+            os.close(descriptor)
+        if len(data) < size:
+            raise OSError(errno.EIO, "it holds fewer bytes than its size says", address)
+        return data
+
+    def open(self, address: str, version: Version) -> IO[bytes]:
+        return open(address, "rb")
+
+    def check(self, address: str, version: Version) -> None:
+        _compare(address, version, os.stat(address))
+
+
+LOCAL = LocalFiles()
