@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -19,6 +19,12 @@ from batchwire_server.storage.stored import ByteRange, StoredFile
 WHOLE_UP_TO = 1 << 30
 _PROBES, _PROBE_BYTES = 1024, 1 << 14
 _BLOCK_BYTES, _RECORDS_PER_BLOCK = 1 << 22, 64
+
+
+def _ranges_in(stored: FileTable | ByteRange, first: int) -> Iterable[ByteRange]:
+    if isinstance(stored, FileTable):
+        return map(stored.whole, range(first, len(stored)))
+    return [stored]
 
 
 class _Joined:
@@ -41,15 +47,16 @@ class _Joined:
         return hashed.hexdigest()
 
     def _pieces(self, stretch: range) -> Iterator[ByteRange]:
-        at = stretch.start
-        while at < stretch.stop:
-            file, offset = self._files.find(at)
-            size = min(stretch.stop - at, int(self.sizes[file]) - offset)
-            owner, number = self._owners.find(file)
-            stored = self._stored[owner]
-            whole = stored.whole(number) if isinstance(stored, FileTable) else stored
-            yield ByteRange(whole.file, whole.offset + offset, size)
-            at += size
+        left, (file, offset) = len(stretch), self._files.find(stretch.start)
+        owner, number = self._owners.find(file)
+        while left:
+            for whole in _ranges_in(self._stored[owner], number):
+                if size := min(left, whole.size - offset):
+                    yield ByteRange(whole.file, whole.offset + offset, size)
+                left, offset = left - size, 0
+                if not left:
+                    return
+            owner, number = owner + 1, 0
 
 
 def _probe_starts(length: int, seed: str) -> list[int]:

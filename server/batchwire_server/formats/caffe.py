@@ -152,7 +152,8 @@ class CaffeFormat(Format[CaffeSettings]):
     def recognises(self, path: Location) -> bool:
         if not files.is_folder(path):
             return path.name == "data.mdb"
-        return _is_store(path) or any(map(_is_store, files.subfolders(path)))
+        files.list_ahead(inside := files.subfolders(path))
+        return _is_store(path) or any(map(_is_store, inside))
 
     def find_splits(self, path: Location, settings: CaffeSettings) -> Splits:
         inside = [] if files.is_file(path) or _is_store(path) else files.subfolders(path)

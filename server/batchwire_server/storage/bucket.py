@@ -86,7 +86,10 @@ class Bucket(Storage):
         _check_key(self, address)
         if version := _version(self._ask(address, lambda client: client.head(address))):
             return version
-        cause = "the server gives it no ETag and no Last-Modified, so a change would not show"
+        cause = (
+            "the server gives it no ETag and no Last-Modified, so a change would not show. If it "
+            "is a folder, name its files: a web server lists no folders"
+        )
         raise OSError(errno.EINVAL, cause, self.shown(address))
 
     def entry(self, address: str) -> Entry:

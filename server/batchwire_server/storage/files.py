@@ -18,6 +18,7 @@ from batchwire_server.storage.stored import StoredFile
 
 _WORTH_A_LISTING = 32
 """For so many names in one folder of a bucket, it is listed. Fewer are asked for one by one."""
+_LISTED_AT_ONCE = 32
 
 
 def extension(name: str) -> str:
@@ -103,11 +104,13 @@ def _is_loop(pending: _Pending, folder: Folder) -> bool:
 def walk(root: Location, below: str = "") -> Iterator[tuple[str, Sequence[str]]]:
     """Each folder's path below `root`, ending in "/" unless empty, and its files' names.
 
-    It lists no more than is looked at. Links are followed, except back into a folder above.
+    It lists little more than is looked at. Links are followed, except back into a folder above.
     """
     seen = view.current()
     stack: list[_Pending] = [(below, (seen.folder(root).identity,) if below else ())]
     while stack:
+        if not seen.has_listed(root / stack[-1][0]):
+            list_ahead([root / below for below, _ in stack[-_LISTED_AT_ONCE:]])
         pending = stack.pop()
         folder = seen.folder(root / pending[0])
         if not _is_loop(pending, folder):
@@ -135,7 +138,8 @@ def holds(root: Location, extensions: Collection[str]) -> bool:
     return any(extension(name) in extensions for _, names in walk(root) for name in names)
 
 
-def _list_where_worth_it(counts: Counter[Location]) -> None:
+def list_ahead(folders: Sequence[Location]) -> None:
+    """Those in buckets, all at once, so that later questions about them cost no request."""
     seen = view.current()
 
     def try_to_list(folder: Location) -> None:
@@ -144,8 +148,12 @@ def _list_where_worth_it(counts: Counter[Location]) -> None:
         except (PermissionError, FileNotFoundError):
             return  # its objects are then asked for one by one, and any fault names the first
 
-    full = [each for each, count in counts.items() if count >= _WORTH_A_LISTING and can_list(each)]
-    list(in_threads(try_to_list, full))
+    remote = [each for each in folders if isinstance(each, BucketPath) and can_list(each)]
+    list(in_threads(try_to_list, remote))
+
+
+def _list_where_worth_it(counts: Counter[Location]) -> None:
+    list_ahead([folder for folder, count in counts.items() if count >= _WORTH_A_LISTING])
 
 
 def _look_up_in_buckets(paths: Sequence[Location]) -> None:

@@ -85,6 +85,9 @@ class View:
 
     def _told_by_listing(self, path: Location) -> Entry | None:
         beside = self._folders.get(path.parent)
+        if beside is None and path.parent.parent != path.parent:
+            above = self._told_by_listing(path.parent)
+            return above if above == Entry(Kind.MISSING) else None
         if beside is None or beside.versions is None or is_litter(path.name):
             return None
         if version := beside.versions.get(path.name):
