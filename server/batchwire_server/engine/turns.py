@@ -9,6 +9,7 @@ from batchwire_server.engine.streams import Stream
 # One hiccup of the machine must not cost a stream many turns. If its samples really have become
 # heavier, the estimate follows within a few runs.
 _MAX_CHARGE_FACTOR = 2
+_YIELDING_FACTOR = 2  # half of that time passes on the tasks that it already has in the workers
 _MOST_YIELDING_SECONDS = 2
 
 
@@ -80,6 +81,6 @@ class Turns:
         """
         if waited > 0:
             now = self._now()
-            until = max(account.yields_until, now) + waited / self._workers
+            until = max(account.yields_until, now) + _YIELDING_FACTOR * waited / self._workers
             account.yields_until = min(until, now + _MOST_YIELDING_SECONDS)
             account.used = max(account.used, self._level)

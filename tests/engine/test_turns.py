@@ -1,0 +1,81 @@
+"""Who gets the workers, in simulated time."""
+
+import math
+
+import pytest
+
+from simulated_engine import Engine, job
+
+FAR = job("far", reads_far_ahead=True)
+
+
+def costs(**by_label):
+    """CPU seconds for each sample, and the wait for each run."""
+    return lambda task: (by_label[task.job.label][0] * task.length, by_label[task.job.label][1])
+
+
+def deep_if_far(trainer):
+    return 32 if trainer.stream.job.reads_far_ahead else 2
+
+
+def test_heavy_and_light_streams_get_equal_worker_time_and_idling_earns_no_credit(plan):
+    with Engine(plan) as engine:
+        heavy, cost_of = engine.open(job("heavy"), 50), costs(heavy=(0.025, 0), light=(0.005, 0))
+        engine.run(10, cost_of, lambda _: 4)
+        light, before = engine.open(job("light"), 50), heavy.samples
+        engine.run(10, cost_of, lambda _: 4)
+        assert 0.025 * (heavy.samples - before) == pytest.approx(10, abs=1.3)
+        assert 0.005 * light.samples == pytest.approx(10, abs=1.3)
+
+
+@pytest.mark.parametrize(("sample_seconds", "tasks"), [(0.005, 20), (0.25, 8)])
+def test_workers_know_half_a_second_or_eight_of_a_far_jobs_runs(plan, sample_seconds, tasks):
+    with Engine(plan) as engine:
+        engine.open(FAR, 20)
+        engine.run(6, costs(far=(sample_seconds, 0)), deep_if_far)
+        for worker in engine.pool.usable():
+            assert tasks <= len(worker.expected) <= tasks + 6
+        batches = {task.start // 20 for task in engine.pool.usable()[0].expected.values()}
+        assert len(batches) > 1 or sample_seconds > 0.1
+
+
+def test_a_local_job_keeps_a_short_queue(plan):
+    with Engine(plan) as engine:
+        engine.open(job("near"), 20)
+        engine.run(1, costs(near=(0.005, 0)), lambda _: 32)
+        assert [(worker.load, worker.expected) for worker in engine.pool.busy()] == [(2, {})] * 2
+
+
+@pytest.mark.parametrize(("far", "length"), [(True, 5), (False, 1)])
+def test_waiting_for_reads_shortens_runs_only_where_reads_do_not_overlap(plan, far, length):
+    with Engine(plan) as engine:
+        engine.open(job("slow", reads_far_ahead=far), 20)
+        engine.run(5, costs(slow=(0.0049, 0.1)), lambda _: 2)
+        assert {worker.assignments[0].task.length for worker in engine.pool.busy()} == {length}
+
+
+@pytest.mark.parametrize("wait", [0, 0.1, 1])
+def test_a_local_trainer_keeps_its_share_beside_a_deep_queue_or_a_slow_bucket(plan, wait):
+    with Engine(plan) as engine:
+        far, near = engine.open(FAR, 20), engine.open(job("near"), 20)
+        engine.run(20, costs(far=(0.005, wait), near=(0.005, 0)), deep_if_far)
+        assert 0.005 * near.samples / 40 > 0.4
+        assert (0.005 + wait / 5) * far.samples / 40 > 0.3
+
+
+@pytest.mark.parametrize("datasets", [1, 2, 8])
+def test_an_outage_of_many_streams_leaves_workers_for_a_local_trainer(plan, datasets):
+    with Engine(plan, shares=False) as engine:
+        labels = [f"far{number % datasets}" for number in range(8)]
+        far = [engine.open(job(label, reads_far_ahead=True), 10) for label in labels]
+        near = engine.open(job("near"), 20)
+        well = costs(near=(0.005, 0), **dict.fromkeys(labels, (0.005, 0)))
+        away = costs(near=(0.005, 0), **dict.fromkeys(labels, (0.005, math.inf)))
+        engine.run(2, well, deep_if_far)
+        engine.run(6, away, deep_if_far)
+        before = near.samples
+        engine.run(24, away, deep_if_far)
+        assert 0.005 * (near.samples - before) > 0.9 * 24
+        stopped_at = [trainer.samples for trainer in far]
+        engine.run(5, well, deep_if_far)
+        assert all(trainer.samples > old for trainer, old in zip(far, stopped_at, strict=True))
