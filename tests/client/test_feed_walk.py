@@ -41,10 +41,13 @@ class Call:
         self.is_open = False
 
     def step(self):
-        """It may answer once more after it was closed, as a real one's thread does."""
+        """It still gives the answers that it owed when it was closed, as a real one's thread may."""
         server = self._world.servers[self.address]
+        if not self.is_open and not self.owed:
+            return
         if server.mood == "down" or self._digest not in (None, server.digest):
             self._report(Interrupted("down"))
+            self.owed.clear()
             self.is_open = False
         elif server.mood == "stalled":
             return
@@ -105,7 +108,7 @@ class World(Connection):
             self.mischief()
             for call in self.calls:
                 call.step()
-            self.calls = [call for call in self.calls if call.is_open]
+            self.calls = [call for call in self.calls if call.is_open or call.owed]
         return None if events.empty() else events.get()
 
 
@@ -114,6 +117,8 @@ def make_mischief(world, chance):
     for server in world.servers.values():
         if world.now > server.until:
             server.mood = "well"
+    if chance.random() < 0.1:
+        world.listed = list(world.servers)
     if chance.random() > 0.04:
         return
     address = chance.choice(list(world.servers))
@@ -126,7 +131,8 @@ def make_mischief(world, chance):
     if trouble == "close":
         world.feed.close()  # as another thread may
     elif trouble == "listing":
-        world.listed = sorted(set(world.listed) ^ {address})
+        world.listed = [each for each in world.listed if each != address]
+        server.mood, server.until = "stalled", world.now + 0.3
     elif trouble == "other data":
         server.digest = "theirs" if server.digest == "ours" else "ours"
     elif server.mood == "well":
