@@ -1,3 +1,4 @@
+import compileall
 import os
 
 import pytest
@@ -36,6 +37,15 @@ os.environ |= {
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
 }
+
+# Modules that workers, helpers or the server import, and that `python -m` itself does not.
+SHADOWED = ["random", "secrets", "socket", "pickle", "signal", "typing", "multiprocessing", "numpy"]
+
+
+def pytest_sessionstart():
+    # Under PYTHONDONTWRITEBYTECODE, every server and worker would compile the packages anew.
+    for folder in ("client", "server"):
+        compileall.compile_dir(REPOSITORY / folder, quiet=2)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -99,6 +109,16 @@ def sabotaged(serve, tmp_path):
         return server
 
     return start
+
+
+@pytest.fixture
+def littered(tmp_path):
+    """A working directory whose modules leave a mark if they are run."""
+    (tmp_path / "cwd").mkdir()
+    for name in SHADOWED:
+        (tmp_path / f"cwd/{name}.py").write_text(f"open({str(tmp_path / 'was-run')!r}, 'w')")
+    yield tmp_path / "cwd"
+    assert not (tmp_path / "was-run").exists()
 
 
 @pytest.fixture

@@ -33,10 +33,15 @@ SERVER = [SERVER_PYTHON, "-m", "batchwire_server"]
 AUGMENT = [T.RandomResizedCrop(8), T.RandomHorizontalFlip()]
 
 
+def _lacking(message):
+    """CI must have everything. Elsewhere the test skips."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(message)
+
+
 def sample_data(name):
     root = Path(os.environ.get("BATCHWIRE_SAMPLES", REPOSITORY.parent / "shared/samples"))
     if not (root / name).exists():
-        pytest.skip(f"the public sample data {name!r} is absent; set BATCHWIRE_SAMPLES")
+        _lacking(f"the public sample data {name!r} is absent; set BATCHWIRE_SAMPLES")
     return root / name
 
 
@@ -133,10 +138,10 @@ def server_command(*arguments):
 
 
 def tool(name):
-    """A program from scripts/install_test_tools.sh. CI must have it; elsewhere the test skips."""
+    """A program from scripts/install_test_tools.sh."""
     found = shutil.which(name, path=f"{REPOSITORY}/.envs/tools/bin:{os.environ['PATH']}")
     if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+        _lacking(f"{name} is not installed")
     return found
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import REPOSITORY
+import harness
+from harness import AUGMENT, REPOSITORY, joined
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 UV = Path(sys.executable).with_name("uv")
@@ -42,25 +43,37 @@ def install(requirement, folder):
     return folder / "env/bin"
 
 
-def assert_it_learnt(output):
-    assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) > 90
-
-
-def test_a_wheel_runs_the_demo(clone, tmp_path):
+def test_a_wheel_runs_the_demo_which_learns_and_imports_nothing_from_the_working_directory(
+    clone, tmp_path, littered
+):
     run(UV, "build", "--out-dir", tmp_path, cwd=clone)
     shutil.rmtree(clone)
     (wheel,) = tmp_path.glob("*.whl")
     programs = install(f"{wheel}[server]", tmp_path)
-    assert_it_learnt(run(programs / "batchwire-server", "demo", cwd=tmp_path))
+    output = run(programs / "batchwire-server", "demo", cwd=littered)
+    assert "samples a second" in output
+    assert float(re.search(r"accuracy ([\d.]+)% on 400", output)[1]) > 90
 
 
-def test_an_install_from_a_git_url_runs_the_demo(clone, tmp_path):
+def assert_it_serves(programs, data, server, monkeypatch):
+    monkeypatch.setattr(harness, "SERVER", [programs / "batchwire-server"])
+    with harness.Server(data / "pets") as installed:
+        ours, theirs = (each.loader("pets", transforms=AUGMENT) for each in (server, installed))
+        assert joined(theirs, "label") == joined(ours, "label")
+
+
+def test_an_install_from_a_git_url_serves(clone, tmp_path, data, server, monkeypatch):
     programs = install(f"batchwire[server] @ git+{clone.as_uri()}", tmp_path)
-    assert_it_learnt(run(programs / "batchwire-server", "demo", cwd=tmp_path))
+    assert_it_serves(programs, data, server, monkeypatch)
 
 
-def test_make_demo_works_in_a_fresh_clone(clone):
-    assert_it_learnt(run("make", "demo", f"PYTHON={sys.executable}", cwd=clone))
+def test_make_demo_installs_the_server_in_a_fresh_clone_and_runs_its_demo(
+    clone, data, server, monkeypatch
+):
+    *setup, demo = run("make", "-ns", "demo", f"PYTHON={sys.executable}", cwd=clone).splitlines()
+    run("sh", "-ec", "\n".join(setup), cwd=clone)
+    assert demo == ".venv/bin/batchwire-server demo"
+    assert_it_serves(clone / ".venv/bin", data, server, monkeypatch)
 
 
 def test_the_client_alone_needs_only_its_three_libraries(clone, tmp_path, server):

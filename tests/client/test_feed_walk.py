@@ -21,6 +21,7 @@ STEP, TIMEOUT, PREFETCH = 0.01, 30, 3
 class Server:
     def __init__(self, pace=STEP):
         self.pace, self.mood, self.until = pace, "well", 0
+        self.answered = 0
         self.digest = "ours"
 
 
@@ -41,7 +42,7 @@ class Call:
         self.is_open = False
 
     def step(self):
-        """It still gives the answers that it owed when it was closed, as a real one's thread may."""
+        """Once closed, it still gives the answers that it owed, as a real one's thread may."""
         server = self._world.servers[self.address]
         if not self.is_open and not self.owed:
             return
@@ -57,6 +58,7 @@ class Call:
             self._report(pb.Opened(content_digest=server.digest, server_version="1"))
         elif self.owed and self._world.now >= self._next_at:
             span, self._next_at = self.owed.popleft(), self._world.now + server.pace
+            server.answered += 1
             if server.mood == "faulty":
                 self._report(Failure(batchwire.DataError("its disk"), is_the_servers=True))
             elif span.start in self._world.bad_starts:
@@ -177,6 +179,8 @@ def test_replicas_are_used_by_their_speed(monkeypatch):
         world.take(start)
     # The two quick ones need 6 s, one alone 12 s, and all three in turn 80 s.
     assert world.now - began < 9
+    slow, *quick = (server.answered for server in world.servers.values())
+    assert 0 < slow < 30 < 250 < min(quick)
 
 
 @pytest.mark.parametrize("mood", ["stalled", "down", "faulty"])

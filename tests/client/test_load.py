@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from batchwire._cli import load as load_command
 from harness import wait_until, write_images
 
 
@@ -72,8 +73,25 @@ def test_bad_arguments_are_one_plain_line(server, options, message):
     assert (run.returncode, message in run.stderr, len(run.stderr.splitlines())) == (1, True, 1)
 
 
+@pytest.mark.parametrize(
+    ("limit", "tried"),
+    [(0, [1]), (2, [1, 2, 4, 3]), (5, [1, 2, 4, 8, 6, 5]), (10, [1, 2, 4, 8, 10])],
+)
+def test_the_ramp_doubles_and_then_halves_the_gap(monkeypatch, limit, tried):
+    def measure(_, trainers):
+        result = {"trainers": trainers, "samples_per_second": 1, "errors": [], "advice": ""}
+        if trainers <= limit:
+            return {**result, "waiting": 0.04, "bottleneck": "trainer"}
+        return {**result, "waiting": 0.06, "bottleneck": "storage"}
+
+    monkeypatch.setattr(load_command, "measure", measure)
+    result = load_command._ramp(None, most=10)
+    assert ([each["trainers"] for each in result["ramp"]], result["trainers_fed"]) == (tried, limit)
+    assert result["bottleneck"] == ("trainer" if limit == 10 else "storage")
+
+
 @pytest.mark.slow
-def test_the_ramp_finds_the_limit_and_verify_finds_a_difference(serve, tmp_path):
+def test_the_ramp_stops_at_what_the_server_can_do_and_verify_finds_a_difference(serve, tmp_path):
     (tmp_path / "mine.py").write_text("""
 import os, time
 class Slow:
@@ -86,10 +104,8 @@ class Slow:
     url = serve(tmp_path / "x.toml").url  # 100 samples a second, and a trainer takes 40
     options = ["--ramp", "--step-time", 0.2, "--seconds", 3, "--warm-up", 4, "--json"]
     result = json.loads(load(url, "slow", *options).stdout)
-    assert ([each["trainers"] for each in result["ramp"]], result["trainers_fed"]) == (
-        [1, 2, 4, 3],
-        2,
-    )
-    assert result["bottleneck"] == "server CPU"
+    fed = [each["trainers"] for each in result["ramp"] if each["waiting"] < 0.05]
+    assert result["trainers_fed"] == max(fed, default=0) <= 2  # a busy machine may feed fewer
+    assert result["trainers_fed"] + 1 in [each["trainers"] for each in result["ramp"]]
     run = load(url, "slow", "--verify", "--trainers", 1)
     assert (run.returncode, "differed when it was fetched again" in run.stdout) == (1, True)

@@ -3,6 +3,7 @@ import resource
 import threading
 
 import grpc
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -82,6 +83,7 @@ def channel(data):
         trainer = threading.Thread(target=train)
         trainer.start()
         with server.channel() as opened:
+            opened.processes = [psutil.Process(server.process.pid), *server.workers()]
             yield opened
         done.set()
         trainer.join()
@@ -91,7 +93,18 @@ def channel(data):
 
 
 def status(channel, method, messages):
-    call = channel.stream_stream(f"/batchwire.v1.Batchwire/{method}")(iter(messages), timeout=1)
+    """It must come within a second of the server's CPU time, however busy the machine is."""
+
+    def cpu_seconds():
+        return sum(sum(process.cpu_times()[:2]) for process in channel.processes)
+
+    began, code = cpu_seconds(), final_code(channel, method, messages)
+    assert cpu_seconds() - began < 1
+    return code
+
+
+def final_code(channel, method, messages):
+    call = channel.stream_stream(f"/batchwire.v1.Batchwire/{method}")(iter(messages), timeout=60)
     try:
         for message in call:
             if method == "StreamBatches":

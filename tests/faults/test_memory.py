@@ -1,9 +1,9 @@
-import ast
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+import numpy as np
 import psutil
 import pytest
 
@@ -78,28 +78,34 @@ def test_grpcs_buffers_stay_within_the_budget(serve, data):
 def test_abandoned_passes_leak_nothing_and_the_trainer_exits_without_its_server(serve, data):
     server = serve(data / "pets")
     code = """
-import io, sys, time, psutil, batchwire
+import io, sys, batchwire
 from tqdm import tqdm
-loader = batchwire.Loader(sys.argv[1], "pets", batch_size=8)
-sides = [psutil.Process(), psutil.Process(int(sys.argv[2]))]
+loader = batchwire.Loader(sys.argv[1], "pets", batch_size=8, timeout=600)
 for _ in range(2):
     for number in range(250):
         next(iter(tqdm(loader, file=io.StringIO()) if number % 5 == 0 else loader))
-    time.sleep(0.5)
-    print([(p.num_threads(), p.num_fds(), p.memory_info().rss >> 20) for p in sides], flush=True)
-sys.stdin.readline()
+    print(flush=True)
+    sys.stdin.readline()
 """
-    command = [sys.executable, "-c", code, server.url, str(server.process.pid)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trainer:
-        before, after = (ast.literal_eval(trainer.stdout.readline().decode()) for _ in range(2))
-        assert server.stats().streams_open == 1
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-c", code, server.url], **pipes) as trainer:
+        sides = [psutil.Process(trainer.pid), psutil.Process(server.process.pid)]
+
+        def held():
+            """Threads, descriptors and MiB of each side, once one stream is left."""
+            wait_until(lambda: server.stats().streams_open == 1)
+            return np.array(
+                [(p.num_threads(), p.num_fds(), p.memory_info().rss >> 20) for p in sides]
+            )
+
+        trainer.stdout.readline()
+        before = held()
+        trainer.stdin.write(b"\n")
+        trainer.stdout.readline()
+        wait_until(lambda: (held() - before <= [3, 3, 10]).all())
         server.process.kill()
-        trainer.communicate(b"\n", timeout=2)
+        trainer.communicate(b"\n", timeout=60)  # waiting for the server would take 600 s
     assert trainer.returncode == 0
-    for old, new in zip(before, after, strict=True):
-        assert all(
-            now <= then + slack for then, now, slack in zip(old, new, (3, 3, 10), strict=True)
-        )
 
 
 def test_a_forked_child_gets_batches_or_an_error_and_the_parent_goes_on(server):

@@ -8,20 +8,18 @@ import batchwire
 from harness import AUGMENT, REPOSITORY, digests, free_port, mount_namespace, wait_until
 
 
-def test_all_replicas_are_used_the_faster_more_and_a_stuck_step_is_asked_again(
-    server, sabotaged, serve, data
-):
+def test_all_replicas_are_used_and_a_stuck_step_is_asked_again(server, sabotaged, serve, data):
     slow, *quick = sabotaged(data / "pets"), serve(data / "pets"), serve(data / "pets")
     (slow.orders / "pets.50").touch()
     url = ",".join(each.url for each in (slow, *quick))
     batches = batchwire.Loader(url, "pets", batch_size=8, transforms=AUGMENT).forever()
-    seen = digests(islice(batches, 300))
-    sent = [each.stats().batches_sent for each in (slow, *quick)]
-    assert sent[0] < 30 < min(sent[1:])
+    seen = []
+    while not all(each.stats().batches_sent for each in (slow, *quick)):
+        seen += digests(islice(batches, 50))
     (quick[0].workers()[0]).suspend()  # its server still answers pings
     (slow.orders / "pets.hang").touch()
     seen += digests(islice(batches, 100))
-    assert seen == digests(islice(server.loader("pets", transforms=AUGMENT).forever(), 400))
+    assert seen == digests(islice(server.loader("pets", transforms=AUGMENT).forever(), len(seen)))
 
 
 @pytest.mark.slow

@@ -162,7 +162,8 @@ def test_damage_gives_a_clear_error_or_sound_samples(tmp_path, name):
                         for field, value in sample(source, index).items():
                             promised = source.schema[field]
                             assert promised.dtype in ("str", getattr(value, "dtype", None))
-                            assert None in promised.shape or np.shape(value) == promised.shape
+                            axes = zip(promised.shape, np.shape(value), strict=True)
+                            assert all(axis in (None, length) for axis, length in axes)
             except (SetupError, BadSample):
                 refused += 1
             except Exception as error:

@@ -131,13 +131,25 @@ def test_revoking_a_token_ends_its_open_streams_and_no_others(secure, tmp_path):
     assert len(list(islice(full, 20))) == 20
 
 
+def parts_of(loader):
+    """Every object of the client's that a debugger or a crash report could show."""
+    parts = [loader]
+    for part in parts:
+        for value in getattr(part, "__dict__", {}).values():
+            is_ours = type(value).__module__.startswith("batchwire.")
+            if is_ours and not any(value is each for each in parts):
+                parts.append(value)
+    assert len(parts) > 5
+    return parts
+
+
 def test_tokens_appear_nowhere(secure, caplog):
     caplog.set_level("DEBUG")
     server = secure(*MONITOR, "--log-format", "json")
     url = server.link()
     secret, loader = secret_of(url), pets(url)
     next(iter(loader))
-    texts = [repr(loader), repr(vars(loader._connection)), json.dumps(loader.state_dict())]
+    texts = [*map(repr, parts_of(loader)), json.dumps(loader.state_dict())]
     page = server.wait_for(r"status page on (\S+?/)\"")[1]
     basic = base64.b64encode(f"anyone:{secret}".encode()).decode()
     for path, header in (("metrics", f"Bearer {secret}"), ("status.json", f"Basic {basic}")):

@@ -1,62 +1,74 @@
-"""Each verdict, by causing it."""
+"""Each verdict from made-up records, and the figures behind them from a real server."""
 
-import socket
-import threading
-import time
-from contextlib import suppress
-from itertools import islice
+from types import SimpleNamespace
 
-import batchwire
+import pytest
+
+from batchwire import _stats
 from batchwire import transforms as T
+from batchwire._transport.call import Delivery
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire.v1.batchwire_pb2_grpc import BatchwireStub
 
 
-def verdict(loader, step_seconds=0):
-    assert loader.stats().verdict == "unknown"
-    with loader:
-        for _ in islice(loader.forever(), 15):
-            time.sleep(step_seconds)
+@pytest.fixture
+def judge(monkeypatch):
+    """Records batches that come a second apart, and gives the statistics."""
+    recorder, clock = _stats.Recorder(), iter(range(10**6))
+    monkeypatch.setattr(_stats, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+
+    def record(batches, waited=0, starved=0, tail=0, **stages):
+        times = [pb.StageTime(name=name, wall_seconds=wall) for name, wall in stages.items()]
+        header = pb.BatchHeader(count=8, starved_seconds=starved, stages=times)
+        for _ in range(batches):
+            recorder.record(Delivery({}, header, tail, None), waited)
+        return recorder.stats()
+
+    return record
+
+
+@pytest.mark.parametrize(
+    ("seconds", "verdict", "advice"),
+    [
+        ({"waited": 0.09, "starved": 0.09, "read": 1}, "trainer", "keeps up"),
+        (
+            {"waited": 0.8, "starved": 0.5, "read": 0.6, "decode": 0.4, "queue": 9},
+            "storage",
+            "disk",
+        ),
+        ({"waited": 0.8, "starved": 0.5, "read": 0.4, "decode": 0.6}, "server CPU", "cores"),
+        ({"waited": 0.8, "starved": 0.3, "read": 1}, "network", "bandwidth"),
+        ({"waited": 0.8, "starved": 0.3, "tail": 0.5}, "trainer", "device="),
+    ],
+)
+def test_the_verdict_names_what_the_trainer_waited_for(judge, seconds, verdict, advice):
+    stats = judge(15, **seconds)
+    assert (stats.batches, stats.verdict) == (15, verdict)
+    assert stats.waiting == pytest.approx(seconds["waited"])
+    assert verdict in str(stats)
+    assert advice in str(stats)
+
+
+def test_the_first_batch_decides_nothing_and_old_ones_are_forgotten(judge):
+    assert judge(1, waited=50).verdict == "unknown"
+    assert judge(1000, waited=0.9).verdict == "network"
+    assert judge(200).verdict == "trainer"
+
+
+def test_a_loader_hears_of_every_stage(server):
+    with server.loader("pets", transforms=[T.Resize(9, "bicubic"), T.CenterCrop(4)]) as loader:
+        list(loader)
     stats = loader.stats()
-    assert (stats.batches, stats.verdict in str(stats)) == (15, True)
-    return stats
-
-
-def test_a_slow_trainer(server):
-    assert verdict(server.loader("pets"), 0.1).verdict == "trainer"
-
-
-def test_slow_storage(sabotaged, data):
-    server = sabotaged(data / "pets")
-    (server.orders / "pets.50").touch()
-    stats = verdict(server.loader("pets"))
-    assert stats.verdict == "storage"
-    assert stats.stage_seconds["read"] > stats.wait_seconds / 2
-    read = next(stage for stage in server.stats().stages if stage.name == "read")
-    assert read.cpu_seconds < read.wall_seconds / 2
-
-
-def test_a_heavy_pipeline(server):
-    stats = verdict(server.loader("pets", transforms=[T.Resize(900, "bicubic"), T.CenterCrop(4)]))
-    assert stats.verdict == "server CPU"
     assert set(stats.stage_seconds) == {"queue", "batch", "read", "decode", "Resize", "CenterCrop"}
+    assert stats.verdict != "unknown"
 
 
-def test_a_slow_network(server):
-    def pump(source, target):
-        with source, suppress(OSError):
-            while data := source.recv(65536):
-                time.sleep(len(data) / 5e6)
-                target.sendall(data)
-            target.shutdown(socket.SHUT_RDWR)
-
-    def relay(listener):
-        for _ in range(2):  # one connection to describe the dataset, and one to stream
-            near = listener.accept()[0]
-            far = socket.create_connection(("127.0.0.1", int(server.url.split(":")[1])))
-            for ends in ((near, far), (far, near)):
-                threading.Thread(target=pump, args=ends, daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=relay, args=[listener], daemon=True).start()
-        url = f"127.0.0.1:{listener.getsockname()[1]}"
-        loader = batchwire.Loader(url, "pets", batch_size=8, transforms=[T.CenterCrop(150)])
-        assert verdict(loader).verdict == "network"
+def test_slow_storage_shows_as_reading_and_as_a_server_with_nothing_to_send(sabotaged, data):
+    server = sabotaged(data / "pets")
+    (server.orders / "pets.300").touch()
+    job = pb.StreamBatchesRequest(job=pb.Job(selection=pb.Selection(dataset="pets")))
+    batch = pb.StreamBatchesRequest(batch=pb.BatchRequest(count=1))
+    with server.channel() as channel:
+        _opened, answer = BatchwireStub(channel).StreamBatches(iter([job, batch]))
+    read = next(stage for stage in answer.header.stages if stage.name == "read")
+    assert answer.header.starved_seconds >= read.wall_seconds >= 0.3 > 2 * read.cpu_seconds

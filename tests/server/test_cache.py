@@ -157,13 +157,15 @@ def test_identical_jobs_share_their_batches_and_a_stalled_one_holds_nobody_back(
 ):
     server = serve(folder, "--cache", "8K", workers=2)
     expected = digests(islice(plain.loader("d", transforms=AUGMENT).forever(), 200))
-    stalled, *jobs = (server.loader("d", transforms=AUGMENT).forever() for _ in range(5))
-    firsts = [digests([next(job)]) for job in (stalled, *jobs)]
-    with ThreadPoolExecutor(4) as threads:
-        rests = list(threads.map(lambda job: digests(islice(job, 199)), jobs))
-    assert [first + rest for first, rest in zip(firsts[1:], rests, strict=True)] == [expected] * 4
-    assert server.stats().samples_computed < 1.4 * 8 * 200
-    assert firsts[0] + digests(islice(stalled, 199)) == expected
+    stalled, *jobs = (
+        server.loader("d", transforms=AUGMENT, prefetch=4).forever() for _ in range(5)
+    )
+    first = digests([next(stalled)])
+    for batch in expected:  # in step, so that none lags by more than it asks ahead
+        assert digests(map(next, jobs)) == [batch] * 4
+    # Each asks for five batches before the next job opens, or after the last step.
+    assert server.stats().samples_computed <= 8 * (200 + 5 * 5)
+    assert first + digests(islice(stalled, 199)) == expected
     del stalled, jobs
     wait_until(lambda: server.stats().buffer_bytes == 0)
 

@@ -9,20 +9,8 @@ import pytest
 
 from batchwire import transforms as T
 from batchwire_server.core import interpreter
-from harness import SERVER, digests, run_python, wait_until
+from harness import digests, run_python, wait_until
 from writers import write
-
-# Modules that workers, helpers or the server import, and that `python -m` itself does not.
-SHADOWED = ["random", "secrets", "socket", "pickle", "signal", "typing", "multiprocessing", "numpy"]
-
-
-@pytest.fixture
-def littered(tmp_path):
-    """A working directory whose modules leave a mark if they are run."""
-    for name in SHADOWED:
-        write(tmp_path / f"cwd/{name}.py", f"open({str(tmp_path / 'was-run')!r}, 'w')")
-    yield tmp_path / "cwd"
-    assert not (tmp_path / "was-run").exists()
 
 
 def test_neither_the_server_nor_a_worker_imports_from_the_working_directory(serve, data, littered):
@@ -37,12 +25,6 @@ from batchwire_server.core.parallel import run_isolated
 print(run_isolated(abs, -3, "testing"))
 """
     assert run_python(code, cwd=littered) == "3\n"
-
-
-@pytest.mark.slow
-def test_the_demo_imports_nothing_from_the_working_directory(littered):
-    result = subprocess.run([*SERVER, "demo"], capture_output=True, text=True, cwd=littered)
-    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("how", ["-c", "-m"])

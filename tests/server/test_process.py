@@ -1,7 +1,6 @@
 import os
 import re
 import signal
-import subprocess
 import tempfile
 
 import psutil
@@ -11,7 +10,7 @@ import batchwire
 from batchwire import transforms as T
 from batchwire._core.cgroups import usable_cpus
 from batchwire_server.core.resources import usable_memory
-from harness import SERVER, digests, refusal, run_python
+from harness import digests, refusal, run_python
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -92,11 +91,3 @@ except SystemExit as exit:
     print(exit)
 """
     assert 'pip install ".[server]"' in run_python(code)
-
-
-@pytest.mark.slow
-def test_the_demo_learns():
-    result = subprocess.run([*SERVER, "demo"], capture_output=True, text=True, timeout=100)
-    assert result.returncode == 0, result.stderr
-    assert "samples a second" in result.stdout
-    assert float(re.search(r"accuracy ([\d.]+)% on 400", result.stdout)[1]) > 90
