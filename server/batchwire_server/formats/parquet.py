@@ -13,6 +13,7 @@ from batchwire_server.errors import SetupError
 from batchwire_server.formats.parquet_columns import (
     Contents,
     agreed_classes,
+    check_names,
     contents_of,
     partition_columns,
     partition_of,
@@ -26,14 +27,13 @@ from batchwire_server.sources.splits import split_named
 from batchwire_server.state import State
 from batchwire_server.storage import copies, files
 from batchwire_server.storage.bulk import probes
-from batchwire_server.storage.containers.arrow_values import arrow, cell, flat
+from batchwire_server.storage.containers.arrow_values import arrow, cell
+from batchwire_server.storage.containers.parquet_copy import Unpacker, open_columns, read_summary
 from batchwire_server.storage.locations import Location
 from batchwire_server.storage.stored import ByteRange, StoredFile
 
-_ROWS_PER_PART = 256
 
-
-def _unpack(state: State, path: Location) -> StoredFile:
+def _unpack(state: State, wanted: Sequence[str], path: Location) -> StoredFile:
     file = files.stored(path)
 
     def write(target: IO[bytes]) -> None:
@@ -41,34 +41,33 @@ def _unpack(state: State, path: Location) -> StoredFile:
             convert(opened, target)
 
     def convert(opened: IO[bytes], target: IO[bytes]) -> None:
-        number = 0
+        unpacker = None
         try:
-            source = arrow().parquet.ParquetFile(opened, page_checksum_verification=True)
-            schema = flat(arrow().Table.from_batches([], source.schema_arrow)).schema
-            with arrow().ipc.new_file(target, schema) as writer:
-                for rows in source.iter_batches(_ROWS_PER_PART, use_threads=False):
-                    writer.write_table(flat(arrow().table(rows)).combine_chunks())
-                    number += len(rows)
+            unpacker = Unpacker(opened, wanted)
+            check_names(path, unpacker.schema.names)
+            unpacker.write(target)
         except (arrow().ArrowException, OSError, UnicodeError) as error:
             if getattr(error, "errno", None):
                 raise
+            number = unpacker.rows_done if unpacker else 0
             raise SetupError(
                 f"{path}, from row {number:,}: not a whole Parquet file: {error}"
             ) from None
 
-    return copies.made_from(file, "arrow", state, write, "unpacking")
+    return copies.made_from(file, f"columns {sorted(wanted)}", state, write, "unpacking")
 
 
 @functools.lru_cache(256)
-def _reader(file: StoredFile) -> Any:
-    return arrow().ipc.open_file(arrow().py_buffer(file.mapped()))
+def _reader(file: StoredFile, names: frozenset[str]) -> Any:
+    return open_columns(file.mapped(), names)
 
 
 def _contents(stored: Sequence[StoredFile], state: State) -> list[Contents]:
     def compute() -> Any:
-        return msgspec.to_builtins([contents_of(file.path, _reader(file)) for file in stored])
+        return msgspec.to_builtins([contents_of(*read_summary(file.mapped())) for file in stored])
 
-    subject, stamp = [file.path for file in stored], [file.stamp for file in stored]
+    # The copies' own addresses, since they differ by the columns that were wanted.
+    subject, stamp = [file.address for file in stored], [file.stamp for file in stored]
     return msgspec.convert(state.remember_value("columns", subject, stamp, compute), list[Contents])
 
 
@@ -110,10 +109,11 @@ class Rows(FeatureSource):
     def unpack(self, index: int, blobs: Sequence[bytes], names: Collection[str]) -> dict[str, Any]:
         part, row = self._rows_of_parts.find(index)
         file, number = self._parts_of_files.find(part)
+        values = {}
         with timers.reading():
-            rows = _reader(self._files[file]).get_batch(number)
-            wanted = (name for name in rows.schema.names if name in names)
-            values = {name: cell(name, rows.column(name), row) for name in wanted}
+            if reader := _reader(self._files[file], frozenset(names)):
+                rows = reader.get_batch(number)
+                values = {name: cell(name, rows.column(name), row) for name in rows.schema.names}
         return values | {name: each[file] for name, each in self._partitions.items()}
 
 
@@ -142,6 +142,6 @@ class ParquetFormat(ContainerFormat):
         return sources
 
     def open_shards(self, paths: list[Location], settings: FeatureSettings, state: State) -> Rows:
-        unpack = functools.partial(_unpack, state)
+        unpack = functools.partial(_unpack, state, settings.fields)
         stored = list(parallel_map(unpack, paths, f"unpacking {paths[0].parent}", "files"))
         return Rows(stored, settings, state)

@@ -16,6 +16,7 @@ from batchwire_server.errors import SetupError
 from batchwire_server.sources.probes import Survey
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.storage.containers.arrow_values import family
+from batchwire_server.storage.containers.parquet_copy import Summary
 from batchwire_server.storage.locations import Location
 
 ClassNames = Mapping[str, list[str] | None]
@@ -55,27 +56,28 @@ class Contents:
         }
 
 
-def contents_of(path: Location, reader: Any) -> Contents:
-    schema = reader.schema
-    if twice := [name for name, count in Counter(schema.names).items() if count > 1]:
+def check_names(path: Location, names: Sequence[str]) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise SetupError(f"{path}: two of its columns would both be {twice[0]!r}")
+
+
+def contents_of(schema: Any, summary: Summary) -> Contents:
+    """A column that was not copied counts as empty."""
     try:
         classes = dict(_classes(json.loads(schema.metadata[b"huggingface"])["info"]["features"]))
     except (TypeError, KeyError, ValueError, RecursionError):
         classes = {}
     columns = {
-        each.name: Column(str(each.type), family(each.type), classes.get(each.name))
+        each.name: Column(
+            str(each.type),
+            family(each.type),
+            classes.get(each.name),
+            summary.counts.get(each.name, 0),
+            summary.firsts.get(each.name),
+        )
         for each in schema
     }
-    contents, start = Contents([], columns), 0
-    for part in map(reader.get_batch, range(reader.num_record_batches)):
-        for column, values in zip(columns.values(), part.columns, strict=True):
-            column.count += len(values) - values.null_count
-            if column.count and column.first is None:
-                column.first = start + values.is_valid().to_pylist().index(True)
-        contents.rows.append(len(part))
-        start += len(part)
-    return contents
+    return Contents(summary.rows, columns)
 
 
 def _classes(feature: Any, name: str = "") -> Iterator[tuple[str, list[str]]]:

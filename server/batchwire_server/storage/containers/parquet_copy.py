@@ -1,0 +1,163 @@
+"""A copy of some of a Parquet file's columns, in which any row can be read at once.
+
+It is an Arrow file of small parts whose columns are compressed one by one, so that reading a row
+unpacks little else. A last, empty part says what the others hold.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import msgspec
+
+from batchwire_server.storage.containers.arrow_values import arrow, flat
+
+_PART_BYTES, _PART_BYTES_PER_COLUMN = 16 << 10, 2 << 10
+_GATHERED_BYTES = 256 << 10
+_BUFFER_BYTES = 4 << 20  # no less than a bucket's reader fetches, or bytes are fetched twice
+_MOST_DECODED_BYTES = 16 << 20
+_FEW_ROWS, _MANY_ROWS = 16, 4096
+_NUMBER_BYTES = 16  # a value, with its levels while it is decoded
+_SUMMARY = b"summary"
+
+
+@dataclass
+class Summary:
+    schema: bytes
+    """Of all the file's columns, copied or not."""
+    rows: list[int] = field(default_factory=list)
+    """In each part."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """For each copied column, the number of rows in which it is not null."""
+    firsts: dict[str, int] = field(default_factory=dict)
+    """The first of those."""
+
+
+class Unpacker:
+    def __init__(self, opened: IO[bytes], wanted: Collection[str]) -> None:
+        """With nothing `wanted`, it copies all columns."""
+        self._source = arrow().parquet.ParquetFile(
+            opened, page_checksum_verification=True, buffer_size=_BUFFER_BYTES, pre_buffer=False
+        )
+        stored = self._source.schema_arrow
+        self.schema = _flat_schema(stored)
+        self._names = [name for name in self.schema.names if name in wanted or not wanted]
+        self._outer_names = [
+            each.name
+            for each in stored
+            if not wanted or not set(_flat_schema([each]).names).isdisjoint(wanted)
+        ]
+        self.rows_done = 0
+
+    def write(self, target: IO[bytes]) -> None:
+        ipc, summary = arrow().ipc, Summary(self.schema.serialize().to_pybytes())
+        schema = arrow().schema(
+            [(name, _without_views(self.schema.field(name).type)) for name in self._names]
+        )
+        # Zstandard would halve the size, but double the time that a row of tokens takes.
+        options = ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+        part_bytes = max(_PART_BYTES, _PART_BYTES_PER_COLUMN * len(schema))
+        with ipc.new_file(target, schema, options=options) as writer:
+            for table in self._tables() if self._names else ():
+                for rows in _as_stored(flat(table), schema).to_batches():
+                    self._count(rows, summary)
+                    for part in _parts(rows, part_bytes):
+                        writer.write_batch(part)
+                        summary.rows.append(len(part))
+            if not self._names:
+                summary.rows.append(self._source.metadata.num_rows)
+            last = arrow().RecordBatch.from_arrays(
+                [arrow().nulls(0, each.type) for each in schema], schema=schema
+            )
+            notes = {_SUMMARY: msgspec.json.encode(summary)}
+            writer.write_batch(last, custom_metadata=notes)
+
+    def _tables(self) -> Iterator[Any]:
+        """Small rows are gathered, as each table costs time whatever its size."""
+        gathered, size, leaves = [], 0, self._leaves()
+        for number in range(self._source.num_row_groups):
+            count = _rows_at_once(self._source.metadata.row_group(number), leaves)
+            for rows in self._source.iter_batches(
+                count, [number], self._outer_names, use_threads=False
+            ):
+                gathered.append(rows)
+                size += rows.get_total_buffer_size()
+                if size >= _GATHERED_BYTES:
+                    yield arrow().Table.from_batches(gathered)
+                    gathered, size = [], 0
+        if gathered:
+            yield arrow().Table.from_batches(gathered)
+
+    def _leaves(self) -> list[tuple[int, Any]]:
+        """Parquet's own columns behind the wanted ones, with their numbers."""
+        outer, schema = set(self._outer_names), self._source.schema
+        paths = enumerate(self._source.reader.column_paths)
+        return [(number, schema.column(number)) for number, path in paths if path[0] in outer]
+
+    def _count(self, rows: Any, summary: Summary) -> None:
+        for name, values in zip(self._names, rows.columns, strict=True):
+            count = len(values) - values.null_count
+            summary.counts[name] = summary.counts.get(name, 0) + count
+            if count and name not in summary.firsts:
+                summary.firsts[name] = self.rows_done + values.is_valid().to_pylist().index(True)
+        self.rows_done += len(rows)
+
+
+def _flat_schema(columns: Any) -> Any:
+    return flat(arrow().Table.from_batches([], arrow().schema(columns))).schema
+
+
+def _without_views(kind: Any) -> Any:
+    """A slice of views would be written with the bytes of all its neighbours."""
+    types = arrow().types
+    if types.is_list(kind) or types.is_large_list(kind):
+        inner = _without_views(kind.value_type)
+        return kind if inner == kind.value_type else arrow().large_list(inner)
+    plain = {"string_view": arrow().large_string(), "binary_view": arrow().large_binary()}
+    return plain.get(str(kind), kind)
+
+
+def _as_stored(table: Any, schema: Any) -> Any:
+    # Casting a column to its own type is not harmless: it breaks nested columns of nulls.
+    pairs = [(table[each.name], each.type) for each in schema]
+    columns = [column if column.type == kind else column.cast(kind) for column, kind in pairs]
+    return arrow().Table.from_arrays(columns, schema=schema).combine_chunks()
+
+
+def _rows_at_once(group: Any, leaves: Sequence[tuple[int, Any]]) -> int:
+    """A few bytes can stand for a huge row, so the stored sizes give only bounds."""
+    largest_row = all_rows = 1
+    for number, leaf in leaves:
+        chunk = group.column(number)
+        is_bytes, stored = leaf.physical_type == "BYTE_ARRAY", chunk.total_uncompressed_size
+        largest_value = _NUMBER_BYTES + (stored if is_bytes else leaf.length)
+        most_values = max(1, chunk.num_values - group.num_rows + 1)
+        largest_row += largest_value * most_values
+        all_rows += max(stored, chunk.num_values * _NUMBER_BYTES)
+    safe = min(_MANY_ROWS, _MOST_DECODED_BYTES // largest_row)
+    likely = min(_FEW_ROWS, _GATHERED_BYTES * group.num_rows // all_rows)
+    return int(max(1, safe, likely))
+
+
+def _parts(rows: Any, most_bytes: int) -> Iterator[Any]:
+    if len(rows) > 1 and rows.nbytes > most_bytes:
+        yield from _parts(rows.slice(0, len(rows) // 2), most_bytes)
+        yield from _parts(rows.slice(len(rows) // 2), most_bytes)
+    else:
+        yield rows
+
+
+def read_summary(copy: Any) -> tuple[Any, Summary]:
+    """With the schema in it. `copy` is a buffer, such as the mapped file."""
+    reader = arrow().ipc.open_file(arrow().py_buffer(copy))
+    notes = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1).custom_metadata
+    summary = msgspec.json.decode(notes[_SUMMARY], type=Summary)
+    return arrow().ipc.read_schema(arrow().py_buffer(summary.schema)), summary
+
+
+def open_columns(copy: Any, names: Collection[str]) -> Any | None:
+    """A reader of the copy's parts that unpacks only these columns. None if it has none of them."""
+    ipc, buffer = arrow().ipc, arrow().py_buffer(copy)
+    numbers = [n for n, name in enumerate(ipc.open_file(buffer).schema.names) if name in names]
+    options = ipc.IpcReadOptions(use_threads=False, included_fields=numbers)
+    return ipc.open_file(buffer, options=options) if numbers else None
