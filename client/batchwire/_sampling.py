@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,97 +17,132 @@ from batchwire._datasets import Dataset, Description
 from batchwire.v1 import batchwire_pb2 as pb
 
 
-class Sampling:
-    def __init__(
-        self, limit: Any, subset: Any, subset_by: Any, subset_seed: Any, weights: Any, repeats: Any
-    ) -> None:
-        self._limit = None if limit is None else check.integer("limit", limit, 1, 2**63)
-        self._subset = None
-        if subset is not None:
-            shares = (0, *check.items("subset", subset, [1, 2]))[-2:]
-            self._subset = [check.number("subset", share, 0, 1) for share in shares]
-            if subset_by is None:
-                raise ValueError(
-                    'subset needs subset_by. "key" picks by each sample\'s name, so that none '
-                    'moves between subsets as data is added. "position" gives exact counts, but '
-                    "deals all samples anew when their number changes; use it to go on with a "
-                    "run, or to evaluate a model, from batchwire 0.1.0."
-                )
-            check.choice("subset_by", subset_by, ["key", "position"])
-        self._by_key = subset is not None and subset_by == "key"
-        self._subset_seed = check.integer("subset_seed", subset_seed, 0, 2**64 - 1)
-        self._repeats = check.integer("repeats", repeats, 1, MAX_REPEATS)
-        self._weights: Any = weights
-        if isinstance(weights, str):
-            check.choice("weights", weights, ["balanced"])
-        elif isinstance(weights, Mapping):
-            self._weights = {
-                key: check.number("weights", value, 0) for key, value in weights.items()
-            }
-        elif weights is not None:
-            self._weights = np.array(weights, "<f4")
-            if (
-                self._weights.ndim != 1
-                or not ((self._weights >= 0) & np.isfinite(self._weights)).all()
-            ):
-                raise check.wrong("weights", "one finite number of at least 0 per sample", weights)
+@dataclass(frozen=True, eq=False)
+class SamplingSpec:
+    limit: int | None
+    subset: tuple[float, float] | None
+    """From and to, as shares of the samples."""
+    by_key: bool
+    """There is a subset, and the samples' keys decide it."""
+    subset_seed: int
+    weights: Any
+    """None, "balanced", a dict by class, or an array by sample."""
+    repeats: int
 
-    def _subset_range(self, samples: int) -> range:
-        samples = min(samples, self._limit or samples)
-        return range(*(round(share * samples) for share in self._subset or (0, 1)))
+    @classmethod
+    def parse(
+        cls,
+        *,
+        limit: Any,
+        subset: Any,
+        subset_by: Any,
+        subset_seed: Any,
+        weights: Any,
+        repeats: Any,
+    ) -> SamplingSpec:
+        return cls(
+            limit=None if limit is None else check.integer("limit", limit, 1, 2**63),
+            subset=None if subset is None else _checked_subset(subset, subset_by),
+            by_key=subset is not None and subset_by == "key",
+            subset_seed=check.integer("subset_seed", subset_seed, 0, 2**64 - 1),
+            weights=None if weights is None else _checked_weights(weights),
+            repeats=check.integer("repeats", repeats, 1, MAX_REPEATS),
+        )
 
-    def _key_subset(self) -> pb.KeySubset | None:
-        if not (self._by_key and self._subset):
+    def key_subset(self) -> pb.KeySubset | None:
+        if not (self.by_key and self.subset):
             return None
-        return pb.KeySubset(low=self._subset[0], high=self._subset[1], seed=self._subset_seed)
-
-    def to_request(self) -> pb.DescribeDatasetRequest:
-        return pb.DescribeDatasetRequest(limit=self._limit, subset=self._key_subset())
+        return pb.KeySubset(low=self.subset[0], high=self.subset[1], seed=self.subset_seed)
 
     def count(self, whole: Description) -> int:
         """How many of a split's samples are used."""
         samples = len(whole.dataset)
-        if self._by_key and not whole.dataset.content_digest:
+        if self.by_key and not whole.dataset.content_digest:
             raise RequestError('subset_by="key" needs a newer server')
-        if not (
-            count := whole.subset_samples if self._by_key else len(self._subset_range(samples))
-        ):
-            raise RequestError(f"subset {self._subset} of {samples:,} samples is empty")
+        count = whole.subset_samples if self.by_key else len(self._subset_range(samples))
+        if not count:
+            raise RequestError(f"subset {list(self.subset or ())} of {samples:,} samples is empty")
         return count
 
     def to_wire(self, whole: Dataset) -> pb.Job:
-        job = pb.Job(limit=self._limit, repeats=self._repeats, key_subset=self._key_subset())
-        if self._subset and not self._by_key:
+        """Its part of the job."""
+        subset = None
+        if self.subset and not self.by_key:
             chosen = self._subset_range(whole.samples)
-            job.subset.CopyFrom(
-                pb.Subset(start=chosen.start, count=len(chosen), seed=self._subset_seed)
-            )
-        if isinstance(self._weights, str):
-            job.weights.balanced = True
-        elif isinstance(self._weights, dict):
-            for key, weight in self._weights.items():
-                if isinstance(key, str) and key not in whole.classes:
-                    raise RequestError(f"weights: {unknown_name('class', key, whole.classes)}")
-                job.weights.by_label[whole.classes.index(key) if isinstance(key, str) else key] = (
-                    weight
-                )
-        elif self._weights is not None:
-            job.weights.sample_count = len(self._weights)
-            job.weights.by_sample = self._weights.tobytes()
-        return job
+            subset = pb.Subset(start=chosen.start, count=len(chosen), seed=self.subset_seed)
+        return pb.Job(
+            limit=self.limit,
+            subset=subset,
+            key_subset=self.key_subset(),
+            weights=self._weights_to_wire(whole),
+            repeats=self.repeats,
+        )
 
     def identity(self) -> dict[str, Any] | None:
-        """What a checkpoint must agree on, beyond the number of samples."""
-        weights = self._weights
-        if isinstance(weights, dict):
-            weights = {str(key): value for key, value in weights.items()}
-        elif isinstance(weights, np.ndarray):
-            weights = hashlib.sha256(weights.tobytes()).hexdigest()[:16]
-        subset = self._subset and [*self._subset, self._subset_seed]
-        given = {
-            "subset": subset,
-            "subset_by": self._by_key and "key",
-            "weights": weights,
-            "repeats": self._repeats > 1 and self._repeats,
-        }
-        return {name: value for name, value in given.items() if value} or None
+        """What a checkpoint must agree on, beyond the number of samples. Defaults are left out."""
+        given: dict[str, Any] = {}
+        if self.subset:
+            given["subset"] = [*self.subset, self.subset_seed]
+        if self.by_key:
+            given["subset_by"] = "key"
+        if weights := self._weights_identity():
+            given["weights"] = weights
+        if self.repeats > 1:
+            given["repeats"] = self.repeats
+        return given or None
+
+    def _subset_range(self, samples: int) -> range:
+        samples = min(samples, self.limit or samples)
+        low, high = self.subset or (0, 1)
+        return range(round(low * samples), round(high * samples))
+
+    def _weights_to_wire(self, whole: Dataset) -> pb.Weights | None:
+        if isinstance(self.weights, np.ndarray):
+            return pb.Weights(sample_count=len(self.weights), by_sample=self.weights.tobytes())
+        if not self.weights:
+            return None
+        if self.weights == "balanced":
+            return pb.Weights(balanced=True)
+        by_label = {_label_of(key, whole): weight for key, weight in self.weights.items()}
+        return pb.Weights(by_label=by_label)
+
+    def _weights_identity(self) -> Any:
+        if isinstance(self.weights, dict):
+            return {str(key): value for key, value in self.weights.items()}
+        if isinstance(self.weights, np.ndarray):
+            return hashlib.sha256(self.weights.tobytes()).hexdigest()[:16]
+        return self.weights
+
+
+def _checked_subset(subset: Any, subset_by: Any) -> tuple[float, float]:
+    shares = [
+        check.number("subset", share, 0, 1) for share in check.items("subset", subset, [1, 2])
+    ]
+    if subset_by is None:
+        raise ValueError(
+            'subset needs subset_by. "key" picks by each sample\'s name, so that none '
+            'moves between subsets as data is added. "position" gives exact counts, but '
+            "deals all samples anew when their number changes; use it to go on with a "
+            "run, or to evaluate a model, from batchwire 0.1.0."
+        )
+    check.choice("subset_by", subset_by, ["key", "position"])
+    return (0.0, shares[0]) if len(shares) == 1 else (shares[0], shares[1])
+
+
+def _checked_weights(weights: Any) -> Any:
+    if isinstance(weights, str):
+        return check.choice("weights", weights, ["balanced"])
+    if isinstance(weights, Mapping):
+        return {key: check.number("weights", value, 0) for key, value in weights.items()}
+    array = np.array(weights, "<f4")
+    if array.ndim != 1 or not np.isfinite(array).all() or (array < 0).any():
+        raise check.wrong("weights", "one finite number of at least 0 per sample", weights)
+    return array
+
+
+def _label_of(key: str | int, whole: Dataset) -> int:
+    if not isinstance(key, str):
+        return key
+    if key not in whole.classes:
+        raise RequestError(f"weights: {unknown_name('class', key, whole.classes)}")
+    return whole.classes.index(key)

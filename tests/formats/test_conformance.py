@@ -78,7 +78,7 @@ def plainly(source, steps):
 def waiting_twin(server, loader):
     """Opens the loader's job, and asks for nothing until the function that it gives is called."""
     requests = queue.SimpleQueue()
-    requests.put(pb.StreamBatchesRequest(job=loader._current_job()))
+    requests.put(pb.StreamBatchesRequest(job=loader._job.to_wire()))
     with server.channel() as channel:
         responses = BatchwireStub(channel).StreamBatches(iter(requests.get, None))
         tail = Tail(schema_from_wire(next(responses).opened.fields), [], 0, 0)

@@ -83,10 +83,14 @@ class _Trainer(threading.Thread):
             self.ready.set()
 
     def _train(self) -> None:
-        tally, chance, before = self.tally, random.Random(0), self._loader._recorder.totals.copy()
+        tally, chance, before = (
+            self.tally,
+            random.Random(0),
+            self._loader._job.recorder.totals.copy(),
+        )
         for step, batch in enumerate(self._loader):
             began, self.waiting_since = self.waiting_since, None
-            totals = self._loader._recorder.totals.copy()
+            totals = self._loader._job.recorder.totals.copy()
             self.ready.set()
             if self.stopping:
                 return

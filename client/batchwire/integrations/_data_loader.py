@@ -13,7 +13,7 @@ from batchwire._core import checks as check
 from batchwire._datasets import Dataset
 from batchwire._loader import Loader
 from batchwire._stats import Stats
-from batchwire.integrations._dealing import divided_shape, place_of, undivided_shape
+from batchwire.integrations._dealing import divided_shape, rank_of, undivided_shape
 
 
 @dataclass(eq=False)
@@ -40,18 +40,19 @@ class DataLoader(torch.utils.data.DataLoader):
     ) -> None:
         self._accelerator, self._finish = accelerator, finish
         self._batch_size = loader.batch_size
-        self._place = place_of(loader, accelerator)
-        world_size = self._place[1]
+        self._rank = rank_of(loader, accelerator)
+        world_size = self._rank[1]
         self._divided = divided_shape(loader, accelerator, world_size, drop_last)
         whole = undivided_shape(loader, accelerator, world_size)
-        self._loader = loader._variant(whole, (0, 1), shuffle=shuffle)
+        self._loader = loader._on(loader._job.variant(whole, (0, 1), shuffle=shuffle))
         self._is_prepared = False
         self._skipped = 0
 
     def _prepare(self, device: Any) -> DataLoader:
         if not self._is_prepared:
             self._loader.close()
-            self._loader = self._loader._variant(self._divided, self._place, device)
+            job = self._loader._job.variant(self._divided, self._rank, device)
+            self._loader = self._loader._on(job)
             self._is_prepared = True
         return self
 
@@ -75,7 +76,7 @@ class DataLoader(torch.utils.data.DataLoader):
 
     @property
     def total_batch_size(self) -> int:
-        return self._divided.batch_size * self._place[1]
+        return self._divided.batch_size * self._rank[1]
 
     @property
     def total_dataset_length(self) -> int:
@@ -106,12 +107,12 @@ class DataLoader(torch.utils.data.DataLoader):
     def _followed_by_accelerate(self) -> Iterator[Any]:
         """One pass, whose last step is announced: gradients are synced, and repeats cut off."""
         loader, state = self._loader, _PassState()
-        schedule = loader._schedule()
-        before = loader._progress.current(schedule)
+        schedule = loader._job.schedule()
+        before = loader._job.bookmark.current(schedule)
         self._accelerator.gradient_state._add_dataloader(state)
         try:
             for batch in loader:
-                after = loader._progress.current(schedule)
+                after = loader._job.bookmark.current(schedule)
                 if before.epoch != after.epoch:  # that was the previous pass's cursor
                     before = schedule.epoch(after.epoch)
                 if not schedule.steps_left(after):

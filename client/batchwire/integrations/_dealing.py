@@ -31,16 +31,16 @@ class FullSteps(Schedule):
         return span, replace(cursor, consumed=cursor.consumed + taken)
 
 
-def place_of(loader: Loader, accelerator: Any) -> tuple[int, int]:
+def rank_of(loader: Loader, accelerator: Any) -> tuple[int, int]:
     """This process's rank among those that read different samples, and their number."""
-    processes = accelerator.num_processes
-    if loader._shard is False and processes > 1:
+    epochs, processes = loader._job.epochs, accelerator.num_processes
+    if epochs.shard is False and processes > 1:
         raise RequestError(
             f"{loader} has shard=False, so each of the {processes} processes would read all of it, "
             "and every sample would be gathered so many times. Leave out shard=False."
         )
-    if loader._place:
-        return loader._place
+    if epochs.given_rank:
+        return epochs.given_rank
     parallelism = getattr(accelerator, "parallelism_config", None)
     shares_batches = parallelism is not None and parallelism.non_data_parallel_size > 1
     if shares_batches or hasattr(accelerator.state, "ds_device_mesh"):
@@ -53,14 +53,14 @@ def place_of(loader: Loader, accelerator: Any) -> tuple[int, int]:
 
 def undivided_shape(loader: Loader, accelerator: Any, world_size: int) -> Schedule:
     """The batches of all ranks, one after another."""
-    shape = loader._shape
+    shape = loader._job.epochs.shape
     if shape.steps_per_epoch is None or accelerator.split_batches:
         return shape
     return replace(shape, steps_per_epoch=shape.steps_per_epoch * world_size)
 
 
 def divided_shape(loader: Loader, accelerator: Any, world_size: int, drop_last: bool) -> Schedule:
-    shape = loader._shape
+    shape = loader._job.epochs.shape
     if accelerator.split_batches:
         if shape.batch_size % world_size:
             raise RequestError(
@@ -77,4 +77,4 @@ def divided_shape(loader: Loader, accelerator: Any, world_size: int, drop_last: 
             "batchwire gives all processes equally many batches, so it cannot follow "
             "even_batches=False. Leave that out: gather_for_metrics drops the repeated samples."
         )
-    return FullSteps(**{**vars(shape), "pad_last": loader._job.mark_real})
+    return FullSteps(**{**vars(shape), "pad_last": loader._job.spec.mark_real})

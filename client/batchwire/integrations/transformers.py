@@ -89,14 +89,14 @@ class Trainer(transformers.Trainer):
             )
 
     def _as_dataloader(self, loader: Loader, shuffle: bool) -> DataLoader:
-        if loader._as_tuple:
+        if loader._job.output.as_tuple:
             raise RequestError("the Trainer passes fields by name. Leave out as_tuple=True.")
         if self._has_own_collator() and isinstance(self.train_dataset, Loader | None):
             raise RequestError(
                 "a Loader's batches are made by the server, so data_collator would not be run. "
                 "Leave it out, or run it there, as a function under @batchwire_server.collate."
             )
-        if self.get_tp_size() > 1 and loader._place is None:
+        if self.get_tp_size() > 1 and loader._job.epochs.given_rank is None:
             raise RequestError(
                 "the processes that share a model need the same batches. Give the Loader the rank "
                 "and world_size of this process's data-parallel group."
@@ -140,9 +140,9 @@ class _SameData(transformers.TrainerCallback):
             return
         saved = state.stateful_callbacks.get(_STATE_KEY)
         if saved and not args.ignore_data_skip:
-            loader = dataloader._loader
+            job = dataloader._loader._job
             try:
-                loader._variant(loader._shape, dataloader._place).load_state_dict(saved)
+                job.variant(job.epochs.shape, dataloader._rank).restore(saved, strict=True)
             except ResumeError as error:
                 raise ResumeError(
                     f"{error} For a Trainer, that is ignore_data_skip=True, which begins the epoch "

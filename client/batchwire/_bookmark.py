@@ -6,7 +6,7 @@ from batchwire._core.errors import RequestError
 from batchwire._schedule import Cursor, Schedule
 
 
-class Progress:
+class Bookmark:
     """Follows `set_epoch`, loaded states and delivered batches, in whatever order they come."""
 
     def __init__(self) -> None:

@@ -1,0 +1,195 @@
+"""A job under way: the data that it is bound to, how far it has come, and its feed."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from batchwire import _checkpoint as checkpoint
+from batchwire._bookmark import Bookmark
+from batchwire._core.errors import RequestError, ResumeError
+from batchwire._core.span import Span
+from batchwire._datasets import Dataset, Description, Version, describe
+from batchwire._schedule import Cursor, Schedule
+from batchwire._specs import Buckets, EpochSpec, JobSpec, OutputSpec
+from batchwire._stats import Recorder
+from batchwire._transport.agreement import Agreement
+from batchwire._transport.connection import Connection
+from batchwire._transport.feed import Feed
+from batchwire.v1 import batchwire_pb2 as pb
+
+_BUCKET_STEPS = 50
+
+log = logging.getLogger("batchwire")
+
+
+class LiveJob:
+    """All that changes in a Loader."""
+
+    def __init__(
+        self, connection: Connection, spec: JobSpec, epochs: EpochSpec, output: OutputSpec
+    ) -> None:
+        self.connection, self.spec, self.epochs, self.output = connection, spec, epochs, output
+        self.bookmark = Bookmark()
+        self.recorder = Recorder()
+        self.passes = 0
+        """Begun or cut off. It tells an iterator whether it is still the live one."""
+        self.lock = threading.RLock()  # threads may share an iterator
+        self._described: Description | None = None
+        self._agreement = Agreement()
+        self._fixed_buckets: Buckets | None = None  # by the first pass, or by a loaded state
+        self._feed: Feed | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For launchers that pickle a loader into processes that they spawn."""
+        return {**vars(self), "_feed": None, "lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, lock=threading.RLock())
+
+    def whole_split(self) -> Description:
+        """Before any limit or subset. The first call binds the job to this data."""
+        with self.lock:
+            if self._described is None:
+                self._described = describe(self.connection, self.spec.describe_request())
+            return self._described
+
+    def dataset(self) -> Dataset:
+        whole = self.whole_split()
+        return replace(whole.dataset, samples=self.spec.sampling.count(whole))
+
+    def schedule(self) -> Schedule:
+        rank, world_size = self.epochs.current_rank()
+        asked_to_shard = self.epochs.shard or self.epochs.given_rank
+        if world_size > 1 and not asked_to_shard and not self._is_shuffled():
+            raise RequestError(
+                f"this unshuffled loader is one of {world_size} ranks. Pass shard=True to split "
+                "the data among them, or shard=False to read all of it here."
+            )
+        return replace(
+            self.epochs.shape,
+            samples=len(self.dataset()),
+            rank=rank,
+            world_size=world_size,
+            restored=self.bookmark.restored,
+        )
+
+    def cursor(self) -> Cursor:
+        return self.bookmark.current(self.schedule())
+
+    def to_wire(self) -> pb.Job:
+        schedule = self.schedule()
+        job = self.spec.to_wire(self.whole_split(), self._buckets())
+        job.rank, job.trainer = schedule.rank, socket.gethostname()
+        if schedule.world_size > 1:
+            job.trainer += f", rank {schedule.rank} of {schedule.world_size}"
+        return job
+
+    def save(self) -> dict[str, Any]:
+        return checkpoint.save(self._identity(), self.cursor())
+
+    def restore(self, state: Mapping[str, Any], strict: bool) -> None:
+        saved, cursor = checkpoint.load(state)
+        self._look_for(saved.version)
+        current, name = self._identity(), self.spec.selection.dataset
+        if saved.buckets and current.buckets:  # the order depends on their sizes
+            current = replace(current, buckets=saved.buckets)
+        differences = "; ".join(saved.differences(current))
+        if differences and strict:
+            raise ResumeError(f"cannot resume {name!r}: {differences}. {saved.advice(current)}")
+        if differences:
+            log.warning("resuming %r although %s", name, differences)
+        if saved.samples != current.samples:  # a position means nothing now, so only epochs count
+            epoch = cursor.epoch if cursor.left else cursor.epoch + 1
+            cursor = replace(self.schedule(), restored=None).epoch(epoch)
+        self._fixed_buckets = current.buckets
+        self.bookmark.restore(cursor)
+        self.passes += 1
+
+    def begin_pass(self) -> tuple[Feed, Schedule, Cursor]:
+        schedule = self.schedule()
+        cursor = self.bookmark.begin_pass(schedule, self._is_shuffled())
+        self.passes += 1
+        self._fixed_buckets = self._buckets()
+        job = self.to_wire()
+        if self._feed is None or self._feed.job != job:
+            self.close()
+            self._feed = self._new_feed(job)
+            log.info(
+                "reading %s/%s: seed %d, epoch %d from sample %d, rank %d of %d",
+                *(job.selection.dataset, job.selection.split, job.seed),
+                *(cursor.epoch, cursor.consumed, schedule.rank, schedule.world_size),
+            )
+        return self._feed, schedule, cursor
+
+    def deliver(self, feed: Feed, span: Span, forecast: Callable[[], Iterator[Span]]) -> Any:
+        began = time.perf_counter()
+        delivery = feed.take(span, forecast)
+        self.recorder.record(delivery, time.perf_counter() - began)
+        batch = feed.output.hand_over(delivery.batch, delivery.ticket)
+        return tuple(batch.values()) if self.output.as_tuple else batch
+
+    def fetch_one(self, span: Span) -> Any:
+        """Over a feed of its own, so that a pass under way is not disturbed."""
+        feed = self._new_feed(self.to_wire())
+        try:
+            return self.deliver(feed, span, lambda: iter([span]))
+        finally:
+            feed.close()
+
+    def close(self) -> None:
+        if self._feed is not None:
+            self._feed.close()
+
+    def variant(
+        self,
+        shape: Schedule,
+        rank: tuple[int, int],
+        device: Any = None,
+        shuffle: bool | None = None,
+    ) -> LiveJob:
+        """For adapters: a job of its own at this cursor, dealt out anew, that gives tensors.
+
+        `device` and `shuffle` count only where this job was not given its own.
+        """
+        self.whole_split()  # so that both read the same data
+        variant = copy.deepcopy(self)
+        variant.recorder = self.recorder
+        variant.epochs = EpochSpec(shape, rank, shard=True)
+        if self.output.device is not None:
+            device = self.output.device
+        variant.output = replace(self.output, as_torch=True, device=device)
+        if self.spec.shuffle is None:
+            variant.spec = replace(self.spec, shuffle=shuffle)
+        return variant
+
+    def _look_for(self, saved: Version) -> None:
+        """Bind the job to the data that a state was saved on, if any replica has it."""
+        if self._described is not None and not self._described.version.differences(saved):
+            return
+        found = describe(self.connection, self.spec.describe_request(), saved)
+        if self._described is None or not found.version.differences(saved):
+            self._described, self._agreement = found, Agreement()
+
+    def _is_shuffled(self) -> bool:
+        return self.spec.is_shuffled(self.dataset().split)
+
+    def _identity(self) -> checkpoint.Identity:
+        return self.spec.identity(self.whole_split(), self._buckets())
+
+    def _buckets(self) -> Buckets | None:
+        if self._fixed_buckets or not self.spec.by_length:
+            return self._fixed_buckets
+        schedule = self.schedule()
+        block = schedule.batch_size * schedule.world_size
+        across_passes = schedule.steps_per_epoch is not None
+        return {"window": _BUCKET_STEPS * block, "block": block, "across_passes": across_passes}
+
+    def _new_feed(self, job: pb.Job) -> Feed:
+        return Feed(self.connection, job, self.output.prefetch, self.output.open(), self._agreement)
