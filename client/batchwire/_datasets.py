@@ -143,16 +143,17 @@ def describe(
 
 
 def _disagreement(first: Description, answers: Mapping[str, Description]) -> str:
-    for what in (
-        name for each in answers.values() for name in each.version.differences(first.version)
-    ):
-        listed = ", ".join(
-            f"{address} has {getattr(each.version, what.replace(' ', '_')) or 'none'} "
-            f"({len(each.dataset):,} samples)"
-            for address, each in answers.items()
-        )
-        return f"the replicas of {first.dataset.name!r} differ in their {what}: {listed}"
-    return ""
+    """How the replicas differ; empty if they do not."""
+    found = [name for each in answers.values() for name in each.version.differences(first.version)]
+    if not found:
+        return ""
+    what = found[0]
+    listed = ", ".join(
+        f"{address} has {getattr(each.version, what.replace(' ', '_')) or 'none'} "
+        f"({len(each.dataset):,} samples)"
+        for address, each in answers.items()
+    )
+    return f"the replicas of {first.dataset.name!r} differ in their {what}: {listed}"
 
 
 def _description(name: str, responses: list[pb.DescribeDatasetResponse]) -> Description:

@@ -132,7 +132,7 @@ class LiveJob:
         began = time.perf_counter()
         delivery = feed.take(span, forecast)
         self.recorder.record(delivery, time.perf_counter() - began)
-        batch = feed.output.hand_over(delivery.batch, delivery.ticket)
+        batch = feed.output.hand_over(delivery.batch, delivery.copied)
         return tuple(batch.values()) if self.output.as_tuple else batch
 
     def fetch_one(self, span: Span) -> Any:

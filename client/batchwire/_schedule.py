@@ -96,7 +96,7 @@ class Schedule:
             taken = _ceil_div(cursor.left, 2)
         share, larger = divmod(taken, self.world_size)
         start = cursor.start + cursor.consumed + self.rank * share + min(self.rank, larger)
-        size = share + (self.rank < larger)
+        size = share + 1 if self.rank < larger else share
         filler = self.batch_size - size if self.pad_last else 0
         after = replace(cursor, consumed=cursor.consumed + taken)
         if self.steps_left(after) == 0:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from batchwire._core.text import printable
 from batchwire._transport.call import Delivery
@@ -53,12 +53,25 @@ class Stats:
         return f"waiting {self.waiting:.0%} of the time; bottleneck: {self.verdict}. {self.advice}"
 
 
+class _Seconds(NamedTuple):
+    """Where the time of one batch went, or that of several."""
+
+    elapsed: float
+    waited: float
+    tail: float
+    starved: float
+    """The server had requests, and nothing ready to send."""
+    reading: float
+    working: float
+    """The server's, reading included."""
+
+
 class Recorder:
     def __init__(self) -> None:
         self.totals: Counter[str] = Counter()
         self._stages: dict[str, float] = {}
         self._waited = 0.0
-        self._recent: deque[tuple[float, ...]] = deque(maxlen=_RECENT_BATCHES)
+        self._recent: deque[_Seconds] = deque(maxlen=_RECENT_BATCHES)
         self._last: float | None = None
         self._logged: set[str] = set()
 
@@ -76,9 +89,15 @@ class Recorder:
             self._stages[name] = self._stages.get(name, 0) + seconds
         if self._last is not None:
             self._waited += waited
-            working = sum(stages.values()) - stages.get("queue", 0)
-            server = (header.starved_seconds, stages.get("read", 0), working)
-            self._recent.append((now - self._last, waited, delivery.tail_seconds, *server))
+            spent = _Seconds(
+                elapsed=now - self._last,
+                waited=waited,
+                tail=delivery.tail_seconds,
+                starved=header.starved_seconds,
+                reading=stages.get("read", 0),
+                working=sum(stages.values()) - stages.get("queue", 0),
+            )
+            self._recent.append(spent)
         self._last = now
         for cause in header.replaced_causes:
             if cause not in self._logged and len(self._logged) < _MOST_LOGGED:
@@ -88,10 +107,11 @@ class Recorder:
     def stats(self) -> Stats:
         waiting, verdict, advice = self._judge()
         return Stats(
-            **{
-                name: self.totals[name]
-                for name in ("batches", "samples", "bytes", "replaced", "cached")
-            },
+            batches=self.totals["batches"],
+            samples=self.totals["samples"],
+            bytes=self.totals["bytes"],
+            replaced=self.totals["replaced"],
+            cached=self.totals["cached"],
             wait_seconds=self._waited,
             stage_seconds=dict(self._stages),
             waiting=waiting,
@@ -102,12 +122,12 @@ class Recorder:
     def _judge(self) -> tuple[float, Verdict, str]:
         if not self._recent:
             return 0, "unknown", ""
-        elapsed, waited, tail, starved, reading, working = map(
-            sum, zip(*self._recent.copy(), strict=True)
-        )
-        share = waited / elapsed
+        spent = _Seconds(*map(sum, zip(*self._recent.copy(), strict=True)))
+        share = spent.waited / spent.elapsed
         if share < _NEGLIGIBLE_WAIT:
             return share, "trainer", ""
-        if starved > waited / 2:  # the server had requests, and nothing ready to send
-            return share, "storage" if reading > working / 2 else "server CPU", ""
-        return (share, "trainer", _TAIL_ADVICE) if tail > waited / 2 else (share, "network", "")
+        if spent.starved > spent.waited / 2:
+            return share, "storage" if spent.reading > spent.working / 2 else "server CPU", ""
+        if spent.tail > spent.waited / 2:
+            return share, "trainer", _TAIL_ADVICE
+        return share, "network", ""

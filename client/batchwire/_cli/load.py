@@ -93,10 +93,9 @@ def _failures(result: dict[str, Any], arguments: argparse.Namespace) -> list[str
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    given = arguments.trainers
-    trainers = check.integer(
-        "--trainers", (256 if arguments.ramp else 4) if given is None else given, 1, _MOST_TRAINERS
-    )
+    trainers = 256 if arguments.ramp else 4
+    if arguments.trainers is not None:
+        trainers = check.integer("--trainers", arguments.trainers, 1, _MOST_TRAINERS)
     load = Load(
         settings={**loader_settings(arguments), "shuffle": arguments.shuffle is not False},
         jobs=arguments.jobs,

@@ -37,9 +37,11 @@ class Load:
     processes: int
 
     def of_trainer(self, number: int, trainers: int) -> dict[str, Any]:
-        place = (number, trainers) if self.jobs == "ranks" else (0, 1)
-        seed = self.settings["seed"] + number * (self.jobs == "independent")
-        own = {"rank": place[0], "world_size": place[1], "seed": seed}
+        rank, world_size = (number, trainers) if self.jobs == "ranks" else (0, 1)
+        seed = self.settings["seed"]
+        if self.jobs == "independent":
+            seed += number
+        own = {"rank": rank, "world_size": world_size, "seed": seed}
         return {**self.settings, **own, "steps_per_epoch": _ENDLESS_STEPS}
 
 
@@ -123,10 +125,8 @@ def _add_up(reports: list[tuple[list[Tally], float, float]]) -> dict[str, Any]:
     cpu = [used / elapsed for _, elapsed, used in reports]
     # Each process has one interpreter lock.
     if max(cpu) > _BUSY or sum(cpu) > _BUSY * usable_cpus():
-        verdict, advice = (
-            "load test",
-            "Its own processes were busy: run it from more machines at once.",
-        )
+        verdict = "load test"
+        advice = "Its own processes were busy: run it from more machines at once."
     return {
         "samples_per_second": sum(rates),
         "bytes_per_second": sum(tally.bytes / elapsed for tally, elapsed in timed),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from html import escape
@@ -67,7 +68,7 @@ def _chart(title: str, values: Sequence[float], labels: Sequence[object]) -> str
             f'<rect x="{x:.1f}" y="{170 - height:.1f}" width="{0.85 * width:.2f}" '
             f'height="{height:.1f}"><title>{label}: {value:,.1f}</title></rect>'
         )
-        if number % -(-len(values) // 12) == 0:
+        if number % math.ceil(len(values) / 12) == 0:
             parts.append(
                 f'<text x="{x + width / 2:.1f}" y="186" text-anchor="middle">{label}</text>'
             )
@@ -78,7 +79,7 @@ def as_html(result: dict[str, Any], dataset: str) -> str:
     title = escape(f"batchwire load: {printable(dataset)}")
     table = "".join(f"<tr><th>{escape(name)}<td>{escape(text)}" for name, text in _rows(result))
     timeline, trainers = result["timeline"], result["per_trainer"]
-    stride = -(-len(timeline) // 300)
+    stride = math.ceil(len(timeline) / 300)
     parts = [timeline[start : start + stride] for start in range(0, len(timeline), stride)]
     times = [f"{result['seconds'] * (n + 1) / len(parts):.1f} s" for n in range(len(parts))]
     charts = [
@@ -91,10 +92,8 @@ def as_html(result: dict[str, Any], dataset: str) -> str:
         _chart("Wait per batch, ms", list(result["wait_ms"].values()), list(result["wait_ms"])),
     ]
     if ramp := sorted(result.get("ramp", ()), key=lambda each: each["trainers"]):
-        waiting, counts = (
-            [100 * each["waiting"] for each in ramp],
-            [each["trainers"] for each in ramp],
-        )
+        waiting = [100 * each["waiting"] for each in ramp]
+        counts = [each["trainers"] for each in ramp]
         charts.append(_chart("Time spent waiting, %, by number of trainers", waiting, counts))
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'

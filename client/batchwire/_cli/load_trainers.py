@@ -83,14 +83,11 @@ class _Trainer(threading.Thread):
             self.ready.set()
 
     def _train(self) -> None:
-        tally, chance, before = (
-            self.tally,
-            random.Random(0),
-            self._loader._job.recorder.totals.copy(),
-        )
+        tally, chance, recorder = self.tally, random.Random(0), self._loader._job.recorder
+        before = recorder.totals.copy()
         for step, batch in enumerate(self._loader):
             began, self.waiting_since = self.waiting_since, None
-            totals = self._loader._job.recorder.totals.copy()
+            totals = recorder.totals.copy()
             self.ready.set()
             if self.stopping:
                 return
@@ -143,6 +140,7 @@ def run_trainers(each: list[dict[str, Any]], step_time: float, verify: float, pa
             elapsed, cpu = time.perf_counter() - began, time.process_time() - cpu
         parent.send(sum(trainer.tally.samples for trainer in trainers))
     deadline = time.monotonic() + VERIFY_SECONDS
-    for trainer in trainers if verify else ():
-        trainer.join(max(0, deadline - time.monotonic()))
+    if verify:
+        for trainer in trainers:
+            trainer.join(max(0, deadline - time.monotonic()))
     parent.send(([trainer.tally for trainer in trainers], elapsed, cpu))

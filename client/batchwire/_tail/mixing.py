@@ -28,7 +28,7 @@ def _pictures(schema: Schema) -> Schema:
     return {name: field for name, field in schema.items() if field.traits.is_picture}
 
 
-def _extent(pixels: Any, field: Field) -> tuple[int, int]:
+def _size_of(pixels: Any, field: Field) -> tuple[int, int]:
     height, width = pixels.shape[-2:] if field.channels_first else pixels.shape[-3:-1]
     return height, width
 
@@ -59,16 +59,14 @@ class Erasing:
 
     def _erase(self, pixels: Any, field: Field, draws: Sequence[float]) -> None:
         (least, most), (flattest, tallest) = self._step.scale, self._step.ratio
-        height, width = _extent(pixels, field)
+        height, width = _size_of(pixels, field)
         for attempt in range(2, 2 + _ERASING_ATTEMPTS):
             area = height * width * (least + (most - least) * draws[2 * attempt])
             ratio = flattest * (tallest / flattest) ** draws[2 * attempt + 1]
             rows, columns = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if rows < height and columns < width:
-                top, left = (
-                    int(draws[1] * (height - rows + 1)),
-                    int(draws[2] * (width - columns + 1)),
-                )
+                top = int(draws[1] * (height - rows + 1))
+                left = int(draws[2] * (width - columns + 1))
                 window = _window(field, slice(top, top + rows), slice(left, left + columns))
                 if self._step.value == "random":
                     values = normal(int(draws[3] * 2**53), (rows, columns, field.channels or 1))
@@ -83,18 +81,16 @@ class Mixing:
     """One draw a batch. Each real sample is mixed with the real one before it."""
 
     def __init__(self, step: Transform, schema: Schema) -> None:
-        holds = isinstance(step, RandomApply | RandomChoice)
-        self._branches: list[tuple[float, Any]] = step.branches() if holds else [(1, [step])]  # type: ignore[attr-defined]
+        self._branches: list[tuple[float, Any]] = [(1, [step])]
+        if isinstance(step, RandomApply | RandomChoice):
+            self._branches = step.branches()
         self._fields, self.schema = _pictures(schema), dict(schema)
-        mixers = [mixer for _, branch in self._branches for mixer in branch]
+        mixers: list[Any] = [mixer for _, branch in self._branches for mixer in branch]
+        blends = any(isinstance(mixer, MixUp) for mixer in mixers)
         for name, field in schema.items():
             if field.traits.geometry not in (Geometry.STAYS, Geometry.BLENDED):
                 raise ValueError(f"it cannot mix {name!r}, which would no longer fit the images")
-            if (
-                name in self._fields
-                and not field.dtype.startswith("float")
-                and any(isinstance(m, MixUp) for m in mixers)
-            ):
+            if blends and name in self._fields and not field.dtype.startswith("float"):
                 raise ValueError(f"{name!r} is {field}; put MixUp after ToFloat or Normalize")
         self._classes = max(mixer.num_classes or 0 for mixer in mixers)
         if label := schema.get("label"):
@@ -111,18 +107,17 @@ class Mixing:
     def __call__(self, batch: Batch, draws: Draws) -> None:
         numbers = draws.for_first().uniform(_MIX_DRAWS)[0].tolist()
         count = len(next(iter(batch.values())))
-        real = (
-            [row for row, flag in enumerate(batch["is_real"].tolist()) if flag]
-            if "is_real" in batch
-            else list(range(count))
-        )
+        real = list(range(count))
+        if "is_real" in batch:
+            real = [row for row, is_real in enumerate(batch["is_real"].tolist()) if is_real]
         partners = real[-1:] + real[:-1]
-        labels = (
-            self._one_hot(batch["label"].tolist()) if "label" in batch else np.zeros((count, 0))
-        )
+        labels = np.zeros((count, 0))
+        if "label" in batch:
+            labels = self._one_hot(batch["label"].tolist())
         ends = np.cumsum([chance for chance, _ in self._branches])
-        branch = self._branches[min(int(ends.searchsorted(numbers[0], "right")), len(ends) - 1)][1]
-        for number, mixer in enumerate(branch if len(real) > 1 else ()):
+        chosen = min(int(ends.searchsorted(numbers[0], "right")), len(ends) - 1)
+        mixers = self._branches[chosen][1] if len(real) > 1 else ()
+        for number, mixer in enumerate(mixers):
             own = draws.for_first().within(number).uniform(_MIX_DRAWS)[0].tolist()
             kept = share = beta(mixer.alpha, own[2:])
             for name, field in self._fields.items():
@@ -153,10 +148,10 @@ def _blend(pixels: Any, field: Field, rows: list[int], share: float, draws: list
 
 def _paste(pixels: Any, field: Field, rows: list[int], share: float, draws: list[float]) -> float:
     """Gives the share of each image that is left."""
-    sides, extent = [], _extent(pixels, field)
-    for length, draw in zip(extent, draws, strict=False):
+    sides, size = [], _size_of(pixels, field)
+    for length, draw in zip(size, draws, strict=False):
         centre, half = int(draw * length), int(0.5 * math.sqrt(1 - share) * length)
         sides.append(slice(max(0, centre - half), min(length, centre + half)))
     window = pixels[_window(field, *sides)]
     window[rows] = window[rows[-1:] + rows[:-1]]
-    return 1 - math.prod(side.stop - side.start for side in sides) / math.prod(extent)
+    return 1 - math.prod(side.stop - side.start for side in sides) / math.prod(size)

@@ -40,7 +40,7 @@ class Delivery:
     batch: Batch
     header: pb.BatchHeader
     tail_seconds: float
-    ticket: Any
+    copied: Any
     """For `Output.hand_over`."""
 
     @property
@@ -195,8 +195,8 @@ class Call:
                 batch, assembly = assembly.batch(), None
                 began = time.perf_counter()
                 finish = functools.partial(tail, start=header.start, count=header.count)
-                batch, ticket = self._output.prepare(batch, finish)
-                yield Delivery(batch, header, time.perf_counter() - began, ticket)
+                batch, copied = self._output.prepare(batch, finish)
+                yield Delivery(batch, header, time.perf_counter() - began, copied)
                 del batch
 
     def _checked(self, header: pb.BatchHeader) -> pb.BatchHeader:

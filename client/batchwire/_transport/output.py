@@ -24,10 +24,10 @@ class Output:
     """NumPy arrays."""
 
     def prepare(self, batch: Batch, finish: Finish) -> tuple[Batch, Any]:
-        """On the reader thread. Gives the batch, and something for `hand_over`."""
+        """On the reader thread. Gives the batch, and for a GPU the event that it is copied."""
         return finish(batch), None
 
-    def hand_over(self, batch: Batch, ticket: Any) -> Batch:
+    def hand_over(self, batch: Batch, copied: Any) -> Batch:
         """On the trainer's thread."""
         return batch
 
@@ -54,9 +54,8 @@ class TorchOutput(Output):
         if device.type == "cpu":
             return _each_array(finish(batch), torch.from_numpy), None
         if self._stream is None:
-            return _each_array(
-                finish(batch), lambda array: torch.from_numpy(array).to(device)
-            ), None
+            tensors = _each_array(finish(batch), lambda array: torch.from_numpy(array).to(device))
+            return tensors, None
         # A new thread's device is 0. Leaving the block below would go back to it, and so open a
         # context on another rank's GPU.
         torch.cuda.set_device(device)
@@ -65,10 +64,10 @@ class TorchOutput(Output):
             batch = finish(_each_array(pinned, lambda tensor: tensor.to(device, non_blocking=True)))
             return batch, self._stream.record_event()
 
-    def hand_over(self, batch: Batch, ticket: Any) -> Batch:
-        if ticket is not None:
+    def hand_over(self, batch: Batch, copied: Any) -> Batch:
+        if copied is not None:
             trainers = self._torch.cuda.current_stream(self._device)
-            trainers.wait_event(ticket)
+            trainers.wait_event(copied)
             # Or the side stream could reuse a tensor's memory while the trainer's still reads it.
             _each_array(batch, lambda tensor: tensor.record_stream(trainers))
         return batch

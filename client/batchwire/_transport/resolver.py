@@ -43,12 +43,8 @@ class Resolver:
                 entries = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
                 ips = sorted({str(entry[4][0]) for entry in entries})
                 # One machine often has an address of each kind, and is still one replica.
-                old, new = (
-                    [ip for ip in ips if ":" not in ip],
-                    [f"[{ip}]" for ip in ips if ":" in ip],
-                )
-                several = max(old, new, key=len)
-                self._found[listed] = (
-                    [f"{ip}:{port}" for ip in several] if several[1:] else [listed]
-                )
+                ipv4 = [f"{ip}:{port}" for ip in ips if ":" not in ip]
+                ipv6 = [f"[{ip}]:{port}" for ip in ips if ":" in ip]
+                replicas = max(ipv4, ipv6, key=len)
+                self._found[listed] = replicas if len(replicas) > 1 else [listed]
         self._looked_up_at = time.monotonic()

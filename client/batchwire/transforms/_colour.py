@@ -53,13 +53,13 @@ class GaussianBlur(Transform):
     sigma: float | Sequence[float] = (0.1, 2.0)
 
     def _checked(self) -> dict[str, Any]:
-        size, sigma = (
-            height_and_width("kernel_size", self.kernel_size),
-            check.items("sigma", self.sigma),
-        )
+        size = height_and_width("kernel_size", self.kernel_size)
+        sigma = check.items("sigma", self.sigma)
+        if len(sigma) == 1:
+            sigma = (*sigma, *sigma)
         if not all(side % 2 and side < 1000 for side in size):
             raise check.wrong("kernel_size", "odd, and under 1000", self.kernel_size)
-        return {"kernel_size": size, "sigma": check.interval("sigma", sigma * (3 - len(sigma)))}
+        return {"kernel_size": size, "sigma": check.interval("sigma", sigma)}
 
 
 def _policy(step: "RandAugment | TrivialAugmentWide") -> dict[str, Any]:

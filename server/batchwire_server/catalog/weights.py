@@ -19,6 +19,7 @@ _UNREADABLE = np.iinfo(np.int64).min
 
 
 def _read_labels(source: Source, indices: range) -> Indices:
+    """All at once if the source allows it and none is bad, and else one by one."""
     try:
         if len(indices) == 1 or not source.one_at_a_time:
             return np.asarray(source.read(np.array(indices), ["label"])["label"], np.int64)
@@ -38,9 +39,8 @@ class WeightTables:
 
         def compute() -> np.typing.NDArray[np.float64]:
             weights = self._weights(source, subset.indices(np.arange(subset.size)), wanted)
-            if not (
-                np.isfinite(weights).all() and weights.min() >= 0 and 0 < weights.sum() < np.inf
-            ):
+            are_numbers = np.isfinite(weights).all()
+            if not (are_numbers and weights.min() >= 0 and 0 < weights.sum() < np.inf):
                 raise Refused("weights must be finite and at least 0, and not all 0")
             return weights.cumsum()
 

@@ -19,18 +19,24 @@ class _Reading(NamedTuple):
     bytes: int
 
 
+class _SentByTrainer(NamedTuple):
+    time: float
+    samples: dict[int, int]
+    """By the session's number."""
+
+
 class Status:
     def __init__(self, catalog: Catalog, scheduler: Scheduler, handlers: Handlers) -> None:
         self._catalog, self._scheduler, self._handlers = catalog, scheduler, handlers
         self._history: deque[_Reading] = deque(maxlen=_HISTORY_SECONDS + 1)
-        self._progress: deque[tuple[float, dict[int, int]]] = deque(maxlen=_RATE_SECONDS)
+        self._by_trainer: deque[_SentByTrainer] = deque(maxlen=_RATE_SECONDS)
 
     def tick(self) -> None:
         now, totals = time.monotonic(), self._scheduler.totals
         if not self._history or now - self._history[-1].time >= 1:
             self._history.append(_Reading(now, totals.samples_sent, totals.bytes_sent))
             sent = {session.number: session.samples_sent for session in self._handlers.sessions}
-            self._progress.append((now, sent))
+            self._by_trainer.append(_SentByTrainer(now, sent))
 
     def snapshot(self) -> dict[str, Any]:
         scheduler, history = self._scheduler, list(self._history)
@@ -70,8 +76,9 @@ class Status:
 
     def _trainer(self, session: Session) -> dict[str, Any]:
         then, before = session.opened_at, 0
-        if self._progress and session.number in self._progress[0][1]:
-            then, before = self._progress[0][0], self._progress[0][1][session.number]
+        oldest = self._by_trainer[0] if self._by_trainer else None
+        if oldest and session.number in oldest.samples:
+            then, before = oldest.time, oldest.samples[session.number]
         span = session.last_sent
         return {
             "number": session.number,

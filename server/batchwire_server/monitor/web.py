@@ -56,11 +56,11 @@ def _is_our_name(request: web.Request) -> bool:
     """Another name would let a foreign page, whose name now leads here, read an open server."""
     try:
         host = request.url.host or ""
-        return host in ("localhost", socket.gethostname().lower()) or bool(
-            ipaddress.ip_address(host)
-        )
+        if host not in ("localhost", socket.gethostname().lower()):
+            ipaddress.ip_address(host)  # raises for a name
     except ValueError:
         return False
+    return True
 
 
 class Monitor:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from batchwire._core.draws import Purpose, Words, hash_of, mix
 
 _ROUNDS = 6
+_STAND_INS = 64
 # A Feistel network over few values is visibly uneven, and sorting so few is as quick.
 _SORTED_UP_TO = 1024
 
@@ -22,15 +23,17 @@ def sample_indices(positions: Words, samples: int, seed: int, shuffle: bool) -> 
 
 
 def stand_ins(position: int, samples: int, seed: int) -> NDArray[np.int64]:
-    return (hash_of(seed, Purpose.STAND_INS, position, np.arange(64)) % np.uint64(samples)).astype(
-        np.int64
-    )
+    hashes = hash_of(seed, Purpose.STAND_INS, position, np.arange(_STAND_INS))
+    return (hashes % np.uint64(samples)).astype(np.int64)
 
 
 class Buckets(NamedTuple):
     window: int
+    """So many consecutive samples are sorted by length together."""
     block: int
+    """So many of the sorted samples stay together: a step of all ranks."""
     across_passes: bool
+    """Windows are counted from position 0, and not from the start of each pass."""
 
 
 def bucketed(
@@ -49,19 +52,16 @@ def bucketed(
         pass_start = start - start % samples
         origin = 0 if across_passes else pass_start
         window_start = start - (start - origin) % window
-        first, last = (
-            max(window_start, pass_start),
-            min(window_start + window, pass_start + samples),
-        )
+        first = max(window_start, pass_start)
+        last = min(window_start + window, pass_start + samples)
         indices = at(first, last - first)
         indices = indices[np.argsort(lengths[indices], kind="stable")]
         lead = min((origin - first) % block, len(indices))  # completes the last pass's block
         blocks = (len(indices) - lead) // block
         if seed is not None and blocks:
             whole = indices[lead : lead + blocks * block].reshape(blocks, block)
-            whole[:] = whole[
-                np.argsort(hash_of(seed, Purpose.BUCKET_BLOCKS, first, np.arange(blocks)))
-            ]
+            shuffled = np.argsort(hash_of(seed, Purpose.BUCKET_BLOCKS, first, np.arange(blocks)))
+            whole[:] = whole[shuffled]
         parts.append(indices[start - first : end - first])
         start = last
     return np.concatenate(parts)

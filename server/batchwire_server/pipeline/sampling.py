@@ -18,6 +18,7 @@ class Subset(NamedTuple):
 
     size: int
     among: int
+    """How many of the split's samples, from the first on, it is chosen from."""
     start: int = 0
     seed: int | None = None
     """None: the first ones. Otherwise, a range of a fixed permutation of the first `among`."""
@@ -34,6 +35,8 @@ class Subset(NamedTuple):
 
 
 class Sampling(NamedTuple):
+    """A job's map from positions to the indices of samples."""
+
     subset: Subset
     seed: int = 0
     shuffle: bool = False
@@ -76,6 +79,5 @@ class Sampling(NamedTuple):
 
     def stand_ins(self, position: int) -> list[int]:
         """The samples to try, in order, in the place of a bad one."""
-        return list(
-            self.subset.indices(order.stand_ins(position, self.subset.size, self.seed)).tolist()
-        )
+        members = order.stand_ins(position, self.subset.size, self.seed)
+        return list(self.subset.indices(members).tolist())

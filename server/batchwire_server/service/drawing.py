@@ -1,6 +1,7 @@
 """A contact sheet of a batch: images with their classes, clips as strips, flow in colour."""
 
 import io
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +19,7 @@ Array = NDArray[Any]
 
 _WIDTH, _MOST_HEIGHT = 1240, 1000  # small enough for one gRPC message, even as noise
 _TILE, _GAP, _CAPTION = 146, 8, 20
-_MOST_FRAMES, _MOST_PANELS = 10, 8
+_MOST_FRAMES = 10
 _BACKGROUND, _INK = (17, 21, 28), (214, 221, 230)
 
 
@@ -53,9 +54,8 @@ def _pictures(value: Array, field: Field, bgr: bool) -> list[Array]:
         plane = value[..., 0] if field.has_channels else value
         if geometry is Geometry.VALUES or plane.dtype.kind == "f":
             return [_false_colour(_levels(plane), cv2.COLORMAP_VIRIDIS)]
-        return [
-            _false_colour((plane.astype(np.int64) * 47 % 256).astype(np.uint8), cv2.COLORMAP_TURBO)
-        ]
+        spread = plane.astype(np.int64) * 47 % 256  # so that neighbouring classes look unlike
+        return [_false_colour(spread.astype(np.uint8), cv2.COLORMAP_TURBO)]
     if field.traits.collation is Collation.PADDED:
         return [_false_colour(_levels(value.reshape(value.shape[-2:])[::-1]), cv2.COLORMAP_MAGMA)]
     if not field.traits.intensities:
@@ -63,7 +63,7 @@ def _pictures(value: Array, field: Field, bgr: bool) -> list[Array]:
     if not field.has_channels:
         return [_levels(value.reshape(-1, *value.shape[-2:])[0])] if value.ndim in (2, 3) else []
     frames = _levels(value).reshape(-1, *value.shape[-3:])
-    frames = frames[:: -(-len(frames) // _MOST_FRAMES)]
+    frames = frames[:: math.ceil(len(frames) / _MOST_FRAMES)]
     if not field.traits.is_picture or frames.shape[-1] < 3:
         return list(frames[..., 0])
     groups = [frames[..., :3], frames[..., 3:]] if frames.shape[-1] == 6 else [frames[..., :3]]
@@ -83,30 +83,30 @@ def _caption(sample: dict[str, Any], classes: Sequence[str]) -> str:
     return str(sample.get("text", sample.get("key", "")))
 
 
+def _fitted(picture: Image.Image, width: int, height: int) -> Image.Image:
+    """It keeps its aspect in a square tile, unless it would be a mere line there."""
+    is_tiny = max(picture.size) < height / 2
+    method = Image.Resampling.NEAREST if is_tiny else Image.Resampling.LANCZOS
+    if width == height and max(picture.size) < 50 * min(picture.size):
+        return ImageOps.pad(picture, (width, height), method, _BACKGROUND)
+    return picture.resize((width, height), method)
+
+
 def _cell(sample: dict[str, Any], schema: Schema, classes: Sequence[str], bgr: bool) -> Image.Image:
     pictures = [
         Image.fromarray(np.ascontiguousarray(picture)).convert("RGB")
         for name, value in sample.items()
         if isinstance(value, np.ndarray)
         for picture in _pictures(value, schema[name], bgr)
-    ][: max(_MOST_PANELS, _MOST_FRAMES)]
+    ][:_MOST_FRAMES]
     is_wide = not pictures or any(
         field.traits.collation is Collation.PADDED for field in schema.values()
     )
     side = min(_TILE, (_WIDTH - 2 * _GAP) // max(1, len(pictures)) - 2)
     width = 2 * side + _GAP if is_wide else side
     cell = Image.new("RGB", ((width + 2) * max(1, len(pictures)) - 2, side + _CAPTION), _BACKGROUND)
-    for place, picture in enumerate(pictures):
-        method = (
-            Image.Resampling.NEAREST if max(picture.size) < side / 2 else Image.Resampling.LANCZOS
-        )
-        if is_wide:
-            picture = picture.resize((width, side), method)
-        elif max(picture.size) < 50 * min(picture.size):
-            picture = ImageOps.pad(picture, (side, side), method, _BACKGROUND)
-        else:
-            picture = picture.resize((side, side), method)
-        cell.paste(picture, (place * (width + 2), 0))
+    for number, picture in enumerate(pictures):
+        cell.paste(_fitted(picture, width, side), (number * (width + 2), 0))
     pen, font = ImageDraw.Draw(cell), ImageFont.load_default(13)
     if not pictures:
         words = _text(sample["input"], classes) if "input" in sample else str(sample)
@@ -137,7 +137,6 @@ def contact_sheet(
         x += cell.width + _GAP
         right, bottom = max(right, x), max(bottom, y + cell.height + _GAP // 2)
     file = io.BytesIO()
-    sheet.crop((0, 0, min(right, _WIDTH), min(bottom, _MOST_HEIGHT))).save(
-        file, encoding, quality=90
-    )
+    used = sheet.crop((0, 0, min(right, _WIDTH), min(bottom, _MOST_HEIGHT)))
+    used.save(file, encoding, quality=90)
     return file.getvalue()

@@ -20,6 +20,7 @@ _MOST_SAMPLES, _MOST_BYTES = 32, 64 << 20
 
 
 def _drawable(split: ServedSplit, job: pb.Job) -> Prepared:
+    """The job without its tail, with keys for captions, and with any shapes allowed."""
     wanted = pb.Job()
     wanted.CopyFrom(job)
     wanted.client_runs_tail = True  # and nobody does, so the pixels stay as they look
@@ -39,9 +40,10 @@ async def draw_batch(
     prepared = await in_thread(_drawable, split, job)
     stream = Stream(prepared.job, prepared.plan)
     count = min(span.size, _MOST_SAMPLES, max(1, _MOST_BYTES // max(1, stream.costs.fixed_bytes)))
+    filler = max(0, count - (span.size - span.filler))
     scheduler.open(stream)
     try:
-        scheduler.ask(stream, Span(span.start, count, max(0, count - span.size + span.filler)))
+        scheduler.ask(stream, Span(span.start, count, filler))
         while (result := stream.requests[0].answer) is None:
             await stream.changed.wait()
             stream.changed.clear()
@@ -53,5 +55,12 @@ async def draw_batch(
     finally:
         scheduler.close(stream)
     plan = stream.plan
-    look = (plan.schema, plan.source.classes, plan.source.bgr, encoding)
-    return await in_thread(contact_sheet, assembly.batch(), count, *look)
+    return await in_thread(
+        contact_sheet,
+        assembly.batch(),
+        count,
+        plan.schema,
+        plan.source.classes,
+        plan.source.bgr,
+        encoding,
+    )

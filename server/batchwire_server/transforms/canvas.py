@@ -23,13 +23,16 @@ from batchwire_server.transforms.resample import resample
 from batchwire_server.transforms.stage import Stage, channels_last
 
 Array = NDArray[Any]
-Extent = tuple[int | None, int | None]
+KnownSize = tuple[int | None, int | None]
+"""Height and width; None for one that varies."""
 
 VALID = "valid"
 _OPENCV_MOST_CHANNELS = 128
 
 
 class Canvas:
+    """The fields of a stage that have a value for each pixel, and so must move together."""
+
     def __init__(self, stage: Stage) -> None:
         if stage.has_views:
             raise ValueError("views differ in place and size, so put it inside Views")
@@ -51,7 +54,7 @@ class Canvas:
             raise ValueError(f"beside a flow, {VALID!r} must be a mask of bool, but is {valid}")
         first = next(iter((self._pictures or self.fields).values()))
         height = _height_axis(first)
-        self.known_extent: Extent = (first.shape[height], first.shape[height + 1])
+        self.known_size: KnownSize = (first.shape[height], first.shape[height + 1])
 
     def may_blend(self, name: str) -> bool:
         return name in self._pictures
@@ -59,14 +62,14 @@ class Canvas:
     def step(
         self,
         apply: Callable[[Samples, Draws], Samples],
-        extent: Extent | None = None,
+        size: KnownSize | None = None,
         short_side: int | None = None,
     ) -> Step:
-        """A step that gives `apply` the grid's fields, and leaves them with this extent."""
+        """A step that gives `apply` the grid's fields, and leaves them with this size."""
         after = self._stage
-        if extent is not None:
-            check_made_size(extent[0] or short_side or 1, extent[1] or short_side or 1)
-            resized = {name: _with_extent(field, extent) for name, field in self.fields.items()}
+        if size is not None:
+            check_made_size(size[0] or short_side or 1, size[1] or short_side or 1)
+            resized = {name: _with_size(field, size) for name, field in self.fields.items()}
             after = replace(after.with_fields(resized), short_side=short_side)
 
         def on_grid(samples: Samples, draws: Draws) -> Samples:
@@ -105,6 +108,7 @@ class Canvas:
 
     def without_unknown_flow(self, samples: Samples) -> Samples:
         flows = (name for name in self.flows if name in samples)
+        # A product, not np.where: the sign of each zero is part of a batch's bytes.
         return {**samples, **{name: samples[name] * samples[VALID].repeat(2, -1) for name in flows}}
 
     def crop(self, samples: Samples, top: Indices, left: Indices, size: Sequence[int]) -> Samples:
@@ -121,7 +125,7 @@ class Canvas:
         left, top, right, bottom = sides
         if not any(sides):
             return samples
-        height, width = extent_of(samples)
+        height, width = size_of(samples)
         check_made_size(height + top + bottom, width + left + right)
         padded = {}
         for name, array in samples.items():
@@ -170,13 +174,13 @@ class Canvas:
         for name, array in samples.items():
             if name in self.flows:
                 method = "nearest" if interpolation == "nearest" else "bilinear"  # no overshoot
-                flow = known_part(array, samples[VALID], partial(each_frame, method=method))
-                factors = np.divide((width, height), array.shape[-2:-4:-1]).astype(np.float32)
+                old_height, old_width = array.shape[-3:-1]
+                flow = blend_known(array, samples[VALID], partial(each_frame, method=method))
+                factors = np.array([width / old_width, height / old_height], np.float32)
                 resized[name] = flow * np.tile(factors, (width, 1))
             else:
-                resized[name] = each_frame(
-                    array, interpolation if self.may_blend(name) else "nearest"
-                )
+                method = interpolation if self.may_blend(name) else "nearest"
+                resized[name] = each_frame(array, method)
         return self.without_unknown_flow(resized) if self.flows else resized
 
 
@@ -185,9 +189,9 @@ def _height_axis(field: Field) -> int:
     return len(field.shape) - (3 if is_last else 2)
 
 
-def _with_extent(field: Field, extent: Extent) -> Field:
+def _with_size(field: Field, size: KnownSize) -> Field:
     height = _height_axis(field)
-    return replace(field, shape=(*field.shape[:height], *extent, *field.shape[height + 2 :]))
+    return replace(field, shape=(*field.shape[:height], *size, *field.shape[height + 2 :]))
 
 
 def _with_channels_last(array: Array, field: Field) -> Array:
@@ -207,13 +211,13 @@ def check_made_size(height: int, width: int) -> None:
         raise Misfit(f"{height:,} x {width:,} pixels is over the limit of {MAX_MADE_PIXELS:,}")
 
 
-def known_part(flow: Array, valid: Array, blend: Callable[[Array], Array]) -> Array:
+def blend_known(flow: Array, valid: Array, blend: Callable[[Array], Array]) -> Array:
     """Blend neighbouring vectors, giving no weight to unknown ones or to what lies outside."""
     weights = np.maximum(blend(valid.astype(np.float32)), np.float32(1e-12))
     return np.asarray(blend(flow) / weights.repeat(2, -1))
 
 
-def extent_of(samples: Samples) -> tuple[int, int]:
+def size_of(samples: Samples) -> tuple[int, int]:
     shape = next(iter(samples.values())).shape
     return shape[-3], shape[-2]
 

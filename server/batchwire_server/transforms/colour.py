@@ -45,18 +45,15 @@ def _recolour(array: Array, change: Callable[[Array], Array], bgr: bool) -> Arra
 def _step(
     before: Stage, fields: Schema, draws_needed: int, change: Callable[[Array, list[float]], Array]
 ) -> Step:
+    """`change` takes one frame and its sample's draws."""
+
+    def recolour(array: Array, numbers: list[float]) -> Array:
+        return _recolour(array, lambda frame: change(frame, numbers), before.facts.bgr)
+
     def apply(samples: Samples, draws: Draws) -> Samples:
         rows = draws.uniform(draws_needed).tolist()
-        return {
-            name: stack(
-                [
-                    _recolour(array, lambda frame, row=row: change(frame, row), before.facts.bgr)  # type: ignore[misc]
-                    for array, row in zip(samples[name], rows, strict=True)
-                ]
-            )
-            for name in fields
-            if name in samples
-        }
+        present = (name for name in fields if name in samples)
+        return {name: stack(list(map(recolour, samples[name], rows))) for name in present}
 
     return Step(apply, before, fields)
 
@@ -64,7 +61,8 @@ def _step(
 @implements(T.ColorJitter, values=Values.KEPT)
 def color_jitter(spec: T.ColorJitter, before: Stage) -> Step:
     def change(pixels: Array, draws: list[float]) -> Array:
-        for _, draw, name in sorted(zip(draws[4:], draws[:4], _NEUTRAL, strict=True)):
+        amounts, order = draws[:4], draws[4:]
+        for _, draw, name in sorted(zip(order, amounts, _NEUTRAL, strict=True)):
             least, most = getattr(spec, name)
             if (least, most) != _NEUTRAL[name]:
                 pixels = getattr(photometry, name)(pixels, least + (most - least) * draw)
@@ -118,10 +116,13 @@ def amount_of(
     if operation.startswith("Translate"):
         most = 32 if wide else 150 / 331 * (width if operation == "TranslateX" else height)
         return int(sign * strength * most)
-    narrow, broad = (
-        (30, 135) if operation == "Rotate" else (0.3 if "Shear" in operation else 0.9, 0.99)
-    )
-    return sign * strength * (broad if wide else narrow)
+    if operation == "Rotate":
+        most = 135 if wide else 30
+    elif operation.startswith("Shear"):
+        most = 0.99 if wide else 0.3
+    else:
+        most = 0.99 if wide else 0.9
+    return sign * strength * most
 
 
 def motion_of(operation: str, amount: float, height: int, width: int) -> warps.Matrix | None:
@@ -139,11 +140,9 @@ def motion_of(operation: str, amount: float, height: int, width: int) -> warps.M
 def recoloured(operation: str, amount: float, pixels: Array) -> Array:
     if operation in _FACTORS:
         return np.asarray(getattr(photometry, _FACTORS[operation])(pixels, 1 + amount))
-    return (
-        pixels
-        if operation == "Identity"
-        else getattr(photometry, operation.lower())(pixels, amount)
-    )
+    if operation == "Identity":
+        return pixels
+    return np.asarray(getattr(photometry, operation.lower())(pixels, amount))
 
 
 @implements(T.RandAugment, T.TrivialAugmentWide, values=Values.KEPT)
@@ -151,14 +150,14 @@ def policy(spec: T.RandAugment | T.TrivialAugmentWide, before: Stage) -> Step:
     pictures, bins = _colour_fields(before), spec.num_magnitude_bins
     warper = warps.Warper(before, spec.interpolation, spec.fill)
     count, level = (spec.num_ops, spec.magnitude) if isinstance(spec, T.RandAugment) else (1, None)
+    is_wide = isinstance(spec, T.TrivialAugmentWide)
 
     def change(sample: Samples, draws: Sequence[float], height: int, width: int) -> Samples:
-        for choice, size, sign in zip(draws[::3], draws[1::3], draws[2::3], strict=True):
+        for choice, size, direction in zip(draws[::3], draws[1::3], draws[2::3], strict=True):
             operation = OPERATIONS[int(choice * len(OPERATIONS))]
             strength = (int(size * bins) if level is None else level) / (bins - 1)
-            amount = amount_of(
-                operation, strength, -1 if sign < 0.5 else 1, level is None, height, width
-            )
+            sign = -1 if direction < 0.5 else 1
+            amount = amount_of(operation, strength, sign, is_wide, height, width)
             if (matrix := motion_of(operation, amount, height, width)) is not None:
                 sample = warper.move(sample, matrix, matrix)
                 continue

@@ -12,7 +12,7 @@ from batchwire._core.draws import Draws
 from batchwire_server.core.arrays import Samples, stack
 from batchwire_server.decoders.jpeg_window import Box
 from batchwire_server.transforms.base import Misfit, Step, Values, implements
-from batchwire_server.transforms.canvas import Canvas, check_made_size, extent_of
+from batchwire_server.transforms.canvas import Canvas, check_made_size, size_of
 from batchwire_server.transforms.stage import Stage
 
 Pair = tuple[int, int]
@@ -20,7 +20,7 @@ _CROP_ATTEMPTS = 10
 _BOX_DRAWS = 2 + 2 * _CROP_ATTEMPTS
 
 
-def _resized_extent(spec: T.Resize, height: int, width: int) -> Pair:
+def _resized_size(spec: T.Resize, height: int, width: int) -> Pair:
     if not isinstance(spec.size, int):
         return cast(Pair, spec.size)
     short, long = spec.size, spec.size * max(height, width) // min(height, width)
@@ -34,14 +34,14 @@ def resize(spec: T.Resize, before: Stage) -> Step:
     canvas = Canvas(before)
 
     def apply(samples: Samples, draws: Draws) -> Samples:
-        size = _resized_extent(spec, *extent_of(samples))
+        size = _resized_size(spec, *size_of(samples))
         return canvas.resize(samples, size, spec.interpolation)
 
-    height, width = canvas.known_extent
+    height, width = canvas.known_size
     if isinstance(spec.size, int) and not (height and width):
         step = canvas.step(apply, (None, None), short_side=spec.size)
     else:
-        step = canvas.step(apply, _resized_extent(spec, height or 0, width or 0))
+        step = canvas.step(apply, _resized_size(spec, height or 0, width or 0))
     return replace(step, draft_side=int(np.max(spec.size))).as_pure()
 
 
@@ -51,7 +51,7 @@ def center_crop(spec: T.CenterCrop, before: Stage) -> Step:
     size = cast(Pair, spec.size)
 
     def apply(samples: Samples, draws: Draws) -> Samples:
-        height, width = extent_of(samples)
+        height, width = size_of(samples)
         rows, columns = max(0, size[0] - height), max(0, size[1] - width)
         sides = (columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2)
         top, left = round((height + rows - size[0]) / 2), round((width + columns - size[1]) / 2)
@@ -77,7 +77,7 @@ def random_crop(spec: T.RandomCrop, before: Stage) -> Step:
             "first, or pass pad_if_needed=True."
         )
 
-    known_height, known_width = canvas.known_extent
+    known_height, known_width = canvas.known_size
     if not spec.pad_if_needed:
         if any(shortfall(known_height or math.inf, known_width or math.inf)):
             raise ValueError(too_small(f"images of {known_height} x {known_width}"))
@@ -85,12 +85,12 @@ def random_crop(spec: T.RandomCrop, before: Stage) -> Step:
             raise ValueError(too_small(f"images whose shorter side is {before.short_side}"))
 
     def apply(samples: Samples, draws: Draws) -> Samples:
-        rows, columns = shortfall(*extent_of(samples))
+        rows, columns = shortfall(*size_of(samples))
         if (rows or columns) and not spec.pad_if_needed:
-            raise Misfit(too_small("an image of {} x {}".format(*extent_of(samples))))
+            raise Misfit(too_small("an image of {} x {}".format(*size_of(samples))))
         sides = (left + columns, top + rows, right + columns, bottom + rows)
         samples = canvas.pad(samples, sides, fill, spec.padding_mode)
-        choices = np.subtract(extent_of(samples), size) + 1
+        choices = np.subtract(size_of(samples), size) + 1
         offsets = (draws.uniform(2) * choices).astype(np.int64)
         return canvas.crop(samples, offsets[:, 0], offsets[:, 1], size)
 
@@ -121,7 +121,7 @@ def random_resized_crop(spec: T.RandomResizedCrop, before: Stage) -> Step:
         return choose_box(spec, height, width, draws.uniform(_BOX_DRAWS)[0].tolist())
 
     def apply(samples: Samples, draws: Draws) -> Samples:
-        height, width = extent_of(samples)
+        height, width = size_of(samples)
         parts = []
         for row, numbers in enumerate(draws.uniform(_BOX_DRAWS).tolist()):
             top, left, rows, columns = choose_box(spec, height, width, numbers)
@@ -155,10 +155,10 @@ def pad(spec: T.Pad, before: Stage) -> Step:
     left, top, right, bottom = sides = cast(Sequence[int], spec.padding)
     canvas.check_fill(fill)
     check_made_size(top + bottom + 1, left + right + 1)
-    height, width = canvas.known_extent
-    extent = (height and height + top + bottom, width and width + left + right)
+    height, width = canvas.known_size
+    size = (height + top + bottom if height else None, width + left + right if width else None)
 
     def apply(samples: Samples, draws: Draws) -> Samples:
         return canvas.pad(samples, sides, fill, spec.padding_mode)
 
-    return canvas.step(apply, extent).as_pure()
+    return canvas.step(apply, size).as_pure()

@@ -25,9 +25,8 @@ def _grey(pixels: Pixels) -> Any:
 
 
 def _blend(pixels: Pixels, other: Any, factor: float) -> Pixels:
-    return _shaped(
-        cv2.addWeighted(pixels, factor, other, 1 - factor, -0.499), pixels
-    )  # rounds down
+    rounding_down = -0.499
+    return _shaped(cv2.addWeighted(pixels, factor, other, 1 - factor, rounding_down), pixels)
 
 
 def brightness(pixels: Pixels, factor: float) -> Pixels:
@@ -49,7 +48,7 @@ def hue(pixels: Pixels, shift: float) -> Pixels:
         return pixels
     colours = cv2.cvtColor(pixels.astype(np.float32), cv2.COLOR_RGB2HSV)
     turned = colours[..., 0] + np.float32(360 * (shift % 1))
-    colours[..., 0] = turned - np.float32(360) * (turned >= 360)
+    colours[..., 0] = np.where(turned >= 360, turned - np.float32(360), turned)
     return _shaped(cv2.convertScaleAbs(cv2.cvtColor(colours, cv2.COLOR_HSV2RGB)), pixels)
 
 

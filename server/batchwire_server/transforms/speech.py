@@ -71,7 +71,9 @@ def spectrogram(spec: T.Spectrogram, before: Stage) -> Step:
     codes = {symbol: code for code, symbol in enumerate(alphabet) if code}  # 0 is CTC's blank
 
     def recase(text: str) -> str:
-        return text.upper() if alphabet.isupper() else text.lower() if alphabet.islower() else text
+        if alphabet.isupper():
+            return text.upper()
+        return text.lower() if alphabet.islower() else text
 
     def apply(samples: Samples, draws: Draws) -> Samples:
         made = {}

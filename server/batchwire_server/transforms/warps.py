@@ -16,7 +16,7 @@ from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire_server.core.arrays import Samples, stack
 from batchwire_server.transforms.base import Step, Values, implements
-from batchwire_server.transforms.canvas import VALID, Array, Canvas, extent_of, known_part
+from batchwire_server.transforms.canvas import VALID, Array, Canvas, blend_known, size_of
 from batchwire_server.transforms.stage import Stage
 
 Matrix = NDArray[np.float64]
@@ -73,7 +73,7 @@ def warp(pixels: Array, matrix: Matrix, interpolation: str, fill: Sequence[float
 
 
 def _warp_flow(flow: Array, valid: Array, first: Matrix, second: Matrix) -> Array:
-    moved = known_part(flow, valid, lambda array: warp(array, first, "bilinear"))
+    moved = blend_known(flow, valid, lambda array: warp(array, first, "bilinear"))
     height, width, _ = flow.shape
     # A2(p + F) - q = (A2 A1^-1 - I) q + (the linear part of A2) F
     drift = second @ np.linalg.inv(first) - np.eye(3)
@@ -99,13 +99,10 @@ class Warper:
                 continue
             matrix = second if name == _SECOND_FRAME else first
             method = self._interpolation if self._canvas.may_blend(name) else "nearest"
-            fill, frames = (
-                self._canvas.fill_of(name, self._fill),
-                array.reshape(-1, *array.shape[-3:]),
-            )
-            moved[name] = stack([warp(frame, matrix, method, fill) for frame in frames]).reshape(
-                array.shape
-            )
+            fill = self._canvas.fill_of(name, self._fill)
+            frames = array.reshape(-1, *array.shape[-3:])
+            warped = stack([warp(frame, matrix, method, fill) for frame in frames])
+            moved[name] = warped.reshape(array.shape)
         return self._canvas.without_unknown_flow(moved)
 
     def step(
@@ -114,14 +111,10 @@ class Warper:
         """`change` takes one sample, its draws, its height and its width."""
 
         def apply(samples: Samples, draws: Draws) -> Samples:
-            changed = [
-                change(
-                    {name: array[row] for name, array in samples.items()},
-                    numbers,
-                    *extent_of(samples),
-                )
-                for row, numbers in enumerate(draws.uniform(draws_needed).tolist())
-            ]
+            changed = []
+            for row, numbers in enumerate(draws.uniform(draws_needed).tolist()):
+                sample = {name: array[row] for name, array in samples.items()}
+                changed.append(change(sample, numbers, *size_of(samples)))
             return {name: stack([each[name] for each in changed]) for name in samples}
 
         return self._canvas.step(apply)
