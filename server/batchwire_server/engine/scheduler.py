@@ -160,15 +160,22 @@ class Scheduler:
         is_late = piece is not None and piece.was_put_back
         if not is_late and (promised := self._lookahead.take(stream, worker)):
             return promised
-        if piece is None and request is not None and request is stream.requests[0]:
-            piece = None if self._memory_starved else self._grant(request, ahead=False)
+        if piece is None:
+            piece = self._start_next(stream, request)
+        return piece.computation.queued.popleft() if piece else None
+
+    def _start_next(self, stream: Stream, request: Request | None) -> Piece | None:
+        """`request` is the stream's first without memory."""
+        if request is not None and request is stream.requests[0]:
+            piece = self._grant(request, ahead=False)
             if piece is None:
-                self._memory_starved = True  # or small batches would keep a large one out for ever
-        elif piece is None and request is not None and self._may_work_ahead(stream):
-            piece = None if self._memory_starved else self._grant(request, ahead=True)
-        elif piece is None and not self._lookahead.has_promised(stream):
+                self._memory_starved = True
+            return piece
+        if request is not None and self._may_work_ahead(stream):
+            return self._grant(request, ahead=True)
+        if not self._lookahead.has_promised(stream):
             self._turns.rest(stream)
-        return piece and piece.computation.queued.popleft()
+        return None
 
     def _look_ahead(self, workers: Sequence[Worker]) -> None:
         streams = [stream for stream in self._turns.in_order() if stream in self._far_streams]
@@ -182,7 +189,7 @@ class Scheduler:
         request = self._grants.first_without_memory(stream)
         if piece := stream.next_piece():
             return piece
-        if request is None or self._memory_starved or not self._may_work_ahead(stream):
+        if request is None or not self._may_work_ahead(stream):
             return None
         return self._grant(request, ahead=True)
 
@@ -190,6 +197,8 @@ class Scheduler:
         return self._grants.may_work_ahead(stream, len(self.streams))
 
     def _grant(self, request: Request, ahead: bool) -> Piece | None:
+        if self._memory_starved:  # or small batches would keep a large one waiting for ever
+            return None
         piece = self._grants.grant(request, ahead)
         if piece is not None:
             self._wake_subscribers(piece.computation)
