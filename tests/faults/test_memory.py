@@ -36,6 +36,7 @@ def test_when_memory_is_short_every_stream_goes_on(server, serve, data):
     assert served == [expected[side] for side in sides]
 
 
+@pytest.mark.slow
 def test_work_for_a_paused_trainer_stops_at_its_credit(serve, data):
     server = serve(data / "pets")
     paused = iter(large(server, prefetch=3))
@@ -75,6 +76,7 @@ def test_grpcs_buffers_stay_within_the_budget(serve, data):
     assert grown < 64 << 20  # a full chunk for each would be 200 MiB
 
 
+@pytest.mark.slow
 def test_abandoned_passes_leak_nothing_and_the_trainer_exits_without_its_server(serve, data):
     server = serve(data / "pets")
     code = """

@@ -8,6 +8,7 @@ import batchwire
 from harness import AUGMENT, REPOSITORY, digests, free_port, mount_namespace, wait_until
 
 
+@pytest.mark.slow
 def test_all_replicas_are_used_and_a_stuck_step_is_asked_again(server, sabotaged, serve, data):
     slow, *quick = sabotaged(data / "pets"), serve(data / "pets"), serve(data / "pets")
     (slow.orders / "pets.50").touch()

@@ -110,6 +110,7 @@ def test_a_full_disk_changes_no_batch_and_is_logged_once(serve, folder, plain, t
     assert server.log.count("is full") == 1
 
 
+@pytest.mark.slow
 def test_a_users_code_is_cached_only_if_declared_and_never_outlasts_an_edit(
     serve, folder, tmp_path
 ):

@@ -126,6 +126,7 @@ def test_computed_statistics_are_of_the_declared_fields(server):
     assert np.array_equal(alone["image"], batch["image"])
 
 
+@pytest.mark.slow
 def test_an_identity_step_changes_nothing(server):
     words = {"fields": ["spectrogram", "percentage", "target", "target_size"]}
     for dataset, steps, arguments in [
