@@ -73,3 +73,15 @@ def test_an_object_that_is_not_as_listed_is_an_error(store, serve_bucket, tmp_pa
     cause = "no such object" if change == "removed" else "has changed since"
     with pytest.raises(batchwire.DataError, match=rf"{cause}.*s3://data/{key}"):
         list(server.loader(change, on_error="replace"))
+
+
+def test_a_job_keeps_its_listing_when_objects_are_added(store, serve_bucket, tmp_path):
+    url = store.upload(write_images(tmp_path / "growing", {"a": 20}), "growing")
+    server = serve_bucket(url)
+    expected = digests(itertools.islice(server.loader("growing").forever(), 6))
+    seen = digests(loader := server.loader("growing"))
+    store.client.put("growing/a/0000a.png", picture(noise(12, 16)))
+    server.stop()
+    server = serve_bucket(url, listen=server.url)
+    assert seen + digests(loader) == expected
+    assert len(server.loader("growing").dataset) == 21

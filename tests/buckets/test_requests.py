@@ -25,7 +25,7 @@ def test_a_second_epoch_and_a_second_start_fetch_nothing(store, relay, serve_buc
     relay.requests.clear()
     server = serve_bucket(*urls, workers=2)
     assert all("list-type" in each or each.startswith("HEAD") for each in relay.requests)
-    assert len(relay.requests) < 15
+    assert len(set(relay.requests)) == len(relay.requests) < 20, relay.requests
     relay.requests.clear()
     assert [digests(server.loader(name)) for name in ("train", "shards")] == first
     assert digests(server.loader("train", seed=1)) != first[0]

@@ -98,20 +98,22 @@ class Selection(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., split: _Optional[str] = ..., options_json: _Optional[str] = ...) -> None: ...
 
 class DescribeDatasetRequest(_message.Message):
-    __slots__ = ("selection", "functions", "limit", "subset", "fingerprint", "content_digest")
+    __slots__ = ("selection", "functions", "limit", "subset", "fingerprint", "content_digest", "current_only")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     SUBSET_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     CONTENT_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CURRENT_ONLY_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     functions: _containers.RepeatedScalarFieldContainer[str]
     limit: int
     subset: KeySubset
     fingerprint: str
     content_digest: str
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., functions: _Optional[_Iterable[str]] = ..., limit: _Optional[int] = ..., subset: _Optional[_Union[KeySubset, _Mapping]] = ..., fingerprint: _Optional[str] = ..., content_digest: _Optional[str] = ...) -> None: ...
+    current_only: bool
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., functions: _Optional[_Iterable[str]] = ..., limit: _Optional[int] = ..., subset: _Optional[_Union[KeySubset, _Mapping]] = ..., fingerprint: _Optional[str] = ..., content_digest: _Optional[str] = ..., current_only: bool = ...) -> None: ...
 
 class DescribeDatasetResponse(_message.Message):
     __slots__ = ("split", "classes")

@@ -21,6 +21,8 @@ class Identity:
     """The resolved location, the split and the settings."""
     local: str
     """Those, the code and the files' stamps. It keys all that is reused, and never leaves here."""
+    files: str
+    """The same, without the stamps of lists and tables."""
     content: str
     is_whole: bool
     """The content digest covers every byte."""
@@ -50,17 +52,29 @@ def _times(stored: Stored) -> object:
 
 
 def identify(
-    config: DatasetConfig, split: str, source: Source, indexed: Sequence[Checkable], state: State
+    config: DatasetConfig,
+    split: str,
+    source: Source,
+    indexed: Sequence[Checkable],
+    state: State,
+    known: Identity | None = None,
 ) -> Identity:
-    """`indexed` are the lists and tables that were read. Reads the data if it is new here."""
+    """`indexed` are the lists and tables that were read. Reads the data if it is new here,
+    and not what is `known`."""
     paths = config.splits.get(split, config.paths)
     data = source.files or [_everything_at(paths)]
     watched = [*data, *source.label_files]
     where = list(map(resolved, paths))
     place = fingerprint(config.format.name, where, split, repr(config.settings))
     stamps = [source.fingerprint, source.stamp, [each.stamp for each in watched]]
-    content, is_whole = state.remember_value(
-        "digest", [place], stamps, lambda: content_digest(source, data, f"{config.name}/{split}")
-    )
+    of_files, label = fingerprint(place, stamps), f"{config.name}/{split}"
+    if known and known.files == of_files:
+        content, is_whole = known.content, known.is_whole
+    else:
+        content, is_whole = state.remember_value(
+            "digest", [place], stamps, lambda: content_digest(source, data, label)
+        )
     local = fingerprint(place, stamps, [each.stamp for each in indexed])
-    return Identity(place, local, content, is_whole, fingerprint(list(map(_times, watched))))
+    return Identity(
+        place, local, of_files, content, is_whole, fingerprint(list(map(_times, watched)))
+    )

@@ -30,6 +30,7 @@ class NamedPaths:
                 return {name: catalog.prepare(each) for name, each in datasets.items()}
 
         catalog.datasets = await in_thread(prepare)
+        catalog.earlier.forget()
         on_change()
 
 
@@ -74,6 +75,7 @@ class DataRoot:
 
         try:
             catalog.datasets[name] = await in_thread(prepare)
+            catalog.earlier.forget()
             catalog.problems.pop(name, None)
             on_change()
         except Exception as error:

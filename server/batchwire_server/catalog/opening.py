@@ -1,7 +1,7 @@
 """Indexing a dataset's splits, and finding out which data they are."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from batchwire._core.text import unknown_name
@@ -15,7 +15,7 @@ from batchwire_server.sources import Source
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.state import State
 from batchwire_server.storage import files, view
-from batchwire_server.storage.view import Checkable
+from batchwire_server.storage.view import Answers, Checkable
 
 
 class OpenedDataset(NamedTuple):
@@ -27,6 +27,16 @@ class OpenedDataset(NamedTuple):
     """The configuration's `modules`, as they were read."""
     state: State
     """Keeps the dataset's entries in the state folder for as long as it lives."""
+    answers: Answers
+    """For a snapshot."""
+
+
+class Replay(NamedTuple):
+    """A snapshot, to open a dataset as it was."""
+
+    name: str
+    answers: Answers
+    identities: Mapping[str, Identity]
 
 
 @contextlib.contextmanager
@@ -67,15 +77,18 @@ def open_sources(config: DatasetConfig, state: State) -> dict[str, Source]:
     return sources
 
 
-def open_dataset(config: DatasetConfig, state: State, steps: Code | None = None) -> OpenedDataset:
+def open_dataset(
+    config: DatasetConfig, state: State, steps: Code | None = None, replay: Replay | None = None
+) -> OpenedDataset:
     """`steps` is the code to keep; by default it is read anew."""
     steps = steps or code_reading.read_modules(config.code)
-    state = state.view()
-    with view.looking() as seen:
+    snapshot, answers, known = replay or Replay("", Answers(), {})
+    state = state.view(snapshot)
+    with view.looking(answers) as seen:
         sources = open_sources(config, state)
         with _blamed_on(config):
             identities = {
-                name: identify(config, name, source, seen.indexed, state)
+                name: identify(config, name, source, seen.indexed, state, known.get(name))
                 for name, source in sources.items()
             }
     for name, source in sources.items():
@@ -83,4 +96,4 @@ def open_dataset(config: DatasetConfig, state: State, steps: Code | None = None)
         source.is_remote = any(each.is_remote for each in source.files)
         if source.is_remote:
             source.kept = state.kept(identities[name].place)
-    return OpenedDataset(sources, identities, seen.indexed, steps, state)
+    return OpenedDataset(sources, identities, seen.indexed, steps, state, answers)

@@ -1,6 +1,7 @@
 """The datasets being served."""
 
 import asyncio
+import contextlib
 import logging
 import time
 import weakref
@@ -9,6 +10,7 @@ from collections.abc import Callable
 
 from batchwire._core.text import unknown_name
 from batchwire_server.catalog.config import DatasetConfig
+from batchwire_server.catalog.earlier import EarlierData, Wanted
 from batchwire_server.catalog.opening import OpenedDataset, open_dataset
 from batchwire_server.catalog.splits import IndexedFiles, ServedSplit, ServedSplits
 from batchwire_server.catalog.statistics import Statistics
@@ -37,10 +39,13 @@ class Catalog:
             weakref.WeakKeyDictionary()
         )
         self._recheck_times: deque[float] = deque(maxlen=_MOST_RECHECKS)
+        self.earlier = EarlierData(state, self._share)
 
     def prepare(self, config: DatasetConfig) -> ServedSplits:
         """Index a dataset, off the event loop. Gives what is being served if nothing changed."""
         opened = open_dataset(config, self._state)
+        if config.all_paths:
+            self.earlier.snapshots.save(config, opened)
         served = self.datasets.get(config.name, {})
         before = {n: (s.config, s.identity, s.source.code.key) for n, s in served.items()}
         now = {n: (config, opened.identities[n], s.code.key) for n, s in opened.sources.items()}
@@ -111,6 +116,9 @@ class Catalog:
         if task := self._rechecks.get(split.indexed):
             await asyncio.shield(task)
         now = self.datasets.get(split.config.name, {}).get(split.name)
+        if now and now.identity.content != split.identity.content:
+            with contextlib.suppress(SetupError):
+                now = await self.earlier.find(now, Wanted.of(split))
         if now and _takes_over_from(now, split):
             raise Unavailable(f"{split.label} was indexed again")
 
@@ -125,6 +133,7 @@ class Catalog:
         config = split.config
         served = self.datasets.get(config.name, {})
         if served.get(split.name) is not split:
+            self.earlier.forget()
             return
         try:
             opened = await in_thread(open_dataset, config, self._state, split.steps)

@@ -1,5 +1,6 @@
 """The RPCs of proto/batchwire/v1/batchwire.proto."""
 
+import contextlib
 import importlib.metadata
 import logging
 import time
@@ -12,6 +13,7 @@ from batchwire._core.fields import schema_to_wire
 from batchwire._core.text import printable, shorten
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.describing import describe
+from batchwire_server.catalog.earlier import Wanted
 from batchwire_server.catalog.jobs import (
     Prepared,
     cache_key,
@@ -26,7 +28,9 @@ from batchwire_server.engine.messages import Job
 from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.engine.streams import Stream
 from batchwire_server.errors import (
+    OtherData,
     Refused,
+    SetupError,
     Unavailable,
 )
 from batchwire_server.service.access import Access, Grant, bearer_token
@@ -54,6 +58,10 @@ log = logging.getLogger(__name__)
 
 def _serialise(message: Any) -> bytes:
     return bytes(message.SerializeToString())
+
+
+def _wanted(asked: pb.Job | pb.DescribeDatasetRequest) -> Wanted:
+    return Wanted(asked.fingerprint, asked.content_digest, asked.selection.options_json)
 
 
 class Handlers:
@@ -135,6 +143,9 @@ class Handlers:
         async with errors_as_statuses(context):
             request = pb.DescribeDatasetRequest.FromString(data)
             split = self._find(request.selection, context)
+            if not request.current_only:
+                with contextlib.suppress(SetupError):  # the client then says what differs
+                    split = await self._catalog.earlier.find(split, _wanted(request))
             described, source = await in_thread(describe, split, request)
             if request.fingerprint != described.fingerprint:
                 await self._check_index_is_fresh(split)
@@ -159,6 +170,13 @@ class Handlers:
             split = self._find(job.selection, context)
             token = bearer_token(context.invocation_metadata())
             await read_weights(context, job)
+            try:
+                split = await self._catalog.earlier.find(split, _wanted(job))
+            except SetupError as error:
+                raise OtherData(
+                    f"this server holds other data for {split.label}, and can no longer serve "
+                    f"what the job began on: {error}"
+                ) from None
             if not job.fingerprint:
                 await self._check_index_is_fresh(split)
             try:

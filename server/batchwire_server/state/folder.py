@@ -47,7 +47,7 @@ class State:
     ) -> None:
         self.folder = folder
         self._rebuild, self._keep_fetched = rebuild, keep_fetched
-        self._run = uuid.uuid4().hex
+        self._run, self._snapshot = uuid.uuid4().hex, ""
         self._budget, self._claims = Budget(folder, size), Claims(folder)
         self._complaints: set[str] = set()
 
@@ -56,9 +56,13 @@ class State:
         """The most bytes that `cache/` may take."""
         return self._budget.size
 
-    def view(self) -> "State":
-        """The same folder, for one opening of a dataset. Its entries are in use while it lives."""
+    def view(self, snapshot: str = "") -> "State":
+        """The same folder, for one opening of a dataset. Its entries are in use while it lives.
+
+        What is worked out for a `snapshot` does not replace the current data's entries.
+        """
         view = copy.copy(self)
+        view._snapshot = snapshot
         view._claims = Claims(self.folder)
         return view
 
@@ -83,6 +87,10 @@ class State:
         self._claims.add(name)
         if (arrays := self._load(path, stamp, quietly=True)) is not None:
             return arrays
+        if self._snapshot:
+            current = copy.copy(self)
+            current._snapshot = ""
+            return current.remember(kind, [subject, self._snapshot], stamp, compute)
         try:
             draft = Draft(self._budget, path.name, Need.INDEX, f"indexing the same data ({kind})")
         except OSError as error:

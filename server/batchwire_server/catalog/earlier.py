@@ -1,0 +1,139 @@
+"""Serving a job the data that it began with, after more has been added."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from batchwire_server.catalog.config import DatasetConfig
+from batchwire_server.catalog.jobs import has_fingerprint
+from batchwire_server.catalog.opening import OpenedDataset, Replay, open_dataset
+from batchwire_server.catalog.snapshots import Snapshot, Snapshots
+from batchwire_server.catalog.splits import ServedSplit, ServedSplits
+from batchwire_server.core.threads import in_thread
+from batchwire_server.errors import Refused, SetupError, Unavailable
+from batchwire_server.pipeline.planner import apply_options
+from batchwire_server.state import State
+
+_MOST_OPEN = 8
+"""Beyond those that streams hold."""
+_MOST_TRIED = 4
+_SECONDS_WAITED = 2
+_SECONDS_A_FAILURE_STANDS = 30
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a job or a checkpoint says about its data. Those of 0.1.0 have no content digest."""
+
+    fingerprint: str
+    content_digest: str
+    options_json: str
+
+    @classmethod
+    def of(cls, split: ServedSplit) -> "Wanted":
+        return cls(split.source.fingerprint, split.identity.content, "")
+
+    def is_in(self, split: ServedSplit) -> bool:
+        if self.content_digest:
+            return self.content_digest == split.identity.content
+        try:
+            source = apply_options(split.source, self.options_json)
+        except Refused:
+            return False
+        return has_fingerprint(source, self.fingerprint)
+
+    def may_be_in(self, snapshot: Snapshot, split: ServedSplit) -> bool:
+        if split.name not in snapshot.identities:
+            return False
+        if self.content_digest:
+            return self.content_digest == snapshot.identities[split.name].content
+        if split.source.takes_options:  # they change the fingerprint, so only opening it can tell
+            return snapshot.identities[split.name].content != split.identity.content
+        return self.fingerprint in snapshot.fingerprints[split.name]
+
+
+@dataclass
+class _Opening:
+    result: asyncio.Future[ServedSplits]
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def has_lapsed(self) -> bool:
+        """The files may have been put back."""
+        has_failed = self.result.done() and self.result.exception() is not None
+        return has_failed and time.monotonic() - self.began > _SECONDS_A_FAILURE_STANDS
+
+
+class EarlierData:
+    def __init__(
+        self, state: State, share: Callable[[DatasetConfig, OpenedDataset], ServedSplits]
+    ) -> None:
+        self.snapshots = Snapshots(state)
+        self._state, self._share = state, share
+        self._openings: dict[tuple[Path, str], _Opening] = {}
+        """The most recently used last."""
+
+    def forget(self) -> None:
+        """Streams keep what they have, and later ones open it anew."""
+        self._openings = {}
+
+    async def find(self, current: ServedSplit, wanted: Wanted) -> ServedSplit:
+        """The current split, unless a snapshot has what is wanted.
+
+        Raises Unavailable while that is being opened, and SetupError if its files have changed.
+        """
+        if not wanted.fingerprint or await in_thread(wanted.is_in, current):
+            return current
+
+        def candidates() -> list[tuple[Snapshot, DatasetConfig]]:
+            fitting = (s for s in self.snapshots.of(current.config) if wanted.may_be_in(s, current))
+            return [(s, config) for s in fitting if (config := s.narrowed(current.config))]
+
+        failure = None
+        for snapshot, config in (await in_thread(candidates))[:_MOST_TRIED]:
+            try:
+                split = (await self._opened(snapshot, config, current))[current.name]
+            except SetupError as error:
+                failure = failure or error
+                continue
+            if await in_thread(wanted.is_in, split):
+                return split
+        if failure:
+            raise failure
+        return current
+
+    async def _opened(
+        self, snapshot: Snapshot, config: DatasetConfig, current: ServedSplit
+    ) -> ServedSplits:
+        key = snapshot.file, current.name
+        opening = self._openings.pop(key, None)
+        if opening is None or opening.has_lapsed:
+            opening = _Opening(in_thread(self._open, snapshot, config, current))
+        self._openings[key] = opening
+        if len(self._openings) > _MOST_OPEN:
+            del self._openings[next(iter(self._openings))]
+        await asyncio.wait([opening.result], timeout=_SECONDS_WAITED)
+        if not opening.result.done():
+            raise Unavailable(f"an earlier listing of {current.label} is being indexed")
+        return opening.result.result()
+
+    def _open(
+        self, snapshot: Snapshot, config: DatasetConfig, current: ServedSplit
+    ) -> ServedSplits:
+        try:
+            replay = Replay(snapshot.file.stem, snapshot.answers(), snapshot.identities)
+            opened = open_dataset(config, self._state, current.steps, replay)
+            found = opened.identities.get(current.name)
+            if not found or not found.holds_same_bytes(snapshot.identities[current.name]):
+                raise SetupError("some of its files, or the dataset's settings, have changed since")
+        except SetupError as error:
+            log.warning("a job asks for an earlier listing of %s, but %s", current.label, error)
+            raise
+        samples = f"{len(opened.sources[current.name]):,}"
+        log.info("serving an earlier listing of %s too, of %s samples", current.label, samples)
+        return self._share(config, opened)

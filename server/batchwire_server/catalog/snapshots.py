@@ -1,0 +1,172 @@
+"""A dataset's earlier listings, kept in the state folder. docs/identity.md has their format."""
+
+import contextlib
+import json
+import logging
+import os
+import time
+import zipfile
+import zlib
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+from batchwire._core.text import byte_size
+from batchwire_server.catalog.config import DatasetConfig
+from batchwire_server.catalog.identity import Identity
+from batchwire_server.catalog.opening import OpenedDataset
+from batchwire_server.core.arrays import fingerprint
+from batchwire_server.errors import SetupError
+from batchwire_server.state import State, written_atomically
+from batchwire_server.storage.base import Folder, Kind
+from batchwire_server.storage.locations import Location, resolved
+from batchwire_server.storage.view import Answers
+
+FORMAT_VERSION = 1
+_SHARE_OF_STATE_SIZE = 10
+_MOST_PER_DATASET = 2000
+_ABANDONED_SECONDS = 3600
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What is known of one without unpacking its listings."""
+
+    file: Path
+    paths: list[str]
+    splits: dict[str, list[str]]
+    """With `paths`, the resolved places that the configuration named."""
+    identities: dict[str, Identity]
+    fingerprints: dict[str, list[str]]
+
+    def narrowed(self, config: DatasetConfig) -> DatasetConfig | None:
+        """The configuration with the paths of that time. None unless it still has them all, as a
+        name that has been given to other data must not reach the old."""
+
+        def among(places: list[str], paths: list[Location]) -> list[Location]:
+            by_place = {resolved(path): path for path in paths}
+            return [by_place[place] for place in places]
+
+        try:
+            splits = {name: among(each, config.splits[name]) for name, each in self.splits.items()}
+            return replace(config, paths=among(self.paths, config.paths), splits=splits)
+        except KeyError:
+            return None
+
+    def answers(self) -> Answers:
+        try:
+            with zipfile.ZipFile(self.file) as archive:
+                found = json.loads(archive.read("listings.json"))
+                lists = {path: archive.read(f"lists/{n}") for n, path in enumerate(found["lists"])}
+            kinds = {path: Kind(kind) for path, kind in found["kinds"].items()}
+            folders = {
+                path: Folder(files, inside, identity and tuple(identity))
+                for path, (files, inside, identity) in found["folders"].items()
+            }
+        except _DAMAGE as error:
+            raise SetupError(f"{self.file} is damaged: {error!r}") from None
+        _mark_as_used(self.file)
+        return Answers(kinds, folders, lists)
+
+
+def _mark_as_used(file: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(file)
+
+
+class Snapshots:
+    def __init__(self, state: State) -> None:
+        self._state, self._folder = state, state.folder / "snapshots"
+
+    def _folder_of(self, config: DatasetConfig) -> Path:
+        return self._folder / fingerprint(config.name, config.format.name)
+
+    def save(self, config: DatasetConfig, opened: OpenedDataset) -> None:
+        """A failure is logged: it costs only a later resume."""
+        header = {
+            "version": FORMAT_VERSION,
+            "paths": list(map(resolved, config.paths)),
+            "splits": {name: list(map(resolved, paths)) for name, paths in config.splits.items()},
+            "identities": {name: asdict(each) for name, each in opened.identities.items()},
+            "fingerprints": {
+                name: [*source.undeclared_fingerprints, source.fingerprint]
+                for name, source in opened.sources.items()
+            },
+        }
+        data = {name: [each.content, each.times] for name, each in opened.identities.items()}
+        name = fingerprint(header["paths"], header["splits"], header["fingerprints"], data)
+        file = self._folder_of(config) / f"{name}.zip"
+        try:
+            if _header(file, quietly=True):
+                _mark_as_used(file)
+            else:
+                with written_atomically(file) as target:
+                    _write(target, header, opened.answers)
+            self._keep_within_budget(file, config.name)
+        except OSError as error:
+            log.warning("cannot keep a snapshot of %s in %s: %s", config.name, self._folder, error)
+
+    def of(self, config: DatasetConfig) -> list[Snapshot]:
+        """The most recently used first."""
+        found = (_header(file) for file, _ in _newest_first(self._folder_of(config), "*.zip"))
+        return [snapshot for snapshot in found if snapshot]
+
+    def _keep_within_budget(self, saved: Path, name: str) -> None:
+        budget = room = self._state.size // _SHARE_OF_STATE_SIZE
+        for file, _ in _newest_first(saved.parent, "*.zip")[_MOST_PER_DATASET:]:
+            file.unlink(missing_ok=True)
+        for file, size in _newest_first(self._folder, "*/*.zip"):
+            if size <= room:
+                room -= size
+                continue
+            file.unlink(missing_ok=True)
+            if file == saved:
+                log.warning(
+                    "the listing of %s does not fit in %s, a tenth of --state-size, so its jobs "
+                    "cannot resume once files are added",
+                    *(name, byte_size(budget)),
+                )
+        for file, _ in _newest_first(self._folder, "*/.part-*"):
+            with contextlib.suppress(OSError):
+                if time.time() - file.stat().st_mtime > _ABANDONED_SECONDS:
+                    file.unlink()
+
+
+def _newest_first(folder: Path, pattern: str) -> list[tuple[Path, int]]:
+    """With the bytes that each takes on disk."""
+    found = []
+    for file in folder.glob(pattern):
+        with contextlib.suppress(OSError):  # a replica has just removed it
+            status = file.stat()
+            found.append((status.st_mtime_ns, file, 512 * status.st_blocks))
+    return [(file, size) for _, file, size in sorted(found, reverse=True)]
+
+
+def _write(target: IO[bytes], header: dict[str, Any], answers: Answers) -> None:
+    listings = {
+        "kinds": {path: kind.value for path, kind in answers.kinds.items()},
+        "folders": {path: [f.files, f.folders, f.identity] for path, f in answers.folders.items()},
+        "lists": list(answers.lists),
+    }
+    with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("snapshot.json", json.dumps(header))
+        archive.writestr("listings.json", json.dumps(listings))
+        for number, content in enumerate(answers.lists.values()):
+            archive.writestr(f"lists/{number}", content)
+
+
+def _header(file: Path, quietly: bool = False) -> Snapshot | None:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            header = json.loads(archive.read("snapshot.json"))
+        if header["version"] != FORMAT_VERSION:
+            raise ValueError(f"its version is {header['version']}, not {FORMAT_VERSION}")
+        identities = {name: Identity(**each) for name, each in header["identities"].items()}
+        return Snapshot(file, header["paths"], header["splits"], identities, header["fingerprints"])
+    except _DAMAGE as error:
+        if not quietly:
+            log.warning("passing over the snapshot %s: %r", file, error)
+        return None
