@@ -29,7 +29,7 @@ def serve(open_batches: Callable[[], Iterable[Any]]) -> None:
     del first
     _answer(first_batch=time.perf_counter() - opened, kind=kind)
     for line in sys.stdin:
-        total = 0
+        total = sum(len(next(batches)) for _ in range(settings().get("prefetched", 0)))
         for seconds in (_WARM_UP_SECONDS, float(line)):
             began, samples = time.perf_counter(), 0
             while (elapsed := time.perf_counter() - began) < seconds:

@@ -14,7 +14,7 @@ from batchwire_server.catalog.snapshots import Snapshot, Snapshots
 from batchwire_server.catalog.splits import ServedSplit, ServedSplits
 from batchwire_server.core.threads import in_thread
 from batchwire_server.errors import Refused, SetupError, Unavailable
-from batchwire_server.pipeline.planner import apply_options
+from batchwire_server.pipeline.recipe import apply_options
 from batchwire_server.state import State
 
 _MOST_OPEN = 8

@@ -1,0 +1,167 @@
+"""Shuffled photos from an S3 server that is 30 ms away, and how opening grows with the data.
+
+python benchmarks/buckets.py PHOTOS. It needs MinIO, from scripts/install_test_tools.sh.
+"""
+
+import argparse
+import functools
+import io
+import statistics
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import simplejpeg
+
+import object_store
+import rig
+from object_store import BUCKET, Minio, Relay
+from peers_sides import PEER_VARIABLES
+
+DELAY = 0.030
+PHOTOS, PER_SHARD = 6000, 250
+BATCH = 64
+PEER_WORKERS = {"objects": (8, 16, 24, 32, 48), "shards": (2, 3, 4, 6)}
+
+
+def tar_of(photos: Iterable[tuple[int, bytes]]) -> bytes:
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
+        for number, photo in photos:
+            for name, data in ((f"{number}.jpg", photo), (f"{number}.cls", b"%d" % (number % 10))):
+                member = tarfile.TarInfo(name)
+                member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+    return packed.getvalue()
+
+
+def upload(store: Minio, objects: dict[str, bytes]) -> None:
+    put = functools.partial(store.client.put, use_multipart=False)
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(put, objects, objects.values()))
+
+
+def upload_photos(store: Minio, folder: Path, scratch: Path) -> None:
+    files = [path.read_bytes() for path in sorted(folder.glob("*/*"))]
+    photos = [(number, files[number % len(files)]) for number in range(PHOTOS)]
+    print(f"{PHOTOS:,} photos of {statistics.mean(len(p) for _, p in photos):,.0f} bytes")
+    layouts = {
+        "objects": {f"objects/{number % 10}/{number}.jpg": photo for number, photo in photos},
+        "shards": {
+            f"shards/{start:05}.tar": tar_of(photos[start : start + PER_SHARD])
+            for start in range(0, PHOTOS, PER_SHARD)
+        },
+    }
+    for name, objects in layouts.items():
+        upload(store, objects)
+        (scratch / f"{name}.keys").write_text("\n".join(objects))
+
+
+class Race:
+    def __init__(self, relay: Relay, scratch: Path, seconds: float) -> None:
+        self._relay, self._scratch, self._seconds = relay, scratch, seconds
+        self._variables = object_store.variables_for(relay.endpoint)
+
+    def ours(self, layout: str, delay: float) -> float:
+        relay, relay.delay = self._relay, delay
+        options = ("--no-keep-fetched", "--state", self._scratch / "state")
+        url = f"s3://{BUCKET}/{layout}"
+        with rig.uncached_server(url, *options, variables=self._variables) as server:
+            settings = {"url": server.url, "dataset": layout, "batch_size": BATCH}
+            with rig.Trainer(sys.executable, "with_batchwire.py", **settings) as trainer:  # type: ignore[arg-type]
+                trainer.run(PHOTOS / 1000)  # about the first epoch, which decodes files whole
+                relay.requests, relay.bytes = [], 0
+                result = trainer.run(self._seconds)
+        self.cost = len(relay.requests) / result["samples"], relay.bytes / result["samples"]
+        return float(result["rate"])
+
+    def peer(self, layout: str, workers: int) -> float:
+        self._relay.delay = DELAY
+        with rig.Trainer(
+            rig.frameworks_python(),
+            "with_pytorch_bucket.py",
+            {**self._variables, **PEER_VARIABLES},
+            bucket=BUCKET,
+            keys=self._scratch / f"{layout}.keys",
+            workers=workers,
+            batch_size=BATCH,
+            prefetched=2 * workers,
+        ) as trainer:
+            return float(trainer.run(3 * self._seconds)["rate"])  # longer, as it comes in bursts
+
+    def run(self, layout: str, runs: int, targets: rig.Targets) -> None:
+        trials = {count: self.peer(layout, count) for count in PEER_WORKERS[layout]}
+        print(f"DataLoader on {layout}, by workers:", {n: round(r) for n, r in trials.items()})
+        best = max(trials, key=trials.__getitem__)
+        sides = {
+            f"DataLoader, {best} workers": lambda: self.peer(layout, best),
+            "batchwire, no delay": lambda: self.ours(layout, 0),
+            "batchwire": lambda: self.ours(layout, DELAY),
+        }
+        rates = rig.alternate(sides, runs)
+        for name, values in rates.items():
+            print(f"{layout}: {name:24} {rig.spread(values)} a second")
+        print(f"{layout}: {self.cost[0]:.2f} requests and {self.cost[1]:,.0f} bytes a sample")
+        peer, near, far = map(statistics.median, rates.values())
+        targets.check(
+            f"{layout}: {far / near:.2f} of the rate with no delay, 0.8", far >= 0.8 * near
+        )
+        targets.check(f"{layout}: {far / peer:.2f} times the DataLoader, 1.5", far >= 1.5 * peer)
+
+
+def opening(store: Minio, relay: Relay, scratch: Path, targets: rig.Targets) -> None:
+    """From the command to the ready line."""
+    photo = simplejpeg.encode_jpeg(np.zeros((8, 8, 3), np.uint8))
+    makers = {
+        "objects": lambda n: (f"{n % 10}/{n}.jpg", photo),
+        "shards": lambda n: (f"{n}.tar", tar_of([(n, photo)])),
+    }
+    relay.delay, variables = DELAY, object_store.variables_for(relay.endpoint)
+    for layout, counts in {"objects": (1000, 10_000), "shards": (300, 3000)}.items():
+        seconds = {}
+        for count in counts:
+            made = map(makers[layout], range(count))
+            upload(store, {f"{layout}{count}/{name}": data for name, data in made})
+            arguments = (f"s3://{BUCKET}/{layout}{count}", "--state", scratch / "opening")
+            for start in ("first", "second"):
+                began, relay.requests = time.perf_counter(), []
+                with rig.server(*arguments, variables=variables):
+                    seconds[start, count] = took = time.perf_counter() - began
+                print(
+                    f"{count:,} {layout}, {start} start: {took:.1f} s, {len(relay.requests):,} requests"
+                )
+        for start in ("first", "second"):
+            ratio = seconds[start, counts[1]] / seconds[start, counts[0]]
+            targets.check(f"ten times the {layout}, {start} start: {ratio:.1f} times", ratio <= 10)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path)
+    parser.add_argument("--only", choices=("objects", "shards", "opening"), action="append")
+    parser.add_argument("--cores", type=int, default=2)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=5)
+    arguments = parser.parse_args()
+    rig.pin(arguments.cores)
+    parts, targets = arguments.only or ("objects", "shards", "opening"), rig.Targets()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        object_store.minio(rig.HERE.parent / ".envs/tools/bin/minio", Path(folder)) as store,
+        Relay(store.port) as relay,
+    ):
+        upload_photos(store, arguments.photos, Path(folder))
+        for part in parts:
+            if part == "opening":
+                opening(store, relay, Path(folder), targets)
+            else:
+                Race(relay, Path(folder), arguments.seconds).run(part, arguments.runs, targets)
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()
