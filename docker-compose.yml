@@ -21,6 +21,16 @@ services:
       BATCHWIRE_DATA: "${BATCHWIRE_DATA:-}"
       BATCHWIRE_PORT: "${BATCHWIRE_PORT:-50051}"
       BATCHWIRE_STATE_SIZE: "${BATCHWIRE_STATE_SIZE:-}"
+      # For data in a bucket. Each is passed on only if it is set.
+      AWS_ACCESS_KEY_ID:
+      AWS_SECRET_ACCESS_KEY:
+      AWS_SESSION_TOKEN:
+      AWS_REGION:
+      AWS_ENDPOINT_URL:
+      GOOGLE_SERVICE_ACCOUNT_KEY:
+      AZURE_STORAGE_ACCOUNT_NAME:
+      AZURE_STORAGE_ACCOUNT_KEY:
+      AZURE_STORAGE_SAS_KEY:
     # Published ports bypass ufw. Both of these demand TLS and a token.
     ports:
       - "${BATCHWIRE_PORT:-50051}:50051"

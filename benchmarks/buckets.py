@@ -131,9 +131,8 @@ def opening(store: Minio, relay: Relay, scratch: Path, targets: rig.Targets) -> 
                 began, relay.requests = time.perf_counter(), []
                 with rig.server(*arguments, variables=variables):
                     seconds[start, count] = took = time.perf_counter() - began
-                print(
-                    f"{count:,} {layout}, {start} start: {took:.1f} s, {len(relay.requests):,} requests"
-                )
+                asked = len(relay.requests)
+                print(f"{count:,} {layout}, {start} start: {took:.1f} s, {asked:,} requests")
         for start in ("first", "second"):
             ratio = seconds[start, counts[1]] / seconds[start, counts[0]]
             targets.check(f"ten times the {layout}, {start} start: {ratio:.1f} times", ratio <= 10)

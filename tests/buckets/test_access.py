@@ -1,8 +1,11 @@
 """Credentials, mistakes at start-up, and web servers."""
 
+import contextlib
 import functools
 import http.server
 import os
+import ssl
+import subprocess
 import threading
 
 import pytest
@@ -135,20 +138,45 @@ def test_public_data_reads_the_same_through_each_scheme(public, store, serve, tm
         assert others == [first] * 3, name
 
 
+@contextlib.contextmanager
+def web_site(folder, tls=None):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
+        if tls:
+            site.socket = tls.wrap_socket(site.socket, server_side=True)
+        threading.Thread(target=site.serve_forever, daemon=True).start()
+        try:
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{site.server_port}"
+        finally:
+            site.shutdown()
+
+
+def write_certificate(folder):
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=site -days 1".split()
+    extensions = ("subjectAltName=IP:127.0.0.1", "basicConstraints=critical,CA:FALSE")
+    command += [part for each in extensions for part in ("-addext", each)]
+    subprocess.run([*command, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    return key, certificate
+
+
+def test_https_needs_a_trusted_certificate(serve, tmp_path):
+    key, certificate = write_certificate(tmp_path)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    write_images(tmp_path / "site", {"a": 3})
+    listed = write(tmp_path / "site/list.txt", "".join(f"a/000{n}.png {n}\n" for n in range(3)))
+    with web_site(tmp_path / "site", context) as url:
+        assert "certificate is not trusted" in refusal(f"{url}/list.txt")
+        remote = serve(f"{url}/list.txt", env={**os.environ, "SSL_CERT_FILE": str(certificate)})
+        assert digests(remote.loader("list")) == digests(serve(listed).loader("list"))
+
+
 def test_a_web_server_without_ranges_serves_whole_files_only(public, serve, tmp_path):
     write_images(tmp_path / "site", {"a": 3})
     write(tmp_path / "site/list.txt", "".join(f"a/000{n}.png {n}\n" for n in range(3)))
     write(tmp_path / "site/shard.tar", (public / "webdataset/shard-0.tar").read_bytes())
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "site")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
-        threading.Thread(target=site.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{site.server_port}"
-        try:
-            server = serve(f"{url}/list.txt")
-            assert digests(server.loader("list")) == digests(
-                serve(tmp_path / "site/list.txt").loader("list")
-            )
-            assert "byte ranges" in refusal(f"{url}/shard.tar")
-            assert "lists no folders" in refusal(f"{url}/a")
-        finally:
-            site.shutdown()
+    with web_site(tmp_path / "site") as url:
+        assert len(list(serve(f"{url}/list.txt").loader("list"))) == 1
+        assert "byte ranges" in refusal(f"{url}/shard.tar")
+        assert "lists no folders" in refusal(f"{url}/a")

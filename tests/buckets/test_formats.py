@@ -4,13 +4,14 @@ import contextlib
 import os
 
 import msgspec
+import numpy as np
 import pytest
 
 import every_format
 import object_store
 from bucket_admin import make_folder_markers
-from harness import Server, digests, joined, noise, save
-from writers import picture, write
+from harness import REPOSITORY, Server, digests, joined, noise, refusal, save
+from writers import configure, picture, write
 
 NAMES = [name for name in every_format.PIPELINES if name not in ("python", "demo")]
 
@@ -66,3 +67,22 @@ def test_a_listing_of_five_thousand_objects_is_whole(store, relay, serve_bucket,
         joined(server.loader("many", fields=["key"], shuffle=False, batch_size=999), "key") == names
     )
     assert sum("continuation-token" in each for each in relay.requests) == 4  # listed once
+
+
+def test_another_packages_format_reads_a_bucket_only_if_it_says_so(store, keys, serve, tmp_path):
+    vectors = np.arange(7 * 16, dtype="<f4").reshape(7, 16)
+    write(tmp_path / "v/0.vec", vectors[:3].tobytes())
+    write(tmp_path / "v/1.vec", vectors[3:].tobytes())
+    code = "from vector_format import VectorFormat\nclass Old(VectorFormat):\n"
+    write(tmp_path / "old.py", f"{code}    name, reads_buckets = 'old', False\n")
+    write(tmp_path / "mine-1.dist-info/METADATA", "Name: mine\nVersion: 1\n")
+    points = "[batchwire.formats]\na = old:Old\nb = vector_format:VectorFormat\n"
+    write(tmp_path / "mine-1.dist-info/entry_points.txt", points)
+    keys["PYTHONPATH"] = f"{tmp_path}:{REPOSITORY / 'examples'}"
+    url = store.upload(tmp_path / "v", "vectors")
+    server = serve(tmp_path / "v", url, env=keys)
+    for name, expected in (("v", "old"), ("vectors", "vectors")):
+        loader = server.loader(name, shuffle=False)
+        assert (loader.dataset.format, joined(loader, "vector")) == (expected, vectors.tolist())
+    named = configure(tmp_path, a={"format": "old", "path": url})
+    assert "old reads only local files" in refusal(named, env=keys)

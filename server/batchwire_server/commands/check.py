@@ -11,7 +11,7 @@ from batchwire._core.text import printable
 from batchwire_server.catalog import config
 from batchwire_server.catalog.opening import open_sources
 from batchwire_server.commands import arguments as shared
-from batchwire_server.core.parallel import in_ranges, parallel_map
+from batchwire_server.core.parallel import in_ranges, parallel_map, waiting_on_network
 from batchwire_server.sources import Source
 from batchwire_server.state import State
 
@@ -36,10 +36,11 @@ def check(paths: Sequence[str], state: State) -> int:
             label, bad = f"{dataset.name}/{split}", 0
             tasks = in_ranges(len(source), _SAMPLES_PER_TASK)
             look = functools.partial(_problems, source)
-            for problems in parallel_map(look, tasks, f"checking {label}", "parts"):
-                for problem in problems:
-                    print(printable(f"{label}: {problem}"))
-                bad += len(problems)
+            with waiting_on_network(dataset.is_remote):
+                for problems in parallel_map(look, tasks, f"checking {label}", "parts"):
+                    for problem in problems:
+                        print(printable(f"{label}: {problem}"))
+                    bad += len(problems)
             print(printable(f"{label}: {bad:,} of {len(source):,} samples are bad"))
             total += bad
     state.clean()

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from pathlib import Path
 
 import uvloop
@@ -129,6 +130,8 @@ def _data(arguments: argparse.Namespace) -> NamedPaths | DataRoot:
         raise SetupError("give one or more paths, or --root")
     if arguments.paths:
         return NamedPaths(arguments.paths)
+    if re.match(r"[a-z0-9]+:/", str(arguments.root)) and not arguments.root.exists():
+        raise SetupError("--root takes a local folder. Give a URL as a path, or in a .toml file.")
     # In a container the folder is always /data; the variable has its name on the host.
     name = Path(os.environ.get("BATCHWIRE_DATA", "")).name or arguments.root.resolve().name
     return DataRoot(arguments.root, name or "data")

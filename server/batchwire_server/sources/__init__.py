@@ -1,5 +1,22 @@
-"""What formats are made of. `Format` and `Source` are also the contract for other packages'."""
+"""What formats are made of. The names here are also the contract for other packages' formats."""
 
+from batchwire_server.core.arrays import fingerprint
 from batchwire_server.sources.base import Format, NoKeys, Source, Splits
+from batchwire_server.sources.located import Hints, LocatedSource
+from batchwire_server.storage import files
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored import ByteRange, StoredFile
 
-__all__ = ["Format", "NoKeys", "Source", "Splits"]
+__all__ = [
+    "ByteRange",
+    "Format",
+    "Hints",
+    "LocatedSource",
+    "Location",
+    "NoKeys",
+    "Source",
+    "Splits",
+    "StoredFile",
+    "files",
+    "fingerprint",
+]
