@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from batchwire import _checkpoint as checkpoint
+from batchwire import _numbering as numbering
 from batchwire._bookmark import Bookmark
 from batchwire._core.errors import RequestError, ResumeError
 from batchwire._core.span import Span
@@ -96,7 +97,7 @@ class LiveJob:
 
     def restore(self, state: Mapping[str, Any], strict: bool) -> None:
         saved, cursor = checkpoint.load(state)
-        self._look_for(saved.version)
+        self._look_for(saved.version, strict)
         current, name = self._identity(), self.spec.selection.dataset
         if saved.buckets and current.buckets:  # the order depends on their sizes
             current = replace(current, buckets=saved.buckets)
@@ -126,6 +127,7 @@ class LiveJob:
                 *(job.selection.dataset, job.selection.split, job.seed),
                 *(cursor.epoch, cursor.consumed, schedule.rank, schedule.world_size),
             )
+        numbering.begin(self, str(self.connection), self.whole_split().dataset)
         return self._feed, schedule, cursor
 
     def deliver(self, feed: Feed, span: Span, forecast: Callable[[], Iterator[Span]]) -> Any:
@@ -144,6 +146,7 @@ class LiveJob:
             feed.close()
 
     def close(self) -> None:
+        numbering.end(self)
         if self._feed is not None:
             self._feed.close()
 
@@ -169,11 +172,13 @@ class LiveJob:
             variant.spec = replace(self.spec, shuffle=shuffle)
         return variant
 
-    def _look_for(self, saved: Version) -> None:
+    def _look_for(self, saved: Version, among_snapshots: bool) -> None:
         """Bind the job to the data that a state was saved on, if any replica has it."""
         if self._described is not None and not self._described.version.differences(saved):
             return
-        found = describe(self.connection, self.spec.describe_request(), saved)
+        request = self.spec.describe_request()
+        request.current_only = not among_snapshots
+        found = describe(self.connection, request, saved)
         if self._described is None or not found.version.differences(saved):
             self._described, self._agreement = found, Agreement()
 

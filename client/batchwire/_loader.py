@@ -189,6 +189,7 @@ class Loader:
 
         If the data, the pipeline or the seed differs, this raises a `ResumeError`, unless `strict`
         is False. The position is then kept, or only the epoch if the number of samples differs.
+        Where files were only added, the run keeps its data, and `strict=False` moves it to the new.
         """
         self._job.restore(state, strict)
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import http.server
 import os
+import shlex
 import ssl
 import subprocess
 import threading
@@ -153,7 +154,7 @@ def web_site(folder, tls=None):
 
 def write_certificate(folder):
     key, certificate = folder / "key.pem", folder / "certificate.pem"
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=site -days 1".split()
+    command = shlex.split("openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=site -days 1")
     extensions = ("subjectAltName=IP:127.0.0.1", "basicConstraints=critical,CA:FALSE")
     command += [part for each in extensions for part in ("-addext", each)]
     subprocess.run([*command, "-keyout", key, "-out", certificate], check=True, capture_output=True)

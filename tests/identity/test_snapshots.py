@@ -15,7 +15,7 @@ from batchwire_server.catalog import config
 from batchwire_server.catalog.opening import Replay, open_dataset
 from batchwire_server.catalog.snapshots import Snapshots
 from batchwire_server.state import State
-from harness import AUGMENT, REPOSITORY, digests, noise, save, write_images
+from harness import AUGMENT, REPOSITORY, digests, joined, noise, save, write_images
 from writers import configure, picture, write
 
 
@@ -50,6 +50,21 @@ def test_a_job_goes_on_through_a_reload_a_restart_and_a_resume(serve, tmp_path):
     moved_on = server.loader("d", transforms=AUGMENT)
     moved_on.load_state_dict(loader.state_dict(), strict=False)
     assert (len(moved_on.dataset), moved_on.state_dict()["epoch"]) == (44, 3)
+
+
+def test_a_resumed_run_is_not_evaluated_on_renumbered_labels(serve, tmp_path):
+    write_images(tmp_path / "d", {"train/b": 4, "train/c": 4, "val/b": 2, "val/c": 2})
+    server = serve(tmp_path / "d")
+    states = {split: server.loader("d", split).state_dict() for split in ("train", "val")}
+    write_images(tmp_path / "d", {"train/a": 4})
+    server.reload()
+    train, val = server.loader("d", "train"), server.loader("d", "val")
+    train.load_state_dict(states["train"])
+    assert set(joined(train, "label")) == {0, 1}
+    with pytest.raises(batchwire.DataError, match="'b' is label 1 in d/val, but 0 in the open"):
+        list(val)
+    val.load_state_dict(states["val"])
+    assert joined(val, "label") == [0, 0, 1, 1]
 
 
 def _add_row(root):

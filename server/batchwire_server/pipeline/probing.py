@@ -2,8 +2,9 @@
 
 import functools
 import threading
+import weakref
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,9 @@ from batchwire_server.transforms.stage import Outline
 
 Outlines = tuple[tuple[int, Outline], ...]
 
+_MOST_KNOWN = 256
+# Weakly, so that a source which a reload has replaced can go.
+_known: weakref.WeakKeyDictionary[Source, dict[Recipe, Outlines]] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -37,20 +41,13 @@ def with_outlines(source: Source, recipe: Recipe, mean: NDArray[np.float32] | No
         )
     deciding = Recipe(recipe.options_json, recipe.transforms, recipe.kinds, recipe.fields)
     with _lock:  # a job's ranks all ask at once
-        return replace(recipe, outlines=_remembered(source, deciding, _Mean(mean)))
-
-
-@dataclass(frozen=True)
-class _Mean:
-    """No part of the key that outlines are kept under, since the source decides it."""
-
-    image: NDArray[np.float32] | None = field(compare=False)
-
-
-@functools.lru_cache(256)
-def _remembered(source: Source, recipe: Recipe, mean: _Mean) -> Outlines:
-    find = functools.partial(_outlines, source, mean.image)
-    return run_isolated(find, recipe, "trying Custom steps")
+        known = _known.setdefault(source, {})
+        if deciding not in known:
+            find = functools.partial(_outlines, source, mean)
+            known[deciding] = run_isolated(find, deciding, "trying Custom steps")
+            if len(known) > _MOST_KNOWN:
+                del known[next(iter(known))]
+        return replace(recipe, outlines=known[deciding])
 
 
 def _outlines(source: Source, mean: NDArray[np.float32] | None, recipe: Recipe) -> Outlines:

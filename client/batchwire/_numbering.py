@@ -1,0 +1,40 @@
+"""Refusing to train and evaluate on labels that are numbered differently.
+
+That happens when a class is added, and one loader of a run keeps its data while another is new.
+"""
+
+import threading
+import weakref
+
+from batchwire._core.errors import DataError
+from batchwire._datasets import Dataset
+
+_reading: weakref.WeakKeyDictionary[object, tuple[str, Dataset]] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def begin(job: object, servers: str, dataset: Dataset) -> None:
+    """Raises DataError if an open job on another split gives some class another number."""
+    if dataset.format == "python":  # its splits are whatever its code makes them
+        return
+    with _lock:
+        for where, other in list(_reading.values()):
+            if (where, other.name) == (servers, dataset.name) and other.split != dataset.split:
+                _compare(dataset, other)
+        _reading[job] = servers, dataset
+
+
+def end(job: object) -> None:
+    _reading.pop(job, None)
+
+
+def _compare(dataset: Dataset, other: Dataset) -> None:
+    theirs = other.class_to_idx
+    for label, name in enumerate(dataset.classes):
+        if theirs.get(name, label) != label:
+            raise DataError(
+                f"{name!r} is label {label} in {dataset.name}/{dataset.split}, but {theirs[name]} "
+                f"in the open loader on {other.split}: the classes have changed between the two. "
+                "Save and load both loaders' states, or load with strict=False to move on to the "
+                "new data. If the other loader is of another run, close it."
+            )
