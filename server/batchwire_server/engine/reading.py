@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 from batchwire._core.fields import Field
 from batchwire_server.core import timers
@@ -65,7 +65,7 @@ class Reader:
     def close(self) -> None:
         """Drop what was read ahead for this task and not used."""
         if readahead.active:
-            readahead.active.forget(_owner(self._task))
+            readahead.active.forget(self._task.id)
 
     def _look_up(self, index: int) -> tuple[Samples | None, list[CacheFile]]:
         """The sample, if a cache holds it, and the nearer caches that have room for it."""
@@ -95,11 +95,11 @@ class Reader:
 
     def _read_ahead(self, ahead: readahead.ReadAhead, row: int) -> None:
         upcoming = self._upcoming()
-        ahead.begin(_owner(self._task), [_owner(task) for task in upcoming])
-        ahead.expect(_owner(self._task), lambda: self._requests(self._run.indices[row:]))
+        ahead.begin(self._task.id, [task.id for task in upcoming])
+        ahead.expect(self._task.id, lambda: self._requests(self._run.indices[row:]))
         for task in upcoming:
             if task.job == self._task.job:
-                ahead.expect(_owner(task), functools.partial(self._requests_of, task))
+                ahead.expect(task.id, functools.partial(self._requests_of, task))
 
     def _requests_of(self, task: Task) -> list[readahead.Request]:
         return self._requests(self._run_of(task).indices)
@@ -112,8 +112,3 @@ class Reader:
             else:
                 located.append(source.locate(index, self._plan.read))
         return cached + requests_for(located, source.kept)
-
-
-def _owner(task: Task) -> Hashable:
-    """Tells a worker's tasks apart: no two of them write to the same place."""
-    return task.start, task.length, task.offset
