@@ -33,7 +33,7 @@ _MOST_VALUE_BYTES = 64 << 20
 _VALUES_PER_STRETCH, _LEAST_STRETCH = 16, 256 << 10
 _PAUSE_SECONDS = 10
 
-Place = tuple[Path, int | None, str, str, str]
+StoreKey = tuple[Path, int | None, str, str, str]
 """The arguments of a `_Store`."""
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class KeptBytes:
     A key's value must never change. With no place, it keeps nothing.
     """
 
-    def __init__(self, place: Place | None) -> None:
+    def __init__(self, place: StoreKey | None) -> None:
         self._place = place
         self._store = _store_at(*place) if place else None
 

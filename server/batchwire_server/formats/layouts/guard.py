@@ -8,7 +8,7 @@ from batchwire_server.decoders.images import ImageSettings
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.formats.image_folder import ImageFolderFormat, scan_splits, sources_of
 from batchwire_server.formats.layouts import folders, pairs, tables
-from batchwire_server.formats.layouts.survey import Evidence, Place, Survey
+from batchwire_server.formats.layouts.survey import Evidence, PathsOrSplits, Survey
 from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.proposals import NeedsKeys, location, one_or_all
 from batchwire_server.state import State
@@ -91,5 +91,5 @@ class GuardedImageFolder(ImageFolderFormat):
         return next((each for each in readers if each.recognises(first)), None)
 
 
-def _as_written(place: Place) -> dict[str, Any]:
+def _as_written(place: PathsOrSplits) -> dict[str, Any]:
     return location(place) if isinstance(place, dict) else {"path": one_or_all(place)}

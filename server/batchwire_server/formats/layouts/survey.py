@@ -15,14 +15,14 @@ from batchwire_server.storage.locations import Location
 
 _MOST_FOLDERS_BESIDE = 16
 
-Place = list[Location] | Splits
+PathsOrSplits = list[Location] | Splits
 """As the key `path` or `splits` gives it."""
 
 
 @dataclass(frozen=True)
 class Evidence:
     cause: str
-    place: Place = field(default_factory=list)
+    place: PathsOrSplits = field(default_factory=list)
     """Where one of `formats` may be able to read this layout, with the further `keys`."""
     formats: tuple[str, ...] = ("image-list", "image-table", "segmentation", "image-folder")
     keys: dict[str, Any] = field(default_factory=dict)
@@ -80,7 +80,7 @@ class Survey:
         return found
 
     @property
-    def place(self) -> Place:
+    def place(self) -> PathsOrSplits:
         return self.paths or {n: [tree.root for tree in each] for n, each in self.splits.items()}
 
     def images_called(self, stems: Collection[str]) -> dict[str, list[Image]]:
