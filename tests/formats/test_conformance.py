@@ -3,11 +3,13 @@
 import contextlib
 import os
 import queue
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import batchwire_server
 import every_format
 from batchwire._core.codec import Assembly
 from batchwire._core.draws import Draws
@@ -129,3 +131,15 @@ def test_every_way_of_reading_gives_the_plain_bytes(configuration, servers, name
         computed = server.stats().samples_computed
         assert digest(fetch_first_batch()) == digest(expected)
         assert server.stats().samples_computed == computed
+
+
+def test_no_format_asks_the_file_system_itself():
+    """A call that a bucket's path lacks is caught by mypy. These would get past it."""
+    calls = re.compile(
+        r"(?<![\w.])(?<!def )open\(|os\.(stat|scandir|listdir|walk|open)\b|os\.path\.(is|exists)"
+    )
+    package = Path(batchwire_server.__file__).parent
+    layers = ("formats", "sources", "decoders", "storage/containers")
+    modules = [module for layer in layers for module in (package / layer).rglob("*.py")]
+    assert len(modules) > 50
+    assert [each.name for each in modules if calls.search(each.read_text())] == []

@@ -1,6 +1,7 @@
 """On a test server's PYTHONPATH, this makes reading certain files crash, hang, fail or dawdle.
 
-A file NAME misbehaves while a file NAME.HOW lies in the folder that SABOTAGE names.
+A file NAME misbehaves while a file NAME.HOW lies in the folder that SABOTAGE names. Once two
+reads are under way together, a file named "overlapped" appears beside that folder.
 """
 
 import errno
@@ -11,6 +12,7 @@ import time
 
 _ORDERS = os.environ.get("SABOTAGE")
 _IN_WORKER = "batchwire_server.engine.worker" in sys.orig_argv
+_under_way = []
 
 
 def _misbehave(address):
@@ -31,7 +33,13 @@ if _ORDERS and _IN_WORKER:
     from batchwire_server.storage.local import LocalFiles
 
     def read(storage, address, *arguments, plain_read=LocalFiles.read):
-        _misbehave(address)
+        _under_way.append(address)
+        if len(_under_way) > 1:
+            open(os.path.join(_ORDERS, "../overlapped"), "w").close()
+        try:
+            _misbehave(address)
+        finally:
+            _under_way.remove(address)
         return plain_read(storage, address, *arguments)
 
     LocalFiles.read = read

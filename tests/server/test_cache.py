@@ -191,7 +191,7 @@ def test_slow_files_are_read_ahead_and_give_the_same_batches(sabotaged, server, 
     (slow.orders / "pets.30").touch()
     loader = slow.loader("pets", transforms=AUGMENT, batch_size=50)
     assert digests(loader) == digests(server.loader("pets", transforms=AUGMENT, batch_size=50))
-    assert slow.workers()[0].num_threads() > 2
+    assert (slow.orders.parent / "overlapped").exists()
 
 
 def test_draft_decodes_large_jpegs_small_and_is_a_pipeline_of_its_own(serve, tmp_path):
