@@ -148,7 +148,7 @@ def test_damage_gives_a_clear_error_or_sound_samples(tmp_path, name):
     config = configure(tmp_path, x={"path": "data", **MAKERS[name](tmp_path / "data")})
     files = [path for path in sorted(tmp_path.glob("data/**/*")) if path.is_file()]
     originals = {path: path.read_bytes() for path in files if "LO" not in path.name}
-    rounds = itertools.count() if SECONDS else range(4 if name == "lmdb" else 100)
+    rounds = itertools.count() if SECONDS else range(100)
     deadline, refused = time.monotonic() + (SECONDS or 100), 0
     tracemalloc.start()
     try:

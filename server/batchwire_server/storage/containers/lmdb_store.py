@@ -1,84 +1,166 @@
-"""Reading an LMDB store without its lock file, so that nothing is written."""
+"""Reading an LMDB store directly. Its library maps the file, which the server must not risk.
 
-import functools
-import threading
+A store is a B-tree of pages. Its leaves are read once, to learn where each value lies.
+"""
 
-import lmdb
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from batchwire_server.core import timers
-from batchwire_server.core.parallel import run_isolated
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire_server.core.arrays import Indices
+from batchwire_server.core.parallel import in_ranges
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.state import Arrays, State
 from batchwire_server.storage import copies, files
 from batchwire_server.storage.file_table import Names
-from batchwire_server.storage.locations import Location, resolved
-from batchwire_server.storage.stored import StoredFile
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.remembering import remember_index
+from batchwire_server.storage.stored import ByteRange, StoredFile, join_neighbours
 
 _MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
+_PAGE_HEADER_BYTES = {1: 16, 3: 24}  # by data version: LMDB 0.9 and 1.0
+_META = struct.Struct("<4xI16xI44x4xHH24xQQQQ")
+_PAGE_SIZES = [1 << bits for bits in range(9, 17)]
+_BRANCH, _LEAF = 1, 2  # a page's flags
+_ON_OWN_PAGES = 1  # a node's flag, for a large value
+_HAS_DUPLICATES = 4  # a store's flag
+_NODE_HEADER_BYTES = 8
+_BYTES_AT_ONCE = 1 << 22
 
-# The binding refuses to open one store twice in a process.
-_open: dict[str, tuple[StoredFile, lmdb.Environment]] = {}
-_lock = threading.Lock()
+
+class _Meta(NamedTuple):
+    version: int
+    page_size: int
+    flags: int
+    depth: int
+    entries: int
+    root: int
+    last_page: int
+    transaction: int
+
+    @property
+    def header_bytes(self) -> int:
+        return _PAGE_HEADER_BYTES[self.version]
 
 
-@functools.lru_cache(256)
-def _real_path(file: StoredFile) -> str:
-    return file.storage.resolved(file.address)
+def _meta_at(file: StoredFile, offset: int) -> _Meta:
+    page = file.read(offset, 24 + _META.size)
+    for version, header_bytes in _PAGE_HEADER_BYTES.items():
+        meta = _Meta(*_META.unpack_from(page, header_bytes))
+        if page.startswith(_MAGIC, header_bytes) and meta.version == version:
+            if meta.page_size not in _PAGE_SIZES:
+                raise BadSample(f"its pages are said to have {meta.page_size:,} bytes")
+            return meta
+    raise BadSample("its header is not that of LMDB 0.9 or 1.0 on a 64-bit machine")
 
 
-def _environment(file: StoredFile) -> lmdb.Environment:
-    path = _real_path(file)
-    known, environment = _open.get(path, (None, None))
-    if known is None or known.version != file.version or environment is None:
-        if environment is not None:
-            environment.close()
-        environment = lmdb.open(path, subdir=False, readonly=True, lock=False, readahead=False)
-        _open[path] = file, environment
-    return environment
+def _newest_meta(file: StoredFile) -> _Meta:
+    """Transactions write the first two pages in turn."""
+    first = _meta_at(file, 0)
+    if file.size < 2 * first.page_size:
+        raise SetupError(f"{file.path} is cut short in its header")
+    return max(first, _meta_at(file, first.page_size), key=lambda meta: meta.transaction)
+
+
+class _Nodes:
+    """All the nodes of some pages, in order."""
+
+    def __init__(self, file: StoredFile, meta: _Meta, pages: Indices, kind: int) -> None:
+        self._meta, size = meta, meta.page_size
+        ranges = [ByteRange(file, page * size, size) for page in pages.tolist()]
+        self._data = b"".join(data for each in join_neighbours(ranges) for data in each.read())
+        starts = np.arange(len(pages)) * size
+        tables = starts + meta.header_bytes
+        kinds = self._numbers(tables - 6, 2) & (_BRANCH | _LEAF)
+        self._require((self._numbers(starts, 8) == pages) & (kinds == kind))
+
+        # A table of offsets follows the header. Version 1 counts them from the page's start.
+        origins = starts if meta.version == 1 else tables
+        counts = (origins + self._numbers(tables - 4, 2) - tables) // 2
+        self._require((counts >= 0) & (counts <= size // _NODE_HEADER_BYTES))
+        owners = np.repeat(np.arange(len(pages)), counts)
+        places = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+        self._starts = origins[owners] + self._numbers(tables[owners] + 2 * places, 2)
+        self._page_ends = starts[owners] + size
+        self._to_file_offset = (pages * size - starts)[owners]
+
+    def _require(self, is_sound: NDArray[Any]) -> None:
+        if not is_sound.all():
+            raise BadSample("a page of its tree is not what it should be")
+
+    def _numbers(self, offsets: Indices, width: int) -> Indices:
+        self._require(offsets + width <= len(self._data))
+        at_each_byte = np.ndarray(len(self._data) - width + 1, f"<u{width}", self._data, 0, (1,))
+        return at_each_byte[offsets].astype(np.int64)
+
+    def children(self) -> Indices:
+        return self._numbers(self._starts, 4) | self._numbers(self._starts + 4, 2) << 32
+
+    def records(self) -> tuple[list[bytes], Indices]:
+        """The keys, and each value's offset in the file and size."""
+        sizes, flags = self._numbers(self._starts, 4), self._numbers(self._starts + 4, 2)
+        key_starts = self._starts + _NODE_HEADER_BYTES
+        key_ends = key_starts + self._numbers(self._starts + 6, 2)
+        values = key_ends if self._meta.version == 1 else key_ends + key_ends % 2
+        is_large = flags & _ON_OWN_PAGES != 0
+        self._require(values + np.where(is_large, 8, sizes) <= self._page_ends)
+        offsets = values + self._to_file_offset
+        pages = self._numbers(values[is_large], 8)
+        self._require((pages > 1) & (pages <= self._meta.last_page))
+        offsets[is_large] = pages * self._meta.page_size + self._meta.header_bytes
+        bounds = zip(key_starts.tolist(), key_ends.tolist(), strict=True)
+        return [self._data[start:end] for start, end in bounds], np.stack([offsets, sizes], axis=1)
+
+
+def _nodes_of(file: StoredFile, meta: _Meta, pages: Indices, kind: int) -> Iterator[_Nodes]:
+    if not len(pages) or pages.max() > meta.last_page or len(np.unique(pages)) < len(pages):
+        raise BadSample("its tree names a page that is missing, or one page twice")
+    for part in in_ranges(len(pages), _BYTES_AT_ONCE // meta.page_size):
+        yield _Nodes(file, meta, pages[part.start : part.stop], kind)
+
+
+def _leaves(file: StoredFile, meta: _Meta) -> Iterator[_Nodes]:
+    if not meta.depth:
+        return
+    pages = np.array([min(meta.root, meta.last_page + 1)])
+    for _ in range(meta.depth - 1):
+        pages = np.concatenate([each.children() for each in _nodes_of(file, meta, pages, _BRANCH)])
+    yield from _nodes_of(file, meta, pages, _LEAF)
 
 
 def _index(file: StoredFile) -> Arrays:
     if _MAGIC not in file.read(0, min(file.size, 32)):
         raise SetupError(f"{file.path}: expected LMDB's magic number {_MAGIC.hex()} at its start")
+    keys: list[bytes] = []
+    places = [np.zeros((0, 2), np.int64)]
     try:
-        environment = _environment(file)
-        counts = environment.stat()
-        size = (environment.info()["last_pgno"] + 1) * counts["psize"]
-        if size > file.size:
+        meta = _newest_meta(file)
+        if (size := (meta.last_page + 1) * meta.page_size) > file.size:
             raise SetupError(f"{file.path} is cut short: {file.size:,} of {size:,} bytes")
-        with environment.begin() as transaction:
-            found = transaction.cursor().iternext(values=False)
-            keys = [bytes(key) for key, _ in zip(found, range(file.size), strict=False)]
-    except lmdb.Error as error:
+        if meta.flags & _HAS_DUPLICATES:
+            raise SetupError(f"{file.path} was written with dupsort; expected one value a key")
+        for nodes in _leaves(file, meta):
+            more_keys, more_places = nodes.records()
+            keys += more_keys
+            places.append(more_places)
+    except BadSample as error:
         raise SetupError(f"{file.path} is damaged: {error}") from None
-    if len(keys) != counts["entries"]:
-        raise SetupError(f"{file.path} is damaged: {len(keys):,} of {counts['entries']:,} records")
-    return Names(keys).to_arrays()
+    if len(keys) != meta.entries:
+        raise SetupError(f"{file.path} is damaged: {len(keys):,} of {meta.entries:,} records")
+    return {**Names(keys).to_arrays(), "places": np.concatenate(places)}
 
 
 class LMDB:
     def __init__(self, folder: Location, state: State) -> None:
-        file = copies.local(files.stored(folder / "data.mdb"), state)
-
-        def compute() -> Arrays:
-            return run_isolated(_index, file, f"indexing {folder}")
-
-        self.files = [file]
-        self.keys = Names.from_arrays(
-            state.remember("lmdb", [resolved(file.path)], file.stamp, compute)
-        )
+        self.files = [copies.local(files.stored(folder / "data.mdb"), state)]
+        index = remember_index(state, "lmdb_values", self.files[0], _index)
+        self.keys, self._places = Names.from_arrays(index), index["places"]
 
     def file_of(self, index: int) -> StoredFile:
         return self.files[0]
 
     def value(self, index: int) -> bytes:
-        file = self.files[0]
-        file.check()
-        try:
-            with timers.reading(), _lock, _environment(file).begin() as transaction:
-                value = transaction.get(self.keys.raw(index))
-        except lmdb.Error as error:
-            raise BadSample(f"{file.path} is damaged: {error}") from None
-        if value is None:
-            raise BadSample(f"{file.path} is damaged: it lists this key, but cannot find it")
-        return bytes(value)
+        return self.files[0].read(*self._places[index].tolist())

@@ -1,0 +1,50 @@
+"""The server's own reader of LMDB's pages, against LMDB's library."""
+
+import random
+
+import lmdb
+import pytest
+
+from batchwire_server.errors import SetupError
+from batchwire_server.state import State
+from batchwire_server.storage.containers.lmdb_store import LMDB
+
+
+def records_of(folder, tmp_path):
+    store = LMDB(folder, State(tmp_path / "state"))
+    return [(store.keys.raw(n), store.value(n)) for n in range(len(store.keys))]
+
+
+@pytest.mark.parametrize("lib_version", [0, 1])
+@pytest.mark.parametrize(
+    ("transactions", "writes"), [(0, 0), (1, 1), (2, 40), (3, 40), (4, 3000)], ids=str
+)
+def test_a_store_gives_the_records_that_the_library_does(
+    tmp_path, lib_version, transactions, writes
+):
+    chance, keys = random.Random(writes), []
+    sizes = [0, 1, 7, 100, 1900, 2030, 2050, 4080, 4081, 70_000]
+    with lmdb.open(str(tmp_path / "db"), 1 << 30, sync=False, lib_version=lib_version) as store:
+        for _ in range(transactions):
+            with store.begin(write=True) as to:
+                for key in chance.sample(keys, len(keys) // 5):
+                    to.delete(key)
+                for _ in range(writes):
+                    keys.append(chance.randbytes(chance.choice([1, 2, 9, 300])))
+                    size = chance.choices(sizes, [9, 9, 9, 9, 3, 3, 3, 1, 1, 0.2])[0]
+                    to.put(keys[-1], chance.randbytes(size))
+        with store.begin() as reading:
+            expected = list(reading.cursor())
+        assert store.stat()["depth"] >= 3 or writes < 3000
+    assert records_of(tmp_path / "db", tmp_path) == expected
+
+
+def test_a_store_with_several_values_for_a_key_is_refused(tmp_path):
+    with lmdb.open(str(tmp_path / "db")) as store, store.begin(write=True) as to:
+        to.put(b"key", b"value")
+    with open(tmp_path / "db/data.mdb", "r+b") as file:  # the binding cannot set this flag
+        page = file.read(1 << 17)
+        file.seek(page.rindex((0xBEEFC0DE).to_bytes(4, "little")) + 76)
+        file.write(b"\4")
+    with pytest.raises(SetupError, match="dupsort"):
+        records_of(tmp_path / "db", tmp_path)
