@@ -11,9 +11,15 @@ from batchwire._core.text import printable
 from batchwire_server.catalog import config
 from batchwire_server.catalog.opening import open_sources
 from batchwire_server.commands import arguments as shared
-from batchwire_server.core.parallel import in_ranges, parallel_map, waiting_on_network
+from batchwire_server.core.parallel import (
+    NeedsOwnProcess,
+    in_ranges,
+    parallel_map,
+    waiting_on_network,
+)
 from batchwire_server.sources import Source
 from batchwire_server.state import State
+from batchwire_server.storage import mapping
 
 _SAMPLES_PER_TASK = 64
 
@@ -23,6 +29,8 @@ def _problems(source: Source, indices: range) -> list[str]:
     for index in indices:
         try:
             source.read(np.array([index]), source.schema)
+        except NeedsOwnProcess:
+            raise
         except Exception as error:
             found.append(f"{source.key(index)}: {error}")
     return found
@@ -49,6 +57,7 @@ def check(paths: Sequence[str], state: State) -> int:
 
 def define(parser: argparse.ArgumentParser) -> None:
     def run(arguments: argparse.Namespace) -> None:
+        mapping.forbid()
         sys.exit(1 if check(arguments.paths, shared.state(arguments)) else 0)
 
     parser.set_defaults(run=run)

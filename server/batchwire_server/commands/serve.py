@@ -15,6 +15,7 @@ from batchwire_server.engine.memory.cache import SampleCache
 from batchwire_server.errors import SetupError
 from batchwire_server.service.access import Tls
 from batchwire_server.service.listener import Address
+from batchwire_server.storage import mapping
 
 _MOST_WORKERS = 1024
 _LEAST_MEMORY = 16 << 20
@@ -173,4 +174,6 @@ def _run(arguments: argparse.Namespace) -> None:
         peer_timeout=arguments.peer_timeout,
         timers=not arguments.no_timers,
     )
+    if options.workers:  # or else this process is the worker
+        mapping.forbid()
     uvloop.run(serve(options))

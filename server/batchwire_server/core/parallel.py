@@ -27,6 +27,10 @@ _function: Callable[[Any], Any]
 _is_waiting_on_network = contextvars.ContextVar("is_waiting_on_network", default=False)
 
 
+class NeedsOwnProcess(Exception):
+    """This process is too important for the work. `parallel_map` then does it in others."""
+
+
 @contextlib.contextmanager
 def waiting_on_network(is_so: bool) -> Iterator[None]:
     """Inside, `parallel_map` uses many threads, and not a process for each CPU."""
@@ -85,6 +89,20 @@ def _call(item: Any) -> Any:
     return _function(item)
 
 
+def _in_this_process(
+    function: Callable[[Item], Result], items: Sequence[Item], cpus: int
+) -> Iterator[Result]:
+    """The first results, until more processes are worth starting."""
+    if _is_waiting_on_network.get():
+        yield from in_threads(function, items, _THREADS // 2)
+        return
+    began = time.monotonic()
+    for done, item in enumerate(items):
+        if cpus > 1 and len(items) - done > 1 and time.monotonic() - began > _ALONE_SECONDS:
+            return
+        yield function(item)
+
+
 def parallel_map(
     function: Callable[[Item], Result],
     items: Sequence[Item],
@@ -95,18 +113,13 @@ def parallel_map(
 ) -> Iterator[Result]:
     """The results, in order. `isolated` is for native code that a damaged file might crash."""
     with progress(what, unit, len(items)) as bar:
-        if _is_waiting_on_network.get() and not isolated:
-            for result in in_threads(function, items, _THREADS // 2):
-                yield result
-                bar.update()
-            return
-        done, began, cpus = 0, time.monotonic(), usable_cpus()
-        while not isolated and done < len(items):
-            if cpus > 1 and len(items) - done > 1 and time.monotonic() - began > _ALONE_SECONDS:
-                break
-            yield function(items[done])
-            done += 1
-            bar.update()
+        done, cpus = 0, usable_cpus()
+        if not isolated:
+            with contextlib.suppress(NeedsOwnProcess):
+                for result in _in_this_process(function, items, cpus):
+                    yield result
+                    done += 1
+                    bar.update()
         rest = items[done:]
         if not rest:
             return
@@ -123,6 +136,14 @@ def parallel_map(
 
 def in_ranges(count: int, size: int) -> list[range]:
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def run_where_safe(function: Callable[[Item], Result], item: Item, what: str) -> Result:
+    """In this process, unless it needs one of its own."""
+    try:
+        return function(item)
+    except NeedsOwnProcess:
+        return run_isolated(function, item, what)
 
 
 def run_isolated(function: Callable[[Item], Result], item: Item, what: str) -> Result:

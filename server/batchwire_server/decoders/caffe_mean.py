@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.storage import files, view
 from batchwire_server.storage.containers import protobufs
+from batchwire_server.storage.containers.npy import open_npy
 from batchwire_server.storage.locations import Location
-from batchwire_server.storage.stored_arrays import open_npy
 
 _LEGACY_AXES = ("num", "channels", "height", "width")
 

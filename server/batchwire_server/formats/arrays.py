@@ -1,11 +1,13 @@
 """NumPy arrays whose first axis is the samples: an .npz archive, or .npy files side by side."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from batchwire_server.core.parallel import in_threads
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.evidence import Evidence, Seen
@@ -16,9 +18,10 @@ from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.records import Records
 from batchwire_server.sources.splits import split_named
 from batchwire_server.state import State
-from batchwire_server.storage import copies, files
-from batchwire_server.storage.locations import Location
-from batchwire_server.storage.stored_arrays import StoredArray, npz_names, open_npy, open_npz_member
+from batchwire_server.storage import files
+from batchwire_server.storage.containers.npy import npz_names, open_known_npy, open_npz_member
+from batchwire_server.storage.locations import BucketPath, Location
+from batchwire_server.storage.stored_arrays import StoredArray
 
 Columns = dict[str, list[StoredArray]]
 
@@ -49,7 +52,7 @@ def _arrays_at(path: Location, state: State) -> list[tuple[str | None, str, Stor
     for file in files.contents(path, ".npy", ".npz"):
         split, rest = _split_and_rest(file.stem) if files.is_folder(path) else (None, "data")
         if file.suffix.lower() == ".npy":
-            found.append((split, rest, open_npy(copies.local(files.stored(file), state))))
+            found.append((split, rest, open_known_npy(files.stored(file), state)))
             continue
         for member in npz_names(file):
             own_split, name = _split_and_rest(member)
@@ -148,8 +151,10 @@ class ArraysFormat(Format[ArraySettings]):
             if files.is_folder(path) and not settings.first_axis:
                 _check_first_axis(path, state)
         splits: dict[str, Columns] = {}
-        for split, name, array in (each for path in paths for each in _arrays_at(path, state)):
-            splits.setdefault(split or "train", {}).setdefault(name, []).append(array)
+        spread = in_threads if any(isinstance(path, BucketPath) for path in paths) else map
+        for found in spread(functools.partial(_arrays_at, state=state), paths):
+            for split, name, array in found:
+                splits.setdefault(split or "train", {}).setdefault(name, []).append(array)
         return {split: _source(columns, settings, state) for split, columns in splits.items()}
 
     def open(self, splits: Splits, settings: ArraySettings, state: State) -> dict[str, Source]:

@@ -21,6 +21,7 @@ from batchwire_server.storage.containers import protobufs
 from batchwire_server.storage.containers.leveldb import LevelDB
 from batchwire_server.storage.containers.lmdb_store import LMDB
 from batchwire_server.storage.locations import Location
+from batchwire_server.storage.remembering import remember_about
 from batchwire_server.storage.stored import ByteRange
 
 _RECORDS_PROBED = 64
@@ -65,10 +66,8 @@ class CaffeStores(RecordStore):
         if not len(self):
             raise SetupError(f"{folder} holds no records")
         self.files = stored = [file for store in stores for file in store.files]
-        subject = [[file.path for file in stored], settings.force_color, settings.force_gray]
-        found = state.remember_value(
-            "caffe", subject, [file.stamp for file in stored], lambda: self._probe(folder)
-        )
+        decoding = [settings.force_color, settings.force_gray]
+        found = remember_about(state, "caffe", stored, lambda: self._probe(folder), decoding)
         varies = settings.sizes_vary or found["encoded"] or found["varies"]
         shape = (None, None, found["shape"][2]) if varies else tuple(found["shape"])
         bounds = (0, 255) if found["dtype"] == "uint8" else None

@@ -21,6 +21,8 @@ from batchwire_server.storage import copies, files, lists, view
 from batchwire_server.storage.bulk import probe
 from batchwire_server.storage.containers import safe_pickle
 from batchwire_server.storage.locations import Location
+from batchwire_server.storage.remembering import remember_about
+from batchwire_server.storage.stored import ByteRange
 from batchwire_server.storage.stored_arrays import JoinedArrays, StoredArray
 
 Length = Annotated[int, msgspec.Meta(ge=1, le=16_384)]
@@ -51,12 +53,14 @@ class Cifar(Source):
         self.files = [array.part for array in records.arrays]
 
         def compute() -> str:
-            labels = [array.take(np.s_[:, : self._label_bytes]) for array in records.arrays]
+            labels = [self._labels_in(array) for array in records.arrays]
             return fingerprint(shape, classes, [probe(file) for file in records.files], *labels)
 
-        subject = [shape, classes, self._label_bytes, *(file.path for file in records.files)]
-        stamp = [file.stamp for file in records.files]
-        self.fingerprint = state.remember_value("cifar", subject, stamp, compute)
+        settings = [shape, classes, self._label_bytes]
+        self.fingerprint = remember_about(state, "cifar", records.files, compute, settings)
+
+    def _labels_in(self, array: StoredArray) -> bytes:
+        return b"".join(rows[:, : self._label_bytes].tobytes() for rows in array.blocks())
 
     def __len__(self) -> int:
         return len(self._records)
@@ -66,8 +70,11 @@ class Cifar(Source):
         array = self._records.arrays[part]
         return f"{array.file.path.name}:{place}"
 
+    def locate(self, index: int, fields: Collection[str]) -> Sequence[ByteRange]:
+        return self._records.locate(index)
+
     def read(self, indices: Indices, fields: Collection[str]) -> Samples:
-        records = self._records.take(indices)
+        records = self._records.take(indices, self.kept)
         labels = records[:, : self._label_bytes].astype(np.int64)
         if self.classes and labels[:, -1].max() >= len(self.classes):
             raise BadSample(f"expected a label below {len(self.classes)}, found {labels.max()}")
@@ -94,6 +101,7 @@ def _unpickle(path: Location) -> dict[str, Any]:
 
 
 def _text(value: Any) -> str:
+    """Python 2's strings name no encoding. Latin-1 is what CIFAR's readers have always used."""
     return value.decode("latin1") if isinstance(value, bytes) else str(value)
 
 
@@ -120,7 +128,6 @@ def _open(path: Location, pixel_bytes: int, state: State) -> StoredArray:
         file, offset = copies.made_from(file, str(pixel_bytes), state, write, "unpacking"), 1
         label_bytes = file.read(0, 1)[0]
     else:
-        file = copies.local(file, state)
         fine = files.exists(path.parent / "fine_label_names.txt")
         by_size = file.size % (pixel_bytes + 1) and not file.size % (pixel_bytes + 2)
         label_bytes = 2 if fine or (by_size and "batch" not in path.name.lower()) else 1
@@ -170,4 +177,4 @@ class CifarFormat(Format[CifarSettings]):
 
     def open_split(self, paths: list[Location], settings: CifarSettings, state: State) -> Source:
         arrays = [_open(path, math.prod(settings.shape), state) for path in paths]
-        return Cifar(JoinedArrays(arrays), settings.shape, _classes(paths[0].parent), state)
+        return Cifar(JoinedArrays(arrays, state), settings.shape, _classes(paths[0].parent), state)

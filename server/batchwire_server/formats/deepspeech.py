@@ -7,10 +7,10 @@ import numpy as np
 
 from batchwire_server.core.arrays import Indices, Parts, Samples, fingerprint
 from batchwire_server.errors import BadSample, SetupError
-from batchwire_server.sources.base import Format, NoKeys, Source, Splits
+from batchwire_server.sources.base import NoKeys, Source
 from batchwire_server.sources.located import Hints, LocatedSource
+from batchwire_server.sources.named_files import NamedFilesFormat
 from batchwire_server.sources.speech_fields import speech_schema
-from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import Arrays, State
 from batchwire_server.storage import files
 from batchwire_server.storage.bulk import probes
@@ -101,19 +101,12 @@ class Utterances(LocatedSource):
         return sample
 
 
-def _batch_files(path: Location) -> list[Location]:
-    return [each for each in files.contents(path, ".bin") if "deepspeech" in each.name.lower()]
-
-
-class DeepSpeechFormat(Format[NoKeys]):
+class DeepSpeechFormat(NamedFilesFormat[NoKeys]):
     name = "deepspeech"
     settings = NoKeys
 
-    def recognises(self, path: Location) -> bool:
-        return bool(_batch_files(path))
-
-    def find_splits(self, path: Location, settings: NoKeys) -> Splits:
-        return splits_by_name(_batch_files(path) or [path], path)
+    def data_files(self, path: Location) -> list[Location]:
+        return [each for each in files.contents(path, ".bin") if "deepspeech" in each.name.lower()]
 
     def open_split(self, paths: list[Location], settings: NoKeys, state: State) -> Source:
         def rows(file: StoredFile) -> Indices:

@@ -1,52 +1,45 @@
 """MNIST's IDX files, plain or gzipped."""
 
-import math
 import re
 import struct
-from typing import Any
 
 import numpy as np
 
 from batchwire._core.fields import Field
 from batchwire_server.errors import SetupError
-from batchwire_server.sources.base import Format, NoKeys, Source, Splits
+from batchwire_server.sources.base import NoKeys, Source
+from batchwire_server.sources.named_files import NamedFilesFormat
 from batchwire_server.sources.records import Records
-from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import State
-from batchwire_server.storage import copies, files
+from batchwire_server.storage import files
 from batchwire_server.storage.copies import gunzipped
 from batchwire_server.storage.locations import Location
+from batchwire_server.storage.remembering import remember_about
+from batchwire_server.storage.stored import StoredFile
 from batchwire_server.storage.stored_arrays import StoredArray
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _IMAGES = re.compile(r"(.*)images([-_.]idx)\d(.*?)(\.gz)?", re.IGNORECASE)
 
 
-def _header(path: Location, file: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    magic = file.read(4)
+def _header(file: StoredFile) -> tuple[str, list[int]]:
+    magic = file.read(0, min(file.size, 4))
     if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _DTYPES or not magic[3]:
         raise SetupError(
-            f"{path}: expected an IDX magic number like 00000803, found {magic.hex()!r}"
+            f"{file.path}: expected an IDX magic number like 00000803, found {magic.hex()!r}"
         )
-    sizes = file.read(4 * magic[3])
-    if len(sizes) < 4 * magic[3]:
-        raise SetupError(f"{path} is cut short in its header")
-    return np.dtype(_DTYPES[magic[2]]), struct.unpack(f">{magic[3]}I", sizes)
+    if file.size < 4 + 4 * magic[3]:
+        raise SetupError(f"{file.path} is cut short in its header")
+    return _DTYPES[magic[2]], [*struct.unpack(f">{magic[3]}I", file.read(4, 4 * magic[3]))]
 
 
 def _open(path: Location, state: State) -> StoredArray:
-    file = copies.local(gunzipped([path], state)[0], state)
-    with file.open() as opened:
-        dtype, shape = _header(path, opened)
-        array = StoredArray(file, dtype, shape, opened.tell())
-    if file.size > array.offset + math.prod(shape) * dtype.itemsize:
-        raise SetupError(f"{path} holds more data than its header's shape {shape}")
+    (file,) = gunzipped([path], state)
+    dtype, shape = remember_about(state, "idx", [file], lambda: _header(file))
+    array = StoredArray(file, np.dtype(dtype), tuple(shape), 4 + 4 * len(shape))
+    if file.size > array.part.end:
+        raise SetupError(f"{path} holds more data than its header's shape {array.shape}")
     return array
-
-
-def _image_files(path: Location) -> list[Location]:
-    found = files.named(path, _IMAGES.fullmatch)
-    return [each for each in found if each.suffix != ".gz" or each.with_suffix("") not in found]
 
 
 def _labels_of(images: Location) -> Location:
@@ -62,15 +55,13 @@ def _labels_of(images: Location) -> Location:
     return next(found, images.with_name(name))
 
 
-class IdxFormat(Format[NoKeys]):
+class IdxFormat(NamedFilesFormat[NoKeys]):
     name = "idx"
     settings = NoKeys
 
-    def recognises(self, path: Location) -> bool:
-        return bool(_image_files(path))
-
-    def find_splits(self, path: Location, settings: NoKeys) -> Splits:
-        return splits_by_name(_image_files(path) or [path], path)
+    def data_files(self, path: Location) -> list[Location]:
+        found = files.named(path, _IMAGES.fullmatch)
+        return [each for each in found if each.suffix != ".gz" or each.with_suffix("") not in found]
 
     def open_split(self, paths: list[Location], settings: NoKeys, state: State) -> Source:
         labels = [_open(_labels_of(path), state) for path in paths]

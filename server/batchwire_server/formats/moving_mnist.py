@@ -1,7 +1,7 @@
 """Moving MNIST: PredRNN's .npz files, and the original .npy."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,17 @@ from numpy.typing import NDArray
 
 from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Indices, Parts, Samples, fingerprint
+from batchwire_server.core.parallel import run_where_safe
 from batchwire_server.errors import SetupError
-from batchwire_server.sources.base import Count, Format, NoKeys, Source, Splits
+from batchwire_server.sources.base import Count, NoKeys, Source
 from batchwire_server.sources.clips import Clips, Width, to_width
-from batchwire_server.sources.splits import splits_by_name
+from batchwire_server.sources.named_files import NamedFilesFormat
 from batchwire_server.state import State
 from batchwire_server.storage import copies, files
 from batchwire_server.storage.bulk import probes
+from batchwire_server.storage.containers.npy import npz_names, open_npy, open_npz_member
 from batchwire_server.storage.locations import Location
-from batchwire_server.storage.stored_arrays import npz_names, open_npy, open_npz_member
+from batchwire_server.storage.remembering import remember_about
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,17 @@ class _Original:
             raise SetupError(f"{path}: expected (T, N, H, W), found {self.frames.shape}")
         self.length, self.count, *size = self.frames.shape
         self.frame_shape, self.input_length = (*size, 1), self.length
+        self._all_frames = replace(self.frames, shape=(self.length * self.count, *self.frame_shape))
         (self.identity,) = probes([self.frames.file], state)
         self.parts = [self.frames.part]
 
     def clip(self, number: int) -> NDArray[Any]:
-        return self.frames.take(np.s_[:, number])[..., None]
+        times = np.arange(self.length)
+        if self.frames.fortran_order:
+            rows = number * self.length + times
+        else:
+            rows = times * self.count + number
+        return self._all_frames.take(rows)
 
 
 class _Archive:
@@ -51,12 +59,12 @@ class _Archive:
         def member(name: str) -> Any:
             if name not in names:
                 raise SetupError(f"{path}: expected an array {name!r}, found {', '.join(names)}")
-            return open_npz_member(path, name, state)
+            return open_npz_member(path, name, state).local(state)
 
         self.frames, clips, dims = member("input_raw_data"), member("clips"), member("dims")
         self._targets = member("output_raw_data") if dims.shape[:1] == (2,) else self.frames
         shapes = {self.frames.shape[1:], self._targets.shape[1:]}
-        if dims.shape not in ((1, 3), (2, 3)) or {*shapes, *map(tuple, dims.take(...))} != {
+        if dims.shape not in ((1, 3), (2, 3)) or {*shapes, *map(tuple, dims.loaded())} != {
             self.frames.shape[1:]
         }:
             raise SetupError(
@@ -64,7 +72,7 @@ class _Archive:
             )
         if len(clips.shape) != 3 or clips.shape[::2] != (2, 2) or clips.dtype.kind not in "iu":
             raise SetupError(f"{path}: expected integer `clips` of (2, N, 2), found {clips.shape}")
-        self._clips = clips.take(...).astype(np.int64)
+        self._clips = clips.loaded().astype(np.int64)
         for side, frames in zip(self._clips, (self.frames, self._targets), strict=True):
             starts, lengths = side.T
             outside = (side < 0).any(axis=1) | (lengths > len(frames) - starts)
@@ -81,15 +89,26 @@ class _Archive:
         self.parts = list(dict.fromkeys(each.part for each in (self.frames, self._targets)))
 
         def compute() -> str:
-            every = -(-len(self.frames) // 16)
-            return fingerprint(self._clips, self.frames.take(np.s_[::every]))
+            rows = np.arange(0, len(self.frames), -(-len(self.frames) // 16))
+            frames = run_where_safe(self.frames.take, rows, f"indexing {path}")
+            return fingerprint(self._clips, frames)
 
-        self.identity = state.remember_value("clips", [path], self.frames.file.stamp, compute)
+        self.identity = remember_about(state, "clips", [self.frames.file], compute)
 
     def clip(self, number: int) -> NDArray[Any]:
         sides = zip((self.frames, self._targets), self._clips[:, number].tolist(), strict=True)
-        runs = [frames.take(np.s_[start : start + length]) for frames, (start, length) in sides]
+        runs = [frames.take(start + np.arange(length)) for frames, (start, length) in sides]
         return np.concatenate(runs).transpose(0, 2, 3, 1)
+
+
+def _range_of(first: _Original | _Archive, state: State) -> tuple[int, int] | None:
+    def is_scaled() -> bool:
+        return bool(run_where_safe(first.clip, 0, f"indexing {first.path}").max() <= 1)
+
+    frames = first.frames
+    if frames.dtype.kind == "f" and remember_about(state, "scaled", [frames.file], is_scaled):
+        return 0, 1
+    return (0, 255) if frames.dtype.name == "uint8" else None
 
 
 class MovingMnist(Clips[MovingOptions]):
@@ -103,10 +122,7 @@ class MovingMnist(Clips[MovingOptions]):
                     f"{kind} and {kinds[0]}"
                 )
         self._parts = Parts([each.count for each in stored])
-        is_scaled = first.frames.dtype.kind == "f" and state.remember_value(
-            "scaled", [first.path], first.frames.file.stamp, lambda: bool(first.clip(0).max() <= 1)
-        )
-        self._range = (0, 1) if is_scaled else (0, 255) if kinds[0][0] == "uint8" else None
+        self._range = _range_of(first, state)
         self.files = [part for each in stored for part in each.parts]
         super().__init__(fingerprint([each.identity for each in stored]), MovingOptions())
 
@@ -143,20 +159,13 @@ def _is_moving_mnist(path: Location) -> bool:
     return "mnist" in path.name.lower() and ("seq" in path.name or "moving" in path.name.lower())
 
 
-def _data_files(path: Location) -> list[Location]:
-    return list(filter(_is_moving_mnist, files.contents(path, ".npz", ".npy")))
-
-
-class MovingMnistFormat(Format[NoKeys]):
+class MovingMnistFormat(NamedFilesFormat[NoKeys]):
     name = "moving-mnist"
     aliases = ("mnist",)
     settings = NoKeys
 
-    def recognises(self, path: Location) -> bool:
-        return bool(_data_files(path))
-
-    def find_splits(self, path: Location, settings: NoKeys) -> Splits:
-        return splits_by_name(_data_files(path) or [path], path)
+    def data_files(self, path: Location) -> list[Location]:
+        return list(filter(_is_moving_mnist, files.contents(path, ".npz", ".npy")))
 
     def open_split(self, paths: list[Location], settings: NoKeys, state: State) -> Source:
         return MovingMnist(

@@ -1,6 +1,7 @@
 """Parquet files. They allow no random access, so each is unpacked once into Arrow's format."""
 
 import functools
+import os
 from collections.abc import Collection, Sequence
 from typing import IO, Any
 
@@ -25,7 +26,7 @@ from batchwire_server.sources.probes import Survey
 from batchwire_server.sources.shards import ContainerFormat
 from batchwire_server.sources.splits import split_named
 from batchwire_server.state import State
-from batchwire_server.storage import copies, files
+from batchwire_server.storage import copies, files, mapping
 from batchwire_server.storage.bulk import probes
 from batchwire_server.storage.containers.arrow_values import arrow, cell
 from batchwire_server.storage.containers.parquet_copy import Unpacker, open_columns, read_summary
@@ -57,14 +58,23 @@ def _unpack(state: State, wanted: Sequence[str], path: Location) -> StoredFile:
     return copies.made_from(file, f"columns {sorted(wanted)}", state, write, "unpacking")
 
 
+def _for_arrow(copy: StoredFile) -> Any:
+    if mapping.is_allowed():
+        return arrow().py_buffer(copy.mapped())
+    copy.check()
+    return arrow().OSFile(os.fsencode(copy.address))
+
+
 @functools.lru_cache(256)
 def _reader(file: StoredFile, names: frozenset[str]) -> Any:
-    return open_columns(file.mapped(), names)
+    return open_columns(_for_arrow(file), names)
 
 
 def _contents(stored: Sequence[StoredFile], state: State) -> list[Contents]:
     def compute() -> Any:
-        return msgspec.to_builtins([contents_of(*read_summary(file.mapped())) for file in stored])
+        return msgspec.to_builtins(
+            [contents_of(*read_summary(_for_arrow(file))) for file in stored]
+        )
 
     # The copies' own addresses, since they differ by the columns that were wanted.
     subject, stamp = [file.address for file in stored], [file.stamp for file in stored]

@@ -9,11 +9,11 @@ import numpy as np
 
 from batchwire._core.fields import Field
 from batchwire_server.errors import SetupError
-from batchwire_server.sources.base import Format, Source, Splits
+from batchwire_server.sources.base import Source
+from batchwire_server.sources.named_files import NamedFilesFormat
 from batchwire_server.sources.records import Records
-from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import State
-from batchwire_server.storage import copies, files
+from batchwire_server.storage import files
 from batchwire_server.storage.locations import Location
 from batchwire_server.storage.stored_arrays import StoredArray
 
@@ -27,24 +27,17 @@ def _target_of(path: Location) -> Location:
     return path.with_name(f"{path.stem}_target{path.suffix}")
 
 
-def _data_files(path: Location) -> list[Location]:
-    return [each for each in files.contents(path, ".bin") if files.is_file(_target_of(each))]
-
-
-class RawFormat(Format[RawSettings]):
+class RawFormat(NamedFilesFormat[RawSettings]):
     name = "raw"
     settings = RawSettings
 
-    def recognises(self, path: Location) -> bool:
-        return bool(_data_files(path))
-
-    def find_splits(self, path: Location, settings: RawSettings) -> Splits:
-        return splits_by_name(_data_files(path) or [path], path)
+    def data_files(self, path: Location) -> list[Location]:
+        return [each for each in files.contents(path, ".bin") if files.is_file(_target_of(each))]
 
     def open_split(self, paths: list[Location], settings: RawSettings, state: State) -> Source:
         columns: dict[str, list[StoredArray]] = {"data": [], "label": []}
         for path in paths:
-            data, target = copies.local_files([path, _target_of(path)], state)
+            data, target = files.stored(path), files.stored(_target_of(path))
             count, odd_bytes = divmod(target.size, 4)
             if odd_bytes or not count:
                 raise SetupError(f"{target.path}: expected int32s, found {target.size:,} bytes")

@@ -15,8 +15,9 @@ from batchwire_server.decoders.audio import decode_recording
 from batchwire_server.errors import SetupError
 from batchwire_server.formats.speech_index import open_manifest
 from batchwire_server.formats.speech_manifests import is_manifest
-from batchwire_server.sources.base import Format, Source, Splits
+from batchwire_server.sources.base import Source, Splits
 from batchwire_server.sources.located import Hints, LocatedSource
+from batchwire_server.sources.named_files import NamedFilesFormat
 from batchwire_server.sources.proposals import NeedsKeys, location, toml
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import State
@@ -91,17 +92,17 @@ def _check_no_splits_are_listed(folder: Location) -> None:
         )
 
 
-class SpeechFormat(Format[SpeechSettings]):
+class SpeechFormat(NamedFilesFormat[SpeechSettings]):
     name = "speech"
     settings = SpeechSettings
 
-    def recognises(self, path: Location) -> bool:
-        return bool(_manifests(path))
+    def data_files(self, path: Location) -> list[Location]:
+        return _manifests(path)
 
     def find_splits(self, path: Location, settings: SpeechSettings) -> Splits:
         if files.is_folder(path) and is_manifest(path):
             _check_no_splits_are_listed(path)
-        return splits_by_name(_manifests(path) or [path], path)
+        return super().find_splits(path, settings)
 
     def open_split(self, paths: list[Location], settings: SpeechSettings, state: State) -> Source:
         parts = [open_manifest(path, settings.root_folder, state) for path in paths]

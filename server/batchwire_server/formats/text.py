@@ -3,7 +3,7 @@
 import codecs
 import copy
 import string
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from batchwire._core.fields import Field
 from batchwire_server.core import tables
-from batchwire_server.core.arrays import Indices, Parts, Samples, fingerprint
+from batchwire_server.core.arrays import Indices, fingerprint
+from batchwire_server.core.parallel import in_ranges
 from batchwire_server.core.progress import progress
 from batchwire_server.errors import SetupError
 from batchwire_server.formats.signatures import check_is_bare, start_of
@@ -20,11 +21,15 @@ from batchwire_server.formats.text_recognition import doubt_about, text_files
 from batchwire_server.sources.base import Count, Format, NoKeys, Source, Splits
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.splits import splits_by_name
+from batchwire_server.sources.windows import Windows
 from batchwire_server.state import Arrays, State
-from batchwire_server.storage import copies, files
-from batchwire_server.storage.bulk import probes
+from batchwire_server.storage import files
+from batchwire_server.storage.bulk import probes, read_ranges
+from batchwire_server.storage.copy_budget import copied_if_room
 from batchwire_server.storage.locations import Location
-from batchwire_server.storage.stored import StoredFile
+from batchwire_server.storage.remembering import remember_index
+from batchwire_server.storage.stored import ByteRange, StoredFile
+from batchwire_server.storage.stored_arrays import StoredArray
 
 _LANTERN_ALPHABET = " " + string.ascii_lowercase
 _MARK_EVERY = 256
@@ -45,45 +50,51 @@ def _code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
 
 
+def _character_starts(text: str, end: int) -> Indices:
+    """Their offsets in a file where the text ends at `end`."""
+    encoded = np.frombuffer(text.encode(), np.uint8)
+    return end - len(encoded) + np.flatnonzero(encoded & 0xC0 != 0x80)
+
+
 def _index(file: StoredFile) -> Arrays:
     """Where every 256th character starts, and which characters occur before the last line end."""
     check_is_bare(file, start_of(file), "text")
-    data = file.mapped()
-    start = len(codecs.BOM_UTF8) if data[:3].tobytes() == codecs.BOM_UTF8 else 0
-    line_end = len(tail := data[-64:].tobytes()) - len(tail.rstrip(b"\r\n"))
-    decoder = codecs.getincrementaldecoder("utf-8")()
+    tail = file.read(max(0, file.size - 64), min(file.size, 64))
+    line_end = tail[len(tail.rstrip(b"\r\n")) :]
+    body_size = file.size - len(line_end)
+    blocks = [ByteRange(file, r.start, len(r)) for r in in_ranges(body_size, _BLOCK_BYTES)]
+    blocks.append(ByteRange(file, body_size, len(line_end)))
+    decoder = codecs.getincrementaldecoder("utf-8-sig")()
     marks, count = [np.zeros(0, np.int64)], 0
     characters: set[int] = set()
     try:
         with progress(f"indexing {file.path}", "bytes", file.size) as bar:
-            for at in range(start, file.size, _BLOCK_BYTES):
-                block = data[at : at + _BLOCK_BYTES]
-                starts = np.flatnonzero(block & 0xC0 != 0x80)
-                marks.append(at + starts[-count % _MARK_EVERY :: _MARK_EVERY])
-                count += len(starts)
-                body = block[: max(0, file.size - line_end - at)].tobytes()
-                characters.update(np.flatnonzero(np.bincount(_code_points(decoder.decode(body)))))
-                bar.update(len(block))
-            decoder.decode(b"", final=True)
+            for block, data in zip(blocks, read_ranges(blocks), strict=True):
+                text = decoder.decode(data, final=block is blocks[-1])
+                undecoded, _ = decoder.getstate()
+                starts = _character_starts(text, block.end - len(undecoded))
+                marks.append(starts[-count % _MARK_EVERY :: _MARK_EVERY].copy())
+                count += len(text)
+                if block is not blocks[-1]:
+                    characters.update(np.flatnonzero(np.bincount(_code_points(text))))
+                bar.update(block.size)
     except UnicodeDecodeError:
         count = -1  # it can still be served as bytes
     return {
         "marks": np.concatenate(marks),
         "characters": np.array(sorted(characters), np.uint32),
         "count": np.array(count),
-        "line_end": _code_points(tail[len(tail) - line_end :].decode()),
+        "line_end": _code_points(line_end.decode()),
     }
 
 
-class TextWindows(Source):
-    takes_options = True
-
+class TextWindows(Windows):
     def __init__(
         self, stored: Sequence[StoredFile], indexes: Sequence[Arrays], state: State
     ) -> None:
+        super().__init__([StoredArray(file, np.dtype(np.uint8), (file.size,)) for file in stored])
         self._files, self._indexes = stored, indexes
         self._content = fingerprint(probes(stored, state))
-        self.files = stored
         self._configure(TextOptions())
 
     def with_options(self, options: Mapping[str, Any]) -> Source:
@@ -92,19 +103,17 @@ class TextWindows(Source):
         return changed
 
     def _configure(self, options: TextOptions) -> None:
-        self._length = options.sequence_length
-        self._stride = options.stride or options.sequence_length
         if options.alphabet is not None and options.encoding == "lantern":
             raise ValueError("give either encoding or alphabet")
         alphabet = _LANTERN_ALPHABET if options.encoding == "lantern" else options.alphabet
         sizes = [file.size for file in self._files]
         if alphabet is not None:
             sizes = self._use_alphabet(list(alphabet), options.other)
-        self._parts = Parts([max(0, (n - self._length - 1) // self._stride + 1) for n in sizes])
-        field = Field("int64", (self._length,), range=(0, (len(self.classes) or 256) - 1))
-        self.schema = {"input": field, "target": field}
+        length = options.sequence_length
+        field = Field("int64", (length,), range=(0, (len(self.classes) or 256) - 1))
+        self.cut(sizes, length, options.stride, field)
         self.fingerprint = fingerprint(
-            self._content, self._length, self._stride, self.classes, options.other
+            self._content, self.length, self.stride, self.classes, options.other
         )
 
     def _use_alphabet(self, symbols: list[str], other: str | None) -> list[int]:
@@ -127,38 +136,39 @@ class TextWindows(Source):
                     f"{file.path.name} holds characters that the alphabet lacks: {unknown!r}. "
                     f'Add them, or name a stand-in with the option "other".'
                 )
-            keeps_line_end = np.isin(index["line_end"], points).all()
-            sizes.append(int(index["count"]) - (0 if keeps_line_end else len(index["line_end"])))
+            size = int(index["count"])
+            if not np.isin(index["line_end"], points).all():
+                size -= len(index["line_end"])
+            sizes.append(size)
         return sizes
 
-    def __len__(self) -> int:
-        return len(self._parts)
+    def locate_tokens(self, part: int, start: int) -> Sequence[ByteRange]:
+        if self._is_bytewise(part):
+            return super().locate_tokens(part, start)
+        return self.arrays[part].locate(*self._bytes_around(part, start))
 
-    def key(self, index: int) -> str:
-        part, window = self._parts.find(index)
-        return f"{self._files[part].path.name}:{window * self._stride}"
+    def read_tokens(self, part: int, starts: Indices) -> NDArray[Any]:
+        if self._is_bytewise(part):
+            windows = super().read_tokens(part, starts)
+        else:
+            windows = np.array([self._characters(part, start) for start in starts.tolist()])
+            self._files[part].check()
+        return self._codes.take(windows, mode="clip") if self.classes else windows
 
-    def read(self, indices: Indices, fields: Collection[str]) -> Samples:
-        parts = self._parts.starts.searchsorted(indices, "right") - 1
-        starts = (indices - self._parts.starts[parts]) * self._stride
-        windows = np.empty((len(indices), self._length + 1), np.int64)
-        for part in np.unique(parts).tolist():
-            rows, file = parts == part, self._files[part]
-            if self.classes and self._indexes[part]["count"] != file.size:
-                windows[rows] = [self._characters(part, start) for start in starts[rows].tolist()]
-            else:
-                windows[rows] = file.mapped()[starts[rows, None] + np.arange(self._length + 1)]
-            file.check()
-        if self.classes:
-            windows = self._codes.take(windows, mode="clip")
-        return {"input": windows[:, :-1], "target": windows[:, 1:]}
+    def _is_bytewise(self, part: int) -> bool:
+        return not self.classes or int(self._indexes[part]["count"]) == self._files[part].size
+
+    def _bytes_around(self, part: int, start: int) -> tuple[int, int]:
+        """The offset of the mark before a window, and enough bytes to reach the window's end."""
+        mark, skipped = divmod(start, _MARK_EVERY)
+        offset = int(self._indexes[part]["marks"][mark])
+        return offset, min(4 * (skipped + self.length + 1), self._files[part].size - offset)
 
     def _characters(self, part: int, start: int) -> NDArray[np.uint32]:
-        mark, skipped = divmod(start, _MARK_EVERY)
-        offset, count = self._indexes[part]["marks"][mark], skipped + self._length + 1
-        data = self._files[part].mapped()[offset : offset + 4 * count].tobytes()
+        data = self.arrays[part].raw_rows(*self._bytes_around(part, start), self.kept)
         text = codecs.getincrementaldecoder("utf-8")().decode(data)  # the end may cut a character
-        return _code_points(text[skipped:count])
+        skipped = start % _MARK_EVERY
+        return _code_points(text[skipped : skipped + self.length + 1])
 
 
 class TextFormat(Format[NoKeys]):
@@ -185,7 +195,7 @@ class TextFormat(Format[NoKeys]):
         def index(file: StoredFile) -> Arrays:
             if file.size < 2:
                 raise SetupError(f"{file.path} is too short for an input and a target")
-            return state.remember("characters", [file.path], file.stamp, lambda: _index(file))
+            return remember_index(state, "characters", file, _index)
 
-        stored = copies.local_files(paths, state)
+        stored = copied_if_room([files.stored(path) for path in paths], state)
         return TextWindows(stored, [index(file) for file in stored], state)

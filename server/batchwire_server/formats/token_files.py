@@ -8,8 +8,8 @@ import numpy as np
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.formats.signatures import check_is_bare, start_of
 from batchwire_server.storage import files
+from batchwire_server.storage.containers.npy import open_npy
 from batchwire_server.storage.stored import StoredFile
-from batchwire_server.storage.stored_arrays import open_npy
 
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version

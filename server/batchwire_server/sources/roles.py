@@ -9,7 +9,7 @@ import numpy as np
 
 from batchwire_server.decoders.images import is_image
 from batchwire_server.errors import BadSample
-from batchwire_server.storage.stored_arrays import npy_header
+from batchwire_server.storage.containers.npy import npy_header
 
 Role = Literal["picture", "npy", "text", "json", "bytes"]
 """Several texts are joined with line breaks or, if they hold some, made a list in JSON."""

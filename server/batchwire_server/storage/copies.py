@@ -40,9 +40,12 @@ def local(file: StoredFile, state: State) -> StoredFile:
 
 
 def local_files(paths: Sequence[Location], state: State) -> list[StoredFile]:
-    stored = [files.stored(path) for path in paths]
+    return all_local([files.stored(path) for path in paths], state)
+
+
+def all_local(stored: Sequence[StoredFile], state: State) -> list[StoredFile]:
     if not any(file.is_remote for file in stored):
-        return stored
+        return list(stored)
     return list(in_threads(functools.partial(local, state=state), stored, 4))
 
 

@@ -14,6 +14,7 @@ from batchwire_server.core import timers
 from batchwire_server.core.arrays import fingerprint
 from batchwire_server.core.limits import MAX_FILE_BYTES
 from batchwire_server.errors import BadSample
+from batchwire_server.storage import mapping
 from batchwire_server.storage.base import Storage, Version
 from batchwire_server.storage.locations import Location, location_of
 
@@ -86,7 +87,8 @@ class StoredFile(NamedTuple):
             self.check()  # a change is also the likeliest cause of an error
 
     def mapped(self) -> NDArray[np.uint8]:
-        """Only for a local file; see `copies.local`."""
+        """Only for a local file; see `copies.local`. Raises NeedsOwnProcess; see `mapping`."""
+        mapping.check_allowed(self.original.address)
         self.check()
         return _map(self)
 

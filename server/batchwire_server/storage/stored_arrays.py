@@ -1,30 +1,33 @@
-"""Arrays that lie in files, such as .npy and .npz files, read in place."""
+"""Arrays that lie in files, read in place."""
 
-import io
 import math
-import zipfile
-import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import IO, Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchwire_server.core import timers
 from batchwire_server.core.arrays import Indices, Parts
-from batchwire_server.errors import BadSample, SetupError
-from batchwire_server.state import State
-from batchwire_server.storage import copies, files
-from batchwire_server.storage.locations import Location
-from batchwire_server.storage.stored import ByteRange, StoredFile
+from batchwire_server.core.parallel import in_ranges, in_threads
+from batchwire_server.errors import SetupError
+from batchwire_server.state import KeptBytes, State
+from batchwire_server.storage import copies, mapping, readahead
+from batchwire_server.storage.bulk import read_ranges
+from batchwire_server.storage.copy_budget import copied_if_room
+from batchwire_server.storage.fetching import fetch
+from batchwire_server.storage.stored import ByteRange, Joined, StoredFile, join_neighbours
 
-_MOST_NPY_HEADER_BYTES = 1 << 14
+_BLOCK_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
 class StoredArray:
-    """An array that lies in a file."""
+    """An array that lies in a file. It is mapped where that is possible and allowed, or else read.
+
+    Its rows are its slices along the first axis. Values come in this machine's byte order.
+    """
 
     file: StoredFile
     dtype: np.dtype[Any]
@@ -47,29 +50,91 @@ class StoredArray:
     def part(self) -> ByteRange:
         return ByteRange(self.file, self.offset, math.prod(self.shape) * self.dtype.itemsize)
 
-    def view(self) -> NDArray[Any]:
-        order: Any = "F" if self.fortran_order else "C"
-        return np.ndarray(self.shape, self.dtype, self.file.mapped(), self.offset, order=order)
+    @property
+    def has_whole_rows(self) -> bool:
+        """Each row is one range of bytes."""
+        return not self.fortran_order or len(self.shape) < 2
+
+    def local(self, state: State) -> "StoredArray":
+        return replace(self, file=copies.local(self.file, state))
 
     def loaded(self) -> NDArray[Any]:
-        """All of it, read and not mapped."""
-        order: Any = "F" if self.fortran_order else "C"
-        return np.ndarray(self.shape, self.dtype, self.part.read(), order=order)
+        """All of it, never mapped."""
+        data = bytearray()
+        for block in in_ranges(self.part.size, _BLOCK_BYTES):
+            data += self.file.read(self.offset + block.start, len(block))
+        return _native(self._over(data, 0))
 
-    def take(self, index: Any) -> NDArray[Any]:
-        """A copy of some of the values, in this machine's byte order."""
+    def blocks(self) -> Iterator[NDArray[Any]]:
+        """All its rows in order, some at a time, never mapped. It must have whole rows."""
+        blocks = in_ranges(len(self), max(1, _BLOCK_BYTES // self._range_of(0, 1).size))
+        for data in read_ranges([self._range_of(rows.start, len(rows)) for rows in blocks]):
+            yield _native(np.frombuffer(data, self.dtype).reshape(-1, *self.shape[1:]))
+
+    def locate(self, start: int, length: int = 1) -> list[ByteRange]:
+        """What a worker will fetch for these rows. Nothing if it maps them."""
+        return [self._range_of(start, length)] if self.file.is_remote else []
+
+    def take(self, indices: Indices, kept: KeptBytes | None = None) -> NDArray[Any]:
+        """A copy of these rows."""
+        return self.runs(indices, 1, kept)[:, 0]
+
+    def runs(self, starts: Indices, length: int, kept: KeptBytes | None = None) -> NDArray[Any]:
+        """A copy of `length` rows from each start."""
+        run_shape = (length, *self.shape[1:])
+        if self.file.is_remote or (self.has_whole_rows and not mapping.is_allowed()):
+            ranges = [self._range_of(start, length) for start in starts.tolist()]
+            data = bytearray().join(_read_each(ranges, kept))
+            return _native(np.ndarray((len(starts), *run_shape), self.dtype, data))
         with timers.reading():
-            values = self.view()[index]
-            values = values.astype(self.dtype.newbyteorder("="), copy=not values.flags.owndata)
+            mapped = self.file.mapped()
+            strides = self._over(mapped, self.offset).strides
+            shape = (len(self) - length + 1, *run_shape)
+            every_run = np.ndarray(shape, self.dtype, mapped, self.offset, (strides[0], *strides))
+            values = _native(every_run[starts])
         self.file.check()
-        return np.asarray(values)
+        return values
+
+    def raw_rows(self, start: int, length: int, kept: KeptBytes | None) -> bytes:
+        """The bytes of one run, as they are stored. Call the file's `check` afterwards."""
+        wanted = self._range_of(start, length)
+        if self.file.is_remote or not mapping.is_allowed():
+            return fetch([wanted], kept)[0]
+        return self.file.mapped()[wanted.offset : wanted.end].tobytes()
+
+    def _over(self, buffer: Any, offset: int) -> NDArray[Any]:
+        order: Any = "F" if self.fortran_order else "C"
+        return np.ndarray(self.shape, self.dtype, buffer, offset, order=order)
+
+    def _range_of(self, start: int, length: int) -> ByteRange:
+        assert self.has_whole_rows
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return ByteRange(self.file, self.offset + start * row_bytes, length * row_bytes)
+
+
+def _native(values: NDArray[Any]) -> NDArray[Any]:
+    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
+
+
+def _read_each(ranges: Sequence[ByteRange], kept: KeptBytes | None) -> list[bytes]:
+    """Ranges of one file, each of which is a sample's."""
+    if readahead.active or len(ranges) < 2:  # a worker has asked for them already
+        return [fetch([each], kept)[0] for each in ranges]
+    spread = in_threads if ranges[0].is_remote else map
+    return [data for blobs in spread(Joined.read, join_neighbours(ranges)) for data in blobs]
+
+
+def ready_to_serve(arrays: Sequence[StoredArray], state: State) -> list[StoredArray]:
+    """Those in a bucket become local copies if there is room, or if nothing else will do."""
+    stored = copied_if_room([array.file for array in arrays], state)
+    arrays = [replace(array, file=file) for array, file in zip(arrays, stored, strict=True)]
+    return [array if array.has_whole_rows else array.local(state) for array in arrays]
 
 
 class JoinedArrays:
     """Stored arrays of one kind, joined along their first axis."""
 
-    def __init__(self, arrays: Sequence[StoredArray]) -> None:
-        self.arrays = arrays
+    def __init__(self, arrays: Sequence[StoredArray], state: State) -> None:
         self.dtype, self.sample_shape = arrays[0].dtype.newbyteorder("="), arrays[0].shape[1:]
         for array in arrays:
             if (array.dtype.newbyteorder("="), array.shape[1:]) != (self.dtype, self.sample_shape):
@@ -77,6 +142,7 @@ class JoinedArrays:
                     f"{array.file.path} holds {array.dtype.name} "
                     f"{array.shape[1:]}, but is joined with {self.dtype} {self.sample_shape}"
                 )
+        self.arrays = ready_to_serve(arrays, state)
         self.parts = Parts([len(array) for array in arrays])
 
     def __len__(self) -> int:
@@ -86,72 +152,17 @@ class JoinedArrays:
     def files(self) -> list[StoredFile]:
         return [array.file for array in self.arrays]
 
-    def take(self, indices: Indices) -> NDArray[Any]:
+    def locate(self, index: int) -> list[ByteRange]:
+        part, row = self.parts.find(index)
+        return self.arrays[part].locate(row)
+
+    def take(self, indices: Indices, kept: KeptBytes | None) -> NDArray[Any]:
         if len(self.arrays) == 1:
-            return self.arrays[0].take(indices)
+            return self.arrays[0].take(indices, kept)
         starts = self.parts.starts
         parts = starts.searchsorted(indices, "right") - 1
         result = np.empty((len(indices), *self.sample_shape), self.dtype)
         for part in np.unique(parts).tolist():
             rows = np.flatnonzero(parts == part)
-            result[rows] = self.arrays[part].take(indices[rows] - starts[part])
+            result[rows] = self.arrays[part].take(indices[rows] - starts[part], kept)
         return result
-
-
-def copy_at_most(source: Any, target: IO[bytes], size: int) -> None:
-    """Copy in blocks, so that a header's claim is never allocated."""
-    while size and (block := source.read(min(size, 1 << 20))):
-        size -= target.write(block)
-
-
-def npy_header(data: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
-    """The shape, whether it is in Fortran order, the dtype, and where the values start."""
-    stream, formats = io.BytesIO(data), np.lib.format
-    try:
-        is_old = formats.read_magic(stream) == (1, 0)
-        read = formats.read_array_header_1_0 if is_old else formats.read_array_header_2_0
-        shape, fortran_order, dtype = read(stream)
-    except Exception as error:  # NumPy parses the header as Python, and raises as that does
-        raise BadSample(f"not in NumPy's .npy format: {error}") from None
-    if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
-        raise BadSample(f"it holds {dtype}; expected plain numbers")
-    return shape, fortran_order, dtype, stream.tell()
-
-
-def open_npy(file: StoredFile, start: int = 0) -> StoredArray:
-    try:
-        data = file.read(start, min(file.size - start, _MOST_NPY_HEADER_BYTES))
-        shape, fortran_order, dtype, offset = npy_header(data)
-    except BadSample as error:
-        raise SetupError(f"{file.path}: {error}") from None
-    return StoredArray(file, dtype, shape, start + offset, fortran_order)
-
-
-def npz_names(path: Location) -> list[str]:
-    try:
-        with files.stored(path).open() as opened, zipfile.ZipFile(opened) as archive:
-            return [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
-    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
-        raise SetupError(f"{path} is not a whole .npz archive: {error}") from None
-
-
-def open_npz_member(path: Location, name: str, state: State) -> StoredArray:
-    """Mapped in place if it is stored plainly, and otherwise unpacked once."""
-    file = copies.local(files.stored(path), state)
-    try:
-        with (
-            file.open() as opened,
-            zipfile.ZipFile(opened) as archive,
-            archive.open(f"{name}.npy") as member,
-        ):
-            entry = archive.getinfo(f"{name}.npy")
-
-            def unpack(target: IO[bytes]) -> None:
-                copy_at_most(member, target, entry.file_size)
-
-            if entry.compress_type != zipfile.ZIP_STORED:
-                return open_npy(copies.made_from(file, f"{name}.npy", state, unpack, "unpacking"))
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
-        raise SetupError(f"{path}: {name} cannot be unpacked: {error}") from None
-    name_and_extra = np.frombuffer(file.read(entry.header_offset + 26, 4), "<u2")
-    return open_npy(file, entry.header_offset + 30 + sum(name_and_extra.tolist()))

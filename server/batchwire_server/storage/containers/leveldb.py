@@ -2,6 +2,7 @@
 
 import array
 import functools
+import re
 import struct
 from collections.abc import Iterator
 
@@ -180,9 +181,10 @@ def _entries(file: StoredFile) -> tuple[list[bytes], Indices]:
 
 def _live_files(folder: Location, state: State) -> list[StoredFile]:
     current = files.stored(folder / "CURRENT")
-    name = current.read(0, min(current.size, 64)).decode(errors="replace").strip()
-    if not (name.startswith("MANIFEST-") and name[9:].isdecimal()):
-        raise SetupError(f"{current.path}: expected a MANIFEST's name, found {name!r}")
+    named = current.read(0, min(current.size, 64)).strip()
+    if not re.fullmatch(rb"MANIFEST-\d+", named):
+        raise SetupError(f"{current.path}: expected a MANIFEST's name, found {named!r}")
+    name = named.decode("ascii")
     tables: set[tuple[int, int]] = set()
     numbers = {2: 0, 9: 0}  # by tag: the log's, and the previous log's
     try:

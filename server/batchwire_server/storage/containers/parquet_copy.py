@@ -148,8 +148,8 @@ def _parts(rows: Any, most_bytes: int) -> Iterator[Any]:
 
 
 def read_summary(copy: Any) -> tuple[Any, Summary]:
-    """With the schema in it. `copy` is a buffer, such as the mapped file."""
-    reader = arrow().ipc.open_file(arrow().py_buffer(copy))
+    """With the schema in it. `copy` is a buffer, or a file that Arrow has opened."""
+    reader = arrow().ipc.open_file(copy)
     notes = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1).custom_metadata
     summary = msgspec.json.decode(notes[_SUMMARY], type=Summary)
     return arrow().ipc.read_schema(arrow().py_buffer(summary.schema)), summary
@@ -157,7 +157,7 @@ def read_summary(copy: Any) -> tuple[Any, Summary]:
 
 def open_columns(copy: Any, names: Collection[str]) -> Any | None:
     """A reader of the copy's parts that unpacks only these columns. None if it has none of them."""
-    ipc, buffer = arrow().ipc, arrow().py_buffer(copy)
-    numbers = [n for n, name in enumerate(ipc.open_file(buffer).schema.names) if name in names]
+    ipc = arrow().ipc
+    numbers = [n for n, name in enumerate(ipc.open_file(copy).schema.names) if name in names]
     options = ipc.IpcReadOptions(use_threads=False, included_fields=numbers)
-    return ipc.open_file(buffer, options=options) if numbers else None
+    return ipc.open_file(copy, options=options) if numbers else None

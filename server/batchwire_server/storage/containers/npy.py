@@ -1,0 +1,106 @@
+"""NumPy's .npy and .npz files."""
+
+import contextlib
+import io
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.state import State
+from batchwire_server.storage import copies, files
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.remembering import remember_about
+from batchwire_server.storage.stored import StoredFile
+from batchwire_server.storage.stored_arrays import StoredArray
+
+_MOST_NPY_HEADER_BYTES = 1 << 14
+
+
+def copy_at_most(source: Any, target: IO[bytes], size: int) -> None:
+    """Copy in blocks, so that a header's claim is never allocated."""
+    while size and (block := source.read(min(size, 1 << 20))):
+        size -= target.write(block)
+
+
+def npy_header(data: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    """The shape, whether it is in Fortran order, the dtype, and where the values start."""
+    stream, formats = io.BytesIO(data), np.lib.format
+    try:
+        is_old = formats.read_magic(stream) == (1, 0)
+        read = formats.read_array_header_1_0 if is_old else formats.read_array_header_2_0
+        shape, fortran_order, dtype = read(stream)
+    except Exception as error:  # NumPy parses the header as Python, and raises as that does
+        raise BadSample(f"not in NumPy's .npy format: {error}") from None
+    if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+        raise BadSample(f"it holds {dtype}; expected plain numbers")
+    return shape, fortran_order, dtype, stream.tell()
+
+
+def open_npy(file: StoredFile, start: int = 0) -> StoredArray:
+    try:
+        data = file.read(start, min(file.size - start, _MOST_NPY_HEADER_BYTES))
+        shape, fortran_order, dtype, offset = npy_header(data)
+    except BadSample as error:
+        raise SetupError(f"{file.path}: {error}") from None
+    return StoredArray(file, dtype, shape, start + offset, fortran_order)
+
+
+def npz_names(path: Location) -> list[str]:
+    try:
+        with files.stored(path).open() as opened, zipfile.ZipFile(opened) as archive:
+            return [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        raise SetupError(f"{path} is not a whole .npz archive: {error}") from None
+
+
+def _ask_bucket_once(file: StoredFile, part: str, state: State, ask: Callable[[], Any]) -> Any:
+    return remember_about(state, "header", [file], ask, [part]) if file.is_remote else ask()
+
+
+def open_known_npy(file: StoredFile, state: State, start: int = 0) -> StoredArray:
+    """`open_npy`, which asks a bucket only if the file is new to this server."""
+
+    def header() -> list[Any]:
+        array = open_npy(file, start)
+        return [array.dtype.str, list(array.shape), array.offset, array.fortran_order]
+
+    dtype, shape, offset, fortran_order = _ask_bucket_once(file, str(start), state, header)
+    return StoredArray(file, np.dtype(dtype), tuple(shape), offset, fortran_order)
+
+
+@contextlib.contextmanager
+def _member(file: StoredFile, name: str) -> Iterator[tuple[zipfile.ZipInfo, IO[bytes]]]:
+    try:
+        with (
+            file.open() as opened,
+            zipfile.ZipFile(opened) as archive,
+            archive.open(f"{name}.npy") as member,
+        ):
+            yield archive.getinfo(f"{name}.npy"), member
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+        raise SetupError(f"{file.path}: {name} cannot be unpacked: {error}") from None
+
+
+def open_npz_member(path: Location, name: str, state: State) -> StoredArray:
+    """In place if it is stored plainly, and otherwise unpacked once."""
+    file = files.stored(path)
+
+    def plain_start() -> int | None:
+        with _member(file, name) as (entry, _):
+            if entry.compress_type != zipfile.ZIP_STORED:
+                return None
+        name_and_extra = np.frombuffer(file.read(entry.header_offset + 26, 4), "<u2")
+        return entry.header_offset + 30 + int(name_and_extra.sum())
+
+    def unpack(target: IO[bytes]) -> None:
+        with _member(file, name) as (entry, member):
+            copy_at_most(member, target, entry.file_size)
+
+    start = _ask_bucket_once(file, f"{name}.npy", state, plain_start)
+    if start is None:
+        return open_npy(copies.made_from(file, f"{name}.npy", state, unpack, "unpacking"))
+    return open_known_npy(file, state, start)
