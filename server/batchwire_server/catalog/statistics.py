@@ -14,8 +14,14 @@ from batchwire import transforms as T
 from batchwire._core.fields import Schema
 from batchwire.transforms._containers import walk
 from batchwire_server.catalog.identity import Identity
-from batchwire_server.core.arrays import Indices
-from batchwire_server.core.parallel import in_ranges, parallel_map
+from batchwire_server.core.arrays import Indices, Samples
+from batchwire_server.core.parallel import (
+    in_ranges,
+    in_threads,
+    parallel_map,
+    run_isolated,
+    run_where_safe,
+)
 from batchwire_server.engine.memory.shared_objects import Handle, SharedObjects
 from batchwire_server.errors import BadSample, Refused
 from batchwire_server.pipeline.applying import trial_sample
@@ -62,11 +68,17 @@ def _intensities(source: Source, recipe: Recipe, up_to_tail: bool = False) -> Sc
 def _pixels(source: Source, recipe: Recipe, indices: Indices) -> Iterator[tuple[str, Array]]:
     """Each readable sample's key and values, one field at a time."""
     plan = make_plan(source, recipe)
-    for index in indices.tolist():
+
+    def sample_at(index: int) -> Samples | None:
         try:
-            samples = trial_sample(plan.source, index, plan.read, plan.steps)
+            return trial_sample(plan.source, index, plan.read, plan.steps)
         except BadSample:
-            continue  # it is named when a trainer reaches it
+            return None  # it is named when a trainer reaches it
+
+    chosen, spread = indices.tolist(), in_threads if source.is_remote else map
+    for index, samples in zip(chosen, spread(sample_at, chosen), strict=True):
+        if samples is None:
+            continue
         for name, field in plan.schema.items():
             values = samples[name][0]
             values = np.moveaxis(values, -3, -1) if field.channels_first else values
@@ -84,6 +96,12 @@ def _moments(source: Source, recipe: Recipe, indices: Indices) -> Any:
         counts = np.full(len(planes), planes.shape[1])
         total += np.array([counts, planes.sum(axis=1), np.square(planes).sum(axis=1)])
     return total
+
+
+def _first_image_shape(source: Source) -> tuple[int, ...] | None:
+    for _, pixels in _pixels(source, Recipe(fields=("image",)), np.arange(len(source))):
+        return pixels.shape
+    return None
 
 
 def _pixel_sums(source: Source, shape: tuple[int, ...], indices: range) -> tuple[Array, int]:
@@ -118,14 +136,15 @@ class Statistics:
 
     def _find_mean_image(self) -> NDArray[np.float32]:
         def compute() -> Arrays:
-            everything = np.arange(len(self._source))
-            first = next(_pixels(self._source, Recipe(fields=("image",)), everything), None)
-            if first is None:
+            what, isolated = f"averaging {self._label}", self._source.runs_user_code
+            run = run_isolated if isolated else run_where_safe
+            shape = run(_first_image_shape, self._source, what)
+            if shape is None:
                 raise Refused(f"no sample of {self._label} can be read")
-            add_up = functools.partial(_pixel_sums, self._source, first[1].shape)
+            add_up = functools.partial(_pixel_sums, self._source, shape)
             tasks = in_ranges(len(self._source), _SAMPLES_PER_TASK)
-            total, count = np.zeros(first[1].shape), 0
-            for sums, added in parallel_map(add_up, tasks, f"averaging {self._label}", "parts"):
+            total, count = np.zeros(shape), 0
+            for sums, added in parallel_map(add_up, tasks, what, "parts", isolated=isolated):
                 total, count = total + sums, count + added
             log.info("computed the mean image of %s", self._label)
             return {"mean": (total / count).astype(np.float32)}

@@ -8,7 +8,7 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.identity import Identity
 from batchwire_server.catalog.shared_arrays import SharedArray, SharedArrays
 from batchwire_server.core.arrays import Indices, fingerprint
-from batchwire_server.core.parallel import in_ranges, parallel_map
+from batchwire_server.core.parallel import in_ranges, in_threads, parallel_map
 from batchwire_server.engine.memory.shared_objects import SharedObjects
 from batchwire_server.errors import BadSample, Refused
 from batchwire_server.pipeline.sampling import Subset
@@ -26,7 +26,9 @@ def _read_labels(source: Source, indices: range) -> Indices:
     except BadSample:
         if len(indices) == 1:
             return np.array([_UNREADABLE])
-    return np.concatenate([_read_labels(source, range(index, index + 1)) for index in indices])
+    singles = [range(index, index + 1) for index in indices]
+    spread = in_threads if source.is_remote else map
+    return np.concatenate([*spread(functools.partial(_read_labels, source), singles)])
 
 
 class WeightTables:
