@@ -1,0 +1,1 @@
+"""The C kernel, and its Python face: JPEG windows, resizing, cropping and mirroring."""

@@ -1,0 +1,36 @@
+"""Compiling the kernel. The package's build runs this, so it imports only the standard library."""
+
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+SOURCES = sorted(HERE.glob("c/*.c"))
+LIBRARY = HERE / "libbatchwire.so"
+# Fused multiply-adds would make the resizing's weights differ between CPUs.
+FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra")
+AVX2_FLAGS = ("-mavx2", "-mbmi", "-mbmi2", "-mmovbe")
+
+
+def compile_objects(compiler: Sequence[str], machine: str, folder: Path) -> list[str]:
+    objects = []
+    for source in SOURCES:
+        wide = AVX2_FLAGS if source.name == "avx2.c" and machine == "x86_64" else ()
+        objects.append(str(folder / f"{source.stem}.o"))
+        subprocess.run([*compiler, *FLAGS, *wide, "-c", source, "-o", objects[-1]], check=True)
+    return objects
+
+
+def build(compiler: Sequence[str], target: Path = LIBRARY) -> None:
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        objects = compile_objects(compiler, platform.machine(), Path(folder))
+        draft = Path(folder, target.name)
+        subprocess.run([*compiler, "-shared", *objects, "-o", draft], check=True)
+        draft.replace(target)  # a running server keeps the one that it has mapped
+
+
+if __name__ == "__main__":
+    build(sys.argv[1:] or ["cc"])

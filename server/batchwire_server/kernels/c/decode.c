@@ -1,0 +1,220 @@
+// Decoding a window of a JPEG, to the same pixels as libjpeg-turbo.
+//
+// Huffman data cannot be entered in the middle, unless one has been there before. So the first
+// reading goes through the whole scan, which also finds any damage, and leaves marks. Later
+// readings enter each row at the mark before the window.
+#include "internal.h"
+
+enum {
+    RING_ROWS = 32, // two rows of MCUs, as halved chroma looks at the rows above and below
+    SLACK = 64,     // for routines that do a little more than asked
+};
+
+typedef struct {
+    Decoder decoder;
+    const Jpeg *jpeg;
+    Box box;
+    int first_row, end_row, end_column; // the MCUs that the box needs
+    Table tables[6];
+    uint8_t *rings[3]; // the latest rows of Y, Cb and Cr
+    uint8_t *widened[2];
+    int16_t *sums;
+    ptrdiff_t ring_step;
+    uint8_t *rgb; // the window, as three planes
+    ptrdiff_t rgb_step, plane_step;
+    int rows_done;
+} Work;
+
+static size_t round_up(size_t size) { return (size + 63) / 64 * 64; }
+
+static size_t count_restarts(const Header *header) {
+    int mcus = header->mcu_rows * header->mcu_columns;
+    return header->restart_interval ? (mcus - 1) / header->restart_interval : 0;
+}
+
+static void choose_mcus(Work *work) {
+    const Header *header = work->decoder.header;
+    Box box = work->box;
+    // Halved chroma needs one pixel more on each side.
+    int beside = header->components[0].across - 1, above = header->components[0].down - 1;
+    work->decoder.first_column = max(0, box.left - beside) / header->mcu_width;
+    work->end_column =
+        min(header->mcu_columns, (box.left + box.width - 1 + beside) / header->mcu_width + 1);
+    work->first_row = max(0, box.top - above) / header->mcu_height;
+    work->end_row =
+        min(header->mcu_rows, (box.top + box.height - 1 + above) / header->mcu_height + 1);
+}
+
+// Hands out the parts of one allocation. With no memory, it only adds up their sizes.
+static void *take(uint8_t *memory, size_t *used, size_t size) {
+    void *part = memory ? memory + *used : NULL;
+    *used += round_up(size);
+    return part;
+}
+
+static size_t lay_out(Work *work, uint8_t *memory, bool is_first_reading) {
+    Decoder *decoder = &work->decoder;
+    const Header *header = decoder->header;
+    int columns = work->end_column - decoder->first_column;
+    size_t used = 0;
+    decoder->blocks_per_row = columns * header->components[0].across + 2;
+    work->ring_step = round_up(columns * header->mcu_width + SLACK);
+    work->rgb_step = round_up(work->box.width + SLACK / 2) | 64; // never a large power of two
+    work->plane_step = work->rgb_step * work->box.height;
+    for (int n = 0; n < header->count; n++) {
+        size_t size = 128 * decoder->blocks_per_row * header->components[n].down;
+        decoder->coefficients[n] = take(memory, &used, size);
+        if (memory)
+            memset(decoder->coefficients[n], 0, size);
+        work->rings[n] = take(memory, &used, RING_ROWS * work->ring_step);
+    }
+    work->widened[0] = take(memory, &used, work->ring_step);
+    work->widened[1] = take(memory, &used, work->ring_step);
+    work->sums = take(memory, &used, work->ring_step);
+    work->rgb = take(memory, &used, header->count * work->plane_step);
+    if (is_first_reading)
+        decoder->scan.restarts = take(memory, &used, 4 * count_restarts(header));
+    decoder->scan.bytes = take(memory, &used, header->end - header->scan + SCAN_PADDING);
+    return used;
+}
+
+static void build_tables(Work *work) {
+    Decoder *decoder = &work->decoder;
+    const Component *components = decoder->header->components;
+    for (int n = 0; n < decoder->header->count; n++) {
+        if (n && components[n].dc_table == components[n - 1].dc_table &&
+            components[n].ac_table == components[n - 1].ac_table) {
+            decoder->dc[n] = decoder->dc[n - 1];
+            decoder->ac[n] = decoder->ac[n - 1];
+            continue;
+        }
+        build_table(&work->tables[2 * n], components[n].dc_table, false);
+        build_table(&work->tables[2 * n + 1], components[n].ac_table, true);
+        decoder->dc[n] = &work->tables[2 * n];
+        decoder->ac[n] = &work->tables[2 * n + 1];
+    }
+}
+
+static uint8_t *ring_row(const Work *work, int component, int row) {
+    return work->rings[component] + row % RING_ROWS * work->ring_step;
+}
+
+// A row of Cb or Cr at full size, from the first MCU on.
+static const uint8_t *chroma_row(const Work *work, int component, int row) {
+    const Header *header = work->decoder.header;
+    if (header->components[0].across == 1)
+        return ring_row(work, component, row);
+    bool is_also_taller = header->components[0].down == 2;
+    int near = row, far = row;
+    if (is_also_taller) {
+        near = row / 2;
+        far = clamp(row % 2 ? near + 1 : near - 1, 0, (header->height - 1) / 2);
+    }
+    int count = min(8 * work->end_column, (header->width + 1) / 2) - 8 * work->decoder.first_column;
+    uint8_t *out = work->widened[component - 1];
+    routines->widen(ring_row(work, component, near), ring_row(work, component, far), count,
+                    is_also_taller, work->sums, out);
+    return out;
+}
+
+// From the coefficients of one row of MCUs to all the window's rows that are then complete.
+static void finish_row(Work *work, int mcu_row) {
+    const Decoder *decoder = &work->decoder;
+    const Header *header = decoder->header;
+    for (int n = 0; n < header->count; n++) {
+        const Component *component = &header->components[n];
+        int blocks = (work->end_column - decoder->first_column) * component->across;
+        for (int y = 0; y < component->down; y++)
+            routines->inverse_dct(decoder->coefficients[n] + 64 * y * decoder->blocks_per_row,
+                                  blocks, component->quantiser,
+                                  ring_row(work, n, 8 * (mcu_row * component->down + y)),
+                                  work->ring_step);
+    }
+    Box box = work->box;
+    int complete = (mcu_row + 1) * header->mcu_height - (header->components[0].down - 1);
+    int end = mcu_row + 1 == work->end_row ? box.height : min(box.height, complete - box.top);
+    int skipped = box.left - decoder->first_column * header->mcu_width;
+    for (; work->rows_done < end; work->rows_done++) {
+        int row = box.top + work->rows_done;
+        const uint8_t *luma = ring_row(work, 0, row) + skipped;
+        uint8_t *out = work->rgb + work->rows_done * work->rgb_step;
+        if (header->count == 1)
+            memcpy(out, luma, box.width);
+        else
+            routines->to_rgb(luma, chroma_row(work, 1, row) + skipped,
+                             chroma_row(work, 2, row) + skipped, box.width, out, work->plane_step);
+    }
+}
+
+// Goes over the MCUs [from, to) of a row, and keeps those that the window needs.
+static bool pass_over(Work *work, Mark *at, int row, int from, int to) {
+    const Decoder *decoder = &work->decoder;
+    if (row < work->first_row || row >= work->end_row)
+        return routines->skip_mcus(decoder, at, row, from, to);
+    int start = clamp(decoder->first_column, from, to), end = clamp(work->end_column, from, to);
+    return (from == start || routines->skip_mcus(decoder, at, row, from, start)) &&
+           (start == end || routines->read_mcus(decoder, at, row, start, end)) &&
+           (end == to || routines->skip_mcus(decoder, at, row, end, to));
+}
+
+static bool read_and_mark(Work *work) {
+    const Header *header = work->decoder.header;
+    Scan *scan = &work->decoder.scan;
+    size_t restarts = count_restarts(header), number = 0;
+    if (!unstuff(header, SIZE_MAX, restarts, scan) || scan->restart_count != restarts)
+        return false;
+    Mark at = {0};
+    for (int row = 0; row < header->mcu_rows; row++) {
+        for (int column = 0; column < header->mcu_columns; column += header->mcus_per_mark) {
+            put_mark(work->jpeg->marks, number++, at);
+            int end = min(column + header->mcus_per_mark, header->mcu_columns);
+            if (!pass_over(work, &at, row, column, end))
+                return false;
+        }
+        if (row >= work->first_row && row < work->end_row)
+            finish_row(work, row);
+    }
+    if ((at.bit + 7) / 8 != scan->size) // the data ran out, or some is left over
+        return false;
+    put_mark(work->jpeg->marks, number, at);
+    seal_marks(work->jpeg);
+    return true;
+}
+
+static bool read_from_marks(Work *work) {
+    const Header *header = work->decoder.header;
+    const uint8_t *marks = work->jpeg->marks;
+    size_t wanted = get_mark(marks, (size_t)work->end_row * header->marks_per_row).bit / 8 + 1;
+    if (!unstuff(header, wanted, SIZE_MAX, &work->decoder.scan))
+        return false;
+    int before = work->decoder.first_column / header->mcus_per_mark;
+    for (int row = work->first_row; row < work->end_row; row++) {
+        Mark at = get_mark(marks, (size_t)row * header->marks_per_row + before);
+        if (!pass_over(work, &at, row, before * header->mcus_per_mark, work->end_column))
+            return false;
+        finish_row(work, row);
+    }
+    return true;
+}
+
+Status decode_window(const Jpeg *jpeg, const Header *header, Box box, Picture *window,
+                     void **memory) {
+    Work work; // the tables are large, and are not cleared for nothing
+    work.decoder = (Decoder){.header = header};
+    work.jpeg = jpeg;
+    work.box = box;
+    work.rows_done = 0;
+    bool is_first_reading = !has_own_marks(jpeg);
+    choose_mcus(&work);
+    if (!(*memory = aligned_alloc(64, lay_out(&work, NULL, is_first_reading))))
+        return NO_MEMORY;
+    lay_out(&work, *memory, is_first_reading);
+    build_tables(&work);
+    if (!(is_first_reading ? read_and_mark(&work) : read_from_marks(&work))) {
+        free(*memory);
+        return DECLINED;
+    }
+    ptrdiff_t channel_step = header->count == 3 ? work.plane_step : 0;
+    *window = (Picture){work.rgb, work.rgb_step, 1, channel_step, box.height, box.width, 3};
+    return is_first_reading ? DONE_WITH_NEW_MARKS : DONE;
+}

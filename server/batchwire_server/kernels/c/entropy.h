@@ -1,0 +1,137 @@
+// Huffman decoding, which is most of the kernel's time. Each instruction set's file includes this,
+// so that it is compiled with that set's shifts.
+#pragma once
+
+#include "internal.h"
+
+typedef struct {
+    const uint8_t *next;
+    uint64_t bits;   // the next ones, from the top
+    uint32_t count;  // of those, in its low 6 bits; the others are rubbish
+    uint32_t damage; // not 0 once something made no sense
+} Bits;
+
+// Leaves at least 56 bits, which is enough for five quick symbols.
+INLINE void refill(Bits *bits) {
+    uint64_t word;
+    memcpy(&word, bits->next, 8);
+    bits->count &= 63;
+    bits->bits |= __builtin_bswap64(word) >> bits->count;
+    bits->next += (63 - bits->count) >> 3;
+    bits->count |= 56;
+}
+
+INLINE void seek(Bits *bits, const Scan *scan, size_t bit) {
+    bits->next = scan->bytes + bit / 8;
+    bits->bits = bits->count = 0;
+    refill(bits);
+    bits->bits <<= bit % 8;
+    bits->count -= bit % 8;
+}
+
+INLINE size_t position(const Bits *bits, const Scan *scan) {
+    return 8 * (size_t)(bits->next - scan->bytes) - (bits->count & 63);
+}
+
+INLINE uint32_t long_symbol(Bits *bits, const Table *table, bool is_ac) {
+    refill(bits);
+    uint32_t top = bits->bits >> 48;
+    int length = 1;
+    for (int n = 1; n <= 16; n++) // counted, since a search would mispredict
+        length += top >= table->limit[n] ? 1 : 0;
+    if (UNLIKELY(length > 16)) {
+        bits->damage = 1;
+        return END_OF_BLOCK << 8;
+    }
+    int symbol = table->symbols[(int)(top >> (16 - length)) + table->offset[length]];
+    int size = symbol & 15;
+    uint64_t rest = bits->bits << length;
+    int if_negative = (int)(~(int64_t)rest >> 63) & ((1 << size) - 1);
+    int value = (int)(rest >> 1 >> (63 - size)) - if_negative;
+    bits->bits = rest << size;
+    bits->count -= length + size;
+    refill(bits);
+    uint32_t passed = is_ac && size == 0 && symbol != 0xF0 ? END_OF_BLOCK : (symbol >> 4) + 1;
+    return (uint32_t)value << 16 | passed << 8;
+}
+
+// Gives an entry as in Table.quick.
+INLINE uint32_t next_symbol(Bits *bits, const Table *table, bool is_ac) {
+    uint32_t entry = table->quick[bits->bits >> (64 - PEEK_BITS)];
+    if (UNLIKELY(!entry))
+        return long_symbol(bits, table, is_ac);
+    bits->bits <<= entry & 63;
+    bits->count -= entry;
+    return entry;
+}
+
+// The end of a block writes a 0 into block[64], which is a later block's DC or spare room.
+INLINE void next_block(Bits *bits, const Table *dc, const Table *ac, int16_t *last_dc,
+                       int16_t *block, bool keep) {
+    refill(bits);
+    *last_dc = (int16_t)(*last_dc + (next_symbol(bits, dc, false) >> 16));
+    if (keep)
+        block[0] = *last_dc;
+    for (size_t place = 0;; refill(bits)) {
+#pragma GCC unroll 4
+        for (int n = 0; n < 4; n++) {
+            uint32_t entry = next_symbol(bits, ac, true);
+            place += (uint8_t)(entry >> 8);
+            if (keep)
+                block[ZIGZAG[place]] = (int16_t)(entry >> 16);
+            if (place >= 63) {
+                bits->damage |= place & 64; // a run of zeros went past the block's end
+                return;
+            }
+        }
+    }
+}
+
+// At a restart marker, the data goes on at the next byte, and DC values start from 0.
+INLINE void restart(Bits *bits, const Scan *scan, int16_t *dc, size_t number) {
+    size_t byte = (position(bits, scan) + 7) / 8;
+    if (scan->restarts && number < scan->restart_count && scan->restarts[number] != byte)
+        bits->damage = 1;
+    seek(bits, scan, 8 * byte);
+    dc[0] = dc[1] = dc[2] = 0;
+}
+
+INLINE bool next_mcus(const Decoder *decoder, Mark *at, int row, int from, int to, bool keep) {
+    const Header *header = decoder->header;
+    const Scan *scan = &decoder->scan;
+    if (at->bit > 8 * scan->size)
+        return false;
+    const uint8_t *last_safe = scan->bytes + scan->size + 8;
+    int interval = header->restart_interval, row_start = row * header->mcu_columns;
+    int next_restart = interval ? from + interval - (row_start + from) % interval : -1;
+    Bits bits = {0};
+    seek(&bits, scan, at->bit);
+    for (int column = from; column < to; column++) {
+        if (UNLIKELY(bits.next > last_safe))
+            return false;
+        for (int n = 0; n < header->count; n++) {
+            int across = header->components[n].across, down = header->components[n].down;
+            for (int y = 0; y < down; y++) {
+                int first = y * decoder->blocks_per_row + (column - decoder->first_column) * across;
+                for (int x = 0; x < across; x++) {
+                    int16_t *block = keep ? decoder->coefficients[n] + 64 * (first + x) : NULL;
+                    next_block(&bits, decoder->dc[n], decoder->ac[n], &at->dc[n], block, keep);
+                }
+            }
+        }
+        if (UNLIKELY(column + 1 == next_restart)) {
+            restart(&bits, scan, at->dc, (row_start + column) / interval);
+            next_restart += interval;
+        }
+    }
+    at->bit = position(&bits, scan);
+    return !bits.damage;
+}
+
+static bool skip_mcus(const Decoder *decoder, Mark *at, int row, int from, int to) {
+    return next_mcus(decoder, at, row, from, to, false);
+}
+
+static bool read_mcus(const Decoder *decoder, Mark *at, int row, int from, int to) {
+    return next_mcus(decoder, at, row, from, to, true);
+}

@@ -1,0 +1,193 @@
+// Reading a JPEG's header. Only plain baseline files are taken: grey, or YCbCr at 4:4:4, 4:2:2 or
+// 4:2:0, in one scan. Whatever libjpeg would warn of or have to guess at is declined.
+#include "internal.h"
+
+enum {
+    FRAME = 0xC0,
+    EXTENDED_FRAME = 0xC1,
+    HUFFMAN_TABLES = 0xC4,
+    START_OF_IMAGE = 0xD8,
+    START_OF_SCAN = 0xDA,
+    QUANTISERS = 0xDB,
+    RESTART_INTERVAL = 0xDD,
+    APP0 = 0xE0,
+    APP1 = 0xE1,
+    APP14 = 0xEE,
+    APP15 = 0xEF,
+    COMMENT = 0xFE,
+};
+enum {
+    MARK_PIXELS = 64,
+    MOST_FILE_BYTES = 1 << 28, // a mark counts bits in 32
+    MOST_SIDE = 65500,         // as in libjpeg
+    LEAST_SUBSAMPLED_WIDTH = 5 // below it, libjpeg widens chroma in another way
+};
+
+// clang-format off
+const uint8_t ZIGZAG[192] = {
+     0,  1,  8, 16,  9,  2,  3, 10, 17, 24, 32, 25, 18, 11,  4,  5,
+    12, 19, 26, 33, 40, 48, 41, 34, 27, 20, 13,  6,  7, 14, 21, 28,
+    35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23, 30, 37, 44, 51,
+    58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63,
+    [64 ... 191] = 64};
+// clang-format on
+
+typedef struct {
+    const uint8_t *data;
+    int size;
+} Segment;
+
+// What has been defined before the scan. Each is NULL until then.
+typedef struct {
+    const uint8_t *quantisers[4], *dc_tables[4], *ac_tables[4];
+    const uint8_t *components; // for each: its id, its sampling and its quantiser
+    bool is_not_ycbcr;
+} Definitions;
+
+static int two_bytes(const uint8_t *at) { return at[0] << 8 | at[1]; }
+
+static bool read_quantisers(Segment segment, Definitions *defined) {
+    for (; segment.size >= 65; segment.data += 65, segment.size -= 65) {
+        if (segment.data[0] > 3) // which includes those of 16 bits
+            return false;
+        defined->quantisers[segment.data[0]] = segment.data + 1;
+    }
+    return segment.size == 0;
+}
+
+// The number of symbols, or -1 if so many codes do not fit in their lengths.
+static int count_symbols(const uint8_t *counts) {
+    int total = 0, code = 0;
+    for (int length = 1; length <= 16; length++) {
+        total += counts[length - 1];
+        code = 2 * code + counts[length - 1];
+        if (code >= 1 << length)
+            return -1;
+    }
+    return total <= 256 ? total : -1;
+}
+
+static bool read_tables(Segment segment, Definitions *defined) {
+    while (segment.size > 17) {
+        int is_ac = segment.data[0] >> 4, slot = segment.data[0] & 15;
+        int symbols = count_symbols(segment.data + 1);
+        if (is_ac > 1 || slot > 3 || symbols < 0 || 17 + symbols > segment.size)
+            return false;
+        for (int n = 0; n < symbols && !is_ac; n++)
+            if (segment.data[17 + n] > 15)
+                return false;
+        (is_ac ? defined->ac_tables : defined->dc_tables)[slot] = segment.data + 1;
+        segment.data += 17 + symbols;
+        segment.size -= 17 + symbols;
+    }
+    return segment.size == 0;
+}
+
+static bool read_frame(Segment segment, Definitions *defined, Header *header) {
+    const uint8_t *data = segment.data;
+    if (defined->components || segment.size < 6 || data[0] != 8)
+        return false;
+    header->height = two_bytes(data + 1);
+    header->width = two_bytes(data + 3);
+    header->count = data[5];
+    if ((header->count != 1 && header->count != 3) || segment.size != 6 + 3 * header->count)
+        return false;
+    if (min(header->height, header->width) < 1 || max(header->height, header->width) > MOST_SIDE)
+        return false;
+    const uint8_t *listed = defined->components = data + 6;
+    for (int n = 0; n < header->count; n++)
+        header->components[n].across = header->components[n].down = 1;
+    int across = listed[1] >> 4, down = listed[1] & 15;
+    if (header->count == 1) // its sampling means nothing
+        return min(across, down) >= 1 && max(across, down) <= 4;
+    header->components[0].across = across;
+    header->components[0].down = down;
+    bool has_own_ids = listed[0] != listed[3] && listed[0] != listed[6] && listed[3] != listed[6];
+    bool is_subsampled = listed[1] == 0x21 || listed[1] == 0x22;
+    return has_own_ids && listed[0] != 'R' && listed[4] == 0x11 && listed[7] == 0x11 &&
+           (listed[1] == 0x11 || (is_subsampled && header->width >= LEAST_SUBSAMPLED_WIDTH));
+}
+
+static bool read_scan(Segment segment, const Definitions *defined, Header *header) {
+    int count = header->count;
+    if (!defined->components || segment.size != 4 + 2 * count || segment.data[0] != count)
+        return false;
+    if (count == 3 && defined->is_not_ycbcr)
+        return false;
+    for (int n = 0; n < count; n++) {
+        const uint8_t *in_frame = defined->components + 3 * n, *in_scan = segment.data + 1 + 2 * n;
+        int dc = in_scan[1] >> 4, ac = in_scan[1] & 15, quantiser = in_frame[2];
+        if (in_scan[0] != in_frame[0] || dc > 3 || ac > 3 || quantiser > 3)
+            return false;
+        Component *component = &header->components[n];
+        component->dc_table = defined->dc_tables[dc];
+        component->ac_table = defined->ac_tables[ac];
+        if (!component->dc_table || !component->ac_table || !defined->quantisers[quantiser])
+            return false;
+        for (int k = 0; k < 64; k++)
+            component->quantiser[ZIGZAG[k]] = defined->quantisers[quantiser][k];
+    }
+    static const uint8_t ALL_COEFFICIENTS[3] = {0, 63, 0};
+    return memcmp(segment.data + 1 + 2 * count, ALL_COEFFICIENTS, 3) == 0;
+}
+
+static bool read_segment(int marker, Segment segment, Definitions *defined, Header *header) {
+    switch (marker) {
+    case QUANTISERS:
+        return read_quantisers(segment, defined);
+    case HUFFMAN_TABLES:
+        return read_tables(segment, defined);
+    case FRAME:
+    case EXTENDED_FRAME:
+        return read_frame(segment, defined, header);
+    case RESTART_INTERVAL:
+        if (segment.size != 2)
+            return false;
+        header->restart_interval = two_bytes(segment.data);
+        return true;
+    case START_OF_SCAN:
+        return read_scan(segment, defined, header);
+    case APP1:
+        header->has_metadata = true;
+        return true;
+    case APP14:
+        if (segment.size >= 12 && memcmp(segment.data, "Adobe", 5) == 0 && segment.data[11] != 1)
+            defined->is_not_ycbcr = true;
+        return true;
+    default:
+        return marker == COMMENT || (marker >= APP0 && marker <= APP15);
+    }
+}
+
+static int divide_up(int value, int unit) { return (value + unit - 1) / unit; }
+
+static void lay_out_mcus(Header *header) {
+    header->mcu_width = 8 * header->components[0].across;
+    header->mcu_height = 8 * header->components[0].down;
+    header->mcu_columns = divide_up(header->width, header->mcu_width);
+    header->mcu_rows = divide_up(header->height, header->mcu_height);
+    header->mcus_per_mark = MARK_PIXELS / header->mcu_width;
+    header->marks_per_row = divide_up(header->mcu_columns, header->mcus_per_mark);
+}
+
+bool parse_header(const uint8_t *data, size_t size, Header *header) {
+    if (size < 4 || size > MOST_FILE_BYTES || data[0] != 0xFF || data[1] != START_OF_IMAGE)
+        return false;
+    *header = (Header){.end = data + size};
+    Definitions defined = {0};
+    for (const uint8_t *at = data + 2; header->end - at >= 4 && at[0] == 0xFF;) {
+        int marker = at[1];
+        Segment segment = {at + 4, two_bytes(at + 2) - 2};
+        if (segment.size < 0 || segment.size > header->end - segment.data)
+            return false;
+        if (!read_segment(marker, segment, &defined, header))
+            return false;
+        at = segment.data + segment.size;
+        if (marker == START_OF_SCAN) {
+            header->scan = at;
+            lay_out_mcus(header);
+            return true;
+        }
+    }
+    return false;
+}

@@ -1,0 +1,65 @@
+// Preparing a scan and its tables for entropy.h.
+#include "internal.h"
+
+enum { FIRST_RESTART = 0xD0, END_OF_IMAGE = 0xD9, SIXTEEN_ZEROS = 0xF0 };
+
+// Fills the entries of one code, for each value that may follow it. Gives the entry after them.
+static uint32_t *fill_entries(uint32_t *entry, int length, int symbol, bool is_ac) {
+    int size = symbol & 15, used = length + size;
+    if (used > PEEK_BITS) {
+        memset(entry, 0, sizeof *entry << (PEEK_BITS - length));
+        return entry + (1 << (PEEK_BITS - length));
+    }
+    bool ends_block = is_ac && size == 0 && symbol != SIXTEEN_ZEROS;
+    uint32_t passed = ends_block ? END_OF_BLOCK : (symbol >> 4) + 1;
+    for (int bits = 0; bits < 1 << size; bits++) {
+        int value = 2 * bits >= 1 << size ? bits : bits - (1 << size) + 1;
+        for (int n = 0; n < 1 << (PEEK_BITS - used); n++)
+            *entry++ = (uint32_t)value << 16 | passed << 8 | used;
+    }
+    return entry;
+}
+
+// The header has checked that the codes fit.
+void build_table(Table *table, const uint8_t *definition, bool is_ac) {
+    uint32_t *entry = table->quick;
+    int code = 0, number = 0;
+    for (int length = 1; length <= 16; length++, code *= 2) {
+        table->offset[length] = number - code;
+        for (int n = 0; n < definition[length - 1]; n++, code++, number++) {
+            table->symbols[number] = definition[16 + number];
+            if (length <= PEEK_BITS)
+                entry = fill_entries(entry, length, table->symbols[number], is_ac);
+        }
+        table->limit[length] = (uint32_t)code << (16 - length);
+    }
+    memset(entry, 0, (table->quick + (1 << PEEK_BITS) - entry) * sizeof *entry);
+}
+
+bool unstuff(const Header *header, size_t wanted, size_t most_restarts, Scan *scan) {
+    const uint8_t *at = header->scan;
+    size_t size = 0, restarts = 0;
+    while (size < wanted) {
+        const uint8_t *escape = memchr(at, 0xFF, header->end - at);
+        if (!escape || escape + 1 == header->end)
+            return false;
+        memcpy(scan->bytes + size, at, escape - at);
+        size += escape - at;
+        at = escape + 2;
+        if (escape[1] == 0) {
+            scan->bytes[size++] = 0xFF;
+        } else if (escape[1] == END_OF_IMAGE) {
+            break;
+        } else if (escape[1] != FIRST_RESTART + restarts % 8 || restarts == most_restarts) {
+            return false;
+        } else {
+            if (scan->restarts)
+                scan->restarts[restarts] = size;
+            restarts++;
+        }
+    }
+    memset(scan->bytes + size, 0, SCAN_PADDING);
+    scan->size = size;
+    scan->restart_count = restarts;
+    return true;
+}

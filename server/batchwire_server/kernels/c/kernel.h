@@ -1,0 +1,85 @@
+// The kernel's interface, which kernels/library.py mirrors. It keeps no state but the choice of
+// instruction set, and trusts neither a JPEG nor its marks.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+// Goes up when this file, the marks' format or any pixel changes.
+enum { KERNEL_VERSION = 1 };
+
+typedef enum { BILINEAR, BICUBIC } Filter;
+
+typedef enum {
+    DONE,
+    DONE_WITH_NEW_MARKS,
+    DECLINED, // an unusual or damaged JPEG, which is left to libjpeg-turbo
+    BAD_ARGUMENT,
+    NO_MEMORY,
+} Status;
+
+// What is done along one axis of the upright picture, in this order.
+typedef struct {
+    int32_t start, length; // a crop
+    int32_t resized;       // its new length
+    int32_t offset, size;  // a crop of that
+    int32_t flip;
+} Axis;
+
+// Bytes at any strides.
+typedef struct {
+    const uint8_t *data;
+    ptrdiff_t row_step, column_step, channel_step;
+    int32_t height, width, channels;
+} Picture;
+
+typedef struct {
+    int32_t height, width, components;
+    int32_t has_metadata; // a segment that may hold an orientation
+    size_t marks_size;
+    uint64_t digest; // of the whole file
+} JpegInfo;
+
+typedef struct {
+    const uint8_t *data;
+    size_t size;
+    uint64_t digest;
+    // Room for JpegInfo.marks_size bytes. Unless it holds this file's marks, the whole file is
+    // checked, and they are written there.
+    uint8_t *marks;
+    size_t marks_size;
+    int32_t orientation; // as in EXIF
+    int32_t bgr;
+} Jpeg;
+
+typedef struct {
+    Axis rows, columns;
+    int32_t filter;
+    int32_t status;
+    uint8_t *out; // rows.size x columns.size x channels, where a JPEG has 3
+    Jpeg jpeg;
+    Picture picture; // used if there is no jpeg.data
+} Job;
+
+// Pictures of one size, one after the other.
+typedef struct {
+    const uint8_t *data;
+    int64_t count, height, width, pixel_bytes;
+} Stack;
+
+EXPORT int bw_version(void);
+EXPORT const char *bw_instruction_set(void);
+// Gives 0 if this CPU lacks the set. Call it before any thread uses the kernel.
+EXPORT int bw_choose_instruction_set(const char *name);
+
+// Gives 0 if the header alone shows that the file would be declined.
+EXPORT int bw_inspect(const uint8_t *data, size_t size, JpegInfo *info);
+EXPORT void bw_run(Job *jobs, size_t count);
+
+// A window of each picture. Where it reaches outside, it has the pixel `fill`.
+EXPORT void bw_crop(const Stack *in, const int64_t *tops, const int64_t *lefts, int64_t height,
+                    int64_t width, const uint8_t *fill, uint8_t *out);
+// Swaps left and right in the pictures where `chosen` is not 0, and copies the others.
+EXPORT void bw_mirror(const Stack *in, const uint8_t *chosen, uint8_t *out);

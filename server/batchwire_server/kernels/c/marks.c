@@ -1,0 +1,56 @@
+// Marks say where in a scan each 64 pixels of each row of MCUs begin. One more marks the end, and
+// a seal follows, which ties them to each other and to their file.
+#include "internal.h"
+
+enum { MARK_BYTES = 10, SEAL_BYTES = 8, LANES = 8 };
+
+static uint64_t stir(uint64_t state, uint64_t word) {
+    state += word * 0xC2B2AE3D27D4EB4F;
+    return (state << 31 | state >> 33) * 0x9E3779B185EBCA87;
+}
+
+// Against accidents only. The lanes keep the multiplier busy.
+uint64_t digest_of(const uint8_t *data, size_t size, uint64_t seed) {
+    uint64_t lanes[LANES] = {0}, words[LANES], digest = stir(seed, size);
+    for (; size >= sizeof words; data += sizeof words, size -= sizeof words) {
+#pragma GCC unroll 8
+        for (int n = 0; n < LANES; n++) {
+            uint64_t word;
+            memcpy(&word, data + 8 * n, 8);
+            lanes[n] = stir(lanes[n], word);
+        }
+    }
+    memset(words, 0, sizeof words);
+    memcpy(words, data, size);
+    for (int n = 0; n < LANES; n++)
+        digest = stir(digest, stir(lanes[n], words[n]));
+    return digest ^ digest >> 32;
+}
+
+size_t marks_size(const Header *header) {
+    return ((size_t)header->mcu_rows * header->marks_per_row + 1) * MARK_BYTES + SEAL_BYTES;
+}
+
+Mark get_mark(const uint8_t *marks, size_t number) {
+    Mark mark;
+    memcpy(&mark, marks + number * MARK_BYTES, MARK_BYTES);
+    return mark;
+}
+
+void put_mark(uint8_t *marks, size_t number, Mark mark) {
+    memcpy(marks + number * MARK_BYTES, &mark, MARK_BYTES);
+}
+
+static uint64_t seal_of(const Jpeg *jpeg) {
+    return digest_of(jpeg->marks, jpeg->marks_size - SEAL_BYTES, jpeg->digest + KERNEL_VERSION);
+}
+
+void seal_marks(const Jpeg *jpeg) {
+    uint64_t seal = seal_of(jpeg);
+    memcpy(jpeg->marks + jpeg->marks_size - SEAL_BYTES, &seal, SEAL_BYTES);
+}
+
+bool has_own_marks(const Jpeg *jpeg) {
+    uint64_t seal = seal_of(jpeg);
+    return memcmp(jpeg->marks + jpeg->marks_size - SEAL_BYTES, &seal, SEAL_BYTES) == 0;
+}

@@ -1,0 +1,169 @@
+// Antialiased resizing as Pillow does it: across first, to 8 bits, and then down.
+//
+// Blending whole rows suits vector instructions. So for the pass across, a strip of rows is turned
+// on its side, blended, and turned back. The order in which it is blended also does a flip.
+#include "internal.h"
+
+enum { STRIP_ROWS = 32, LEAST_SHIFT = 14, MOST_SHIFT = 22 };
+
+INLINE double filter_at(Filter filter, double x) {
+    x = __builtin_fabs(x);
+    if (filter == BILINEAR)
+        return x < 1 ? 1 - x : 0;
+    if (x < 1)
+        return (1.5 * x - 2.5) * x * x + 1;
+    return x < 2 ? ((x - 5) * x + 8) * x * -0.5 + 2 : 0;
+}
+
+// Fills in the tap's shift and weights. Running totals are rounded, so that they add up exactly.
+static void round_weights(const double *exact, Tap *tap, int16_t *weights) {
+    double total = 0, largest = 0, running = 0;
+    for (int k = 0; k < tap->count; k++) {
+        total += exact[k];
+        largest = exact[k] > largest ? exact[k] : largest;
+    }
+    double factor = (1 << LEAST_SHIFT) / total;
+    for (tap->shift = LEAST_SHIFT; tap->shift < MOST_SHIFT && largest * factor < 16000; factor *= 2)
+        tap->shift++;
+    const int lift = 1 << 23; // a cast rounds towards 0, and the totals can be negative
+    int before = 0;
+    for (int k = 0; k < tap->count; k++) {
+        running += exact[k];
+        int after = (int)(running * factor + (lift + 0.5)) - lift;
+        weights[k] = after - before;
+        before = after;
+    }
+    weights[tap->count] = 0;
+}
+
+static bool is_valid(const Axis *axis, int source_length) {
+    return axis->start >= 0 && axis->length > 0 && axis->length <= source_length - axis->start &&
+           axis->offset >= 0 && axis->size > 0 && axis->resized > 0 &&
+           axis->size <= axis->resized - axis->offset;
+}
+
+// On success, the caller frees blending->taps.
+Status plan_blending(const Axis *axis, int source_length, Filter filter, Blending *blending) {
+    if (!is_valid(axis, source_length))
+        return BAD_ARGUMENT;
+    *blending = (Blending){.size = axis->size, .flip = axis->flip};
+    if (axis->resized == axis->length) {
+        blending->is_copy = true;
+        blending->low = axis->start + axis->offset;
+        blending->high = blending->low + axis->size;
+        return DONE;
+    }
+    double scale = (double)axis->length / axis->resized, stretch = scale > 1 ? scale : 1;
+    double reach = stretch * (filter == BICUBIC ? 2 : 1), shrink = 1 / stretch;
+    size_t step = 2 * (size_t)reach + 4, size = axis->size;
+    size_t taps_bytes = (size + size % 2) * sizeof(Tap);
+    uint8_t *memory = malloc(taps_bytes + step * sizeof(double) + size * step * sizeof(int16_t));
+    if (!memory)
+        return NO_MEMORY;
+    double *exact = (double *)(memory + taps_bytes);
+    blending->taps = (Tap *)memory;
+    blending->weights = (int16_t *)(exact + step);
+    blending->weights_step = step;
+    for (size_t n = 0; n < size; n++) {
+        double centre = (axis->offset + (int)n + 0.5) * scale;
+        int first = max(0, (int)(centre - reach + 0.5));
+        int end = min(axis->length, (int)(centre + reach + 0.5));
+        for (int k = first; k < end; k++)
+            exact[k - first] = filter_at(filter, (k + 0.5 - centre) * shrink);
+        if (n == 0)
+            blending->low = axis->start + first;
+        blending->high = axis->start + end;
+        blending->taps[n] = (Tap){axis->start + first - blending->low, end - first, 0};
+        round_weights(exact, &blending->taps[n], blending->weights + n * step);
+    }
+    return DONE;
+}
+
+// Makes each of the result's rows, of `length` bytes, from the rows at `in`.
+static void blend_rows(const uint8_t *in, size_t length, const Blending *blending, uint8_t *out) {
+    for (size_t n = 0; n < (size_t)blending->size; n++) {
+        uint8_t *row = out + (blending->flip ? blending->size - 1 - n : n) * length;
+        if (blending->is_copy) {
+            memcpy(row, in + n * length, length);
+            continue;
+        }
+        Tap tap = blending->taps[n];
+        const int16_t *weights = blending->weights + n * blending->weights_step;
+        routines->blend(in + tap.first * length, length, tap, weights, length, row);
+    }
+}
+
+// Turns some rows on their side: `strip` gets, for each column and channel, STRIP_ROWS bytes.
+static void load_strip(const Picture *source, int top, int rows, uint8_t *strip) {
+    const uint8_t *data = source->data + top * source->row_step;
+    ptrdiff_t row_step = source->row_step, column_step = source->column_step;
+    ptrdiff_t width = source->width, channels = source->channels, step = channels * STRIP_ROWS;
+    if (column_step == channels && source->channel_step == 1) {
+        routines->transpose(data, row_step, rows, width * channels, strip, STRIP_ROWS);
+        return;
+    }
+    for (int channel = 0; channel < channels; channel++) {
+        const uint8_t *plane = data + channel * source->channel_step;
+        uint8_t *out = strip + channel * STRIP_ROWS;
+        if (column_step == 1) {
+            routines->transpose(plane, row_step, rows, width, out, step);
+        } else if (column_step == -1) {
+            ptrdiff_t last = width - 1;
+            routines->transpose(plane - last, row_step, rows, width, out + last * step, -step);
+        } else if (row_step == 1 && rows == STRIP_ROWS) { // a photo on its side
+            for (ptrdiff_t x = 0; x < width; x++)
+                memcpy(out + x * step, plane + x * column_step, STRIP_ROWS);
+        } else {
+            for (ptrdiff_t x = 0; x < width; x++)
+                for (int y = 0; y < rows; y++)
+                    out[x * step + y] = plane[x * column_step + y * row_step];
+        }
+    }
+}
+
+// The pass across. Each row is done by itself, so their order is free.
+static void blend_across(Picture source, const Blending *columns, uint8_t *strip, uint8_t *blended,
+                         uint8_t *out, ptrdiff_t out_step) {
+    if (source.row_step < 0) {
+        source.data += (source.height - 1) * source.row_step;
+        source.row_step = -source.row_step;
+        out += (source.height - 1) * out_step;
+        out_step = -out_step;
+    }
+    size_t row_bytes = (size_t)columns->size * source.channels;
+    int rows = min(source.height, STRIP_ROWS);
+    for (int next = 0; next < source.height; next += rows) {
+        int top = min(next, source.height - rows); // the last strip overlaps the one before
+        const uint8_t *result = strip;
+        load_strip(&source, top, rows, strip);
+        if (!columns->is_copy || columns->flip) {
+            blend_rows(strip, source.channels * STRIP_ROWS, columns, blended);
+            result = blended;
+        }
+        routines->transpose(result, STRIP_ROWS, row_bytes, rows, out + top * out_step, out_step);
+    }
+}
+
+Status blend_picture(const Picture *source, const Blending *rows, const Blending *columns,
+                     uint8_t *out) {
+    size_t channels = source->channels, row_bytes = columns->size * channels;
+    // One more column and one more row, as blending may read them.
+    size_t strip_bytes = (source->width + 1) * channels * STRIP_ROWS;
+    size_t between_bytes = rows->is_copy ? 0 : (source->height + 1) * row_bytes;
+    size_t total = strip_bytes + row_bytes * STRIP_ROWS + between_bytes;
+    uint8_t *strip = aligned_alloc(64, (total + 63) / 64 * 64);
+    if (!strip)
+        return NO_MEMORY;
+    uint8_t *blended = strip + strip_bytes, *between = blended + row_bytes * STRIP_ROWS;
+    if (!rows->is_copy) {
+        blend_across(*source, columns, strip, blended, between, row_bytes);
+        blend_rows(between, row_bytes, rows, out);
+    } else if (rows->flip) {
+        uint8_t *last = out + (rows->size - 1) * row_bytes;
+        blend_across(*source, columns, strip, blended, last, -(ptrdiff_t)row_bytes);
+    } else {
+        blend_across(*source, columns, strip, blended, out, row_bytes);
+    }
+    free(strip);
+    return DONE;
+}

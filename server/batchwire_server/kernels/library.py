@@ -1,0 +1,89 @@
+"""The compiled kernel, as c/kernel.h declares it."""
+
+import ctypes
+import enum
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_ssize_t, c_uint64, c_void_p
+from pathlib import Path
+
+from batchwire_server.errors import SetupError
+
+VERSION = 1
+FILTERS = {"bilinear": 0, "bicubic": 1}
+
+
+class Status(enum.IntEnum):
+    DONE = 0
+    DONE_WITH_NEW_MARKS = 1
+    DECLINED = 2
+    BAD_ARGUMENT = 3
+    NO_MEMORY = 4
+
+
+class Picture(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *((name, c_ssize_t) for name in ("row_step", "column_step", "channel_step")),
+        *((name, c_int32) for name in ("height", "width", "channels")),
+    )
+
+
+class JpegInfo(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("height", "width", "components", "has_metadata")),
+        ("marks_size", c_size_t),
+        ("digest", c_uint64),
+    )
+
+
+class Jpeg(ctypes.Structure):
+    _fields_ = (
+        ("data", c_char_p),
+        ("size", c_size_t),
+        ("digest", c_uint64),
+        ("marks", c_void_p),
+        ("marks_size", c_size_t),
+        ("orientation", c_int32),
+        ("bgr", c_int32),
+    )
+
+
+class Job(ctypes.Structure):
+    _fields_ = (
+        ("axes", c_int32 * 12),
+        ("filter", c_int32),
+        ("status", c_int32),
+        ("out", c_void_p),
+        ("jpeg", Jpeg),
+        ("picture", Picture),
+    )
+
+
+class Stack(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *((name, c_int64) for name in ("count", "height", "width", "pixel_bytes")),
+    )
+
+
+def _load() -> ctypes.CDLL:
+    path = Path(__file__).with_name("libbatchwire.so")
+    advice = "Install batchwire again, with a C compiler and without BATCHWIRE_CLIENT_ONLY."
+    if not path.exists():
+        raise SetupError(f"this install has only the client, and not the server's kernel. {advice}")
+    loaded = ctypes.CDLL(str(path))
+    if loaded.bw_version() != VERSION:
+        raise SetupError(f"{path} was built from other sources. {advice}")
+    loaded.bw_instruction_set.restype = c_char_p
+    loaded.bw_inspect.argtypes = (c_char_p, c_size_t, POINTER(JpegInfo))
+    loaded.bw_run.argtypes = (POINTER(Job), c_size_t)
+    loaded.bw_crop.argtypes = (POINTER(Stack), c_void_p, c_void_p, c_int64, c_int64, c_char_p, c_void_p)
+    loaded.bw_mirror.argtypes = (POINTER(Stack), c_void_p, c_void_p)
+    loaded.bw_run.restype = loaded.bw_crop.restype = loaded.bw_mirror.restype = None
+    return loaded
+
+
+library = _load()
+
+
+def instruction_set() -> str:
+    return str(library.bw_instruction_set().decode())

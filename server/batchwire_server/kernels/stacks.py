@@ -1,0 +1,43 @@
+"""Cropping, padding and mirroring arrays of (samples, ..., H, W, C), of any dtype."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire_server.kernels.library import Stack, library
+
+Array = NDArray[Any]
+
+
+def _stack(array: Array) -> Stack:
+    *outer, height, width, channels = array.shape
+    return Stack(array.ctypes.data, math.prod(outer), height, width, channels * array.itemsize)
+
+
+def _for_each_frame(values: Array, array: Array, dtype: type) -> Array:
+    if len(values) != len(array):
+        raise ValueError(f"{len(values)} values for {len(array)} samples")
+    return np.asarray(values, dtype).repeat(math.prod(array.shape[1:-3]))
+
+
+def crop(
+    array: Array, tops: Array, lefts: Array, size: Sequence[int], fill: Sequence[float] = (0,)
+) -> Array:
+    """Each sample's window. Where it reaches outside, it has `fill`."""
+    array, channels = np.ascontiguousarray(array), array.shape[-1]
+    out = np.empty((*array.shape[:-3], *size, channels), array.dtype)
+    tops, lefts = (_for_each_frame(each, array, np.int64) for each in (tops, lefts))
+    pixel = np.full(channels, fill, array.dtype).tobytes()
+    library.bw_crop(_stack(array), tops.ctypes.data, lefts.ctypes.data, *size, pixel, out.ctypes.data)
+    return out
+
+
+def mirror(array: Array, where: NDArray[np.bool_]) -> Array:
+    """A copy, with left and right swapped in the samples `where`."""
+    array = np.ascontiguousarray(array)
+    out, chosen = np.empty_like(array), _for_each_frame(where, array, np.uint8)
+    library.bw_mirror(_stack(array), chosen.ctypes.data, out.ctypes.data)
+    return out
