@@ -1,10 +1,11 @@
 FROM python:3.13-slim AS build
-COPY pyproject.toml README.md /src/
+COPY pyproject.toml hatch_build.py README.md /src/
 COPY client /src/client
 COPY server /src/server
 ARG BATCHWIRE_PACKAGES=
 RUN python -m venv /opt/batchwire \
-    && /opt/batchwire/bin/pip install --no-cache-dir "/src[server]" $BATCHWIRE_PACKAGES
+    && /opt/batchwire/bin/pip install --no-cache-dir "/src[server]" $BATCHWIRE_PACKAGES \
+    && /opt/batchwire/bin/python -c "import batchwire_server.kernels.library"
 
 FROM python:3.13-slim
 COPY --from=build /opt/batchwire /opt/batchwire

@@ -4,10 +4,12 @@ BIN := $(VENV)/bin
 # The oldest supported generator: its output runs on every later grpcio and protobuf.
 PROTO_TOOLS := grpcio-tools==1.62.0
 PROTO_OUT ?= client
+# An install compiles these.
+C_FILES := $(wildcard server/batchwire_server/kernels/c/*)
 
 .PHONY: demo test test-slow test-frameworks test-versions lint proto proto-check bench
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml $(C_FILES)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "pip>=25.1"
 	$(BIN)/pip install --quiet --editable ".[server]"
@@ -43,6 +45,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(wildcard tests/kernel/*.c)
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/peers.py $(PHOTOS)

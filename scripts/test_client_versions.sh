@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 uv=.venv/bin/uv
-export BATCHWIRE_TEST_SERVER_PYTHON="$PWD/.venv/bin/python"
+export BATCHWIRE_CLIENT_ONLY=1 BATCHWIRE_TEST_SERVER_PYTHON="$PWD/.venv/bin/python"
 
 test_on() {
     local environment=.envs/$1 python=$2 resolution=$3

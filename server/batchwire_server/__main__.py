@@ -1,6 +1,7 @@
 import sys
 
 from batchwire_server.core.process import tune_process
+from batchwire_server.errors import SetupError
 
 
 def main() -> None:
@@ -12,6 +13,8 @@ def main() -> None:
             f"batchwire-server needs {error.name}, which comes with the server extra. "
             'In a clone of batchwire, run: pip install ".[server]"'
         )
+    except SetupError as error:  # the kernel is missing
+        sys.exit(f"batchwire-server: {error}")
     cli.main()
 
 

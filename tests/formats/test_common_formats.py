@@ -285,3 +285,9 @@ def test_many_archives_of_points_and_labels_are_not_joined_as_rows(tmp_path):
         np.savez(tmp_path / f"{number}.npz", points=np.zeros((9, 3)), labels=np.arange(9))
     with pytest.raises(SetupError, match=r"one sample or many.*first_axis"):
         opened(tmp_path)
+
+
+def test_deflated_members_of_one_archive_are_told_apart(tmp_path):
+    np.savez_compressed(tmp_path / "a.npz", x_train=noise(4, 5, 1), x_test=noise(4, 5, 2))
+    sources = opened(tmp_path / "a.npz")
+    assert sources["train"].fingerprint != sources["test"].fingerprint

@@ -19,6 +19,7 @@ from batchwire_server.core.code_reading import code_digest
 from batchwire_server.core.limits import MAX_BUCKET_WINDOW
 from batchwire_server.engine.messages import Job
 from batchwire_server.errors import OtherData, OverLimit, Refused
+from batchwire_server.kernels.library import VERSION as KERNEL_VERSION
 from batchwire_server.pipeline.order import Buckets
 from batchwire_server.pipeline.planner import Plan, make_plan
 from batchwire_server.pipeline.probing import with_outlines
@@ -27,9 +28,10 @@ from batchwire_server.pipeline.sampling import Sampling, Subset
 from batchwire_server.sources import Source
 from batchwire_server.transforms import implementation_of
 
-_DECODERS = [
-    version(name) for name in ("batchwire", "pillow", "simplejpeg", "cykooz.resizer", "numpy")
-] + [cv2.__version__]
+_DECODERS = [version(name) for name in ("batchwire", "pillow", "simplejpeg", "numpy")] + [
+    cv2.__version__,
+    str(KERNEL_VERSION),
+]
 
 
 class Prepared(NamedTuple):

@@ -94,6 +94,9 @@ def open_dataset(
     for name, source in sources.items():
         source.code = code_reading.joined(source.code, steps)
         source.is_remote = any(each.is_remote for each in source.files)
+        place, label = identities[name].place, f"{config.name}/{name}"
         if source.is_remote:
-            source.kept = state.kept(identities[name].place)
+            source.kept = state.kept(place, label)
+        if source.main_picture:
+            source.marks = state.marks(place, label)
     return OpenedDataset(sources, identities, seen.indexed, steps, state, answers)

@@ -24,6 +24,7 @@ from batchwire_server.engine.memory.store import Store
 from batchwire_server.engine.pool import TICK_SECONDS, InlinePool, Pool, ProcessPool
 from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.errors import SetupError
+from batchwire_server.kernels.library import instruction_set
 from batchwire_server.monitor.web import Monitor
 from batchwire_server.service.access import Access, Tls
 from batchwire_server.service.handlers import SERVICE, Handlers
@@ -210,7 +211,13 @@ class Server:
         *others, last = self._new_summaries()
         for line in others:
             log.info("serving %s", line)
-        log.info("ready on %s with %d workers, serving %s", address, self._pool.size, last)
+        log.info(
+            "ready on %s with %d workers (%s), serving %s",
+            address,
+            self._pool.size,
+            instruction_set(),
+            last,
+        )
 
     async def _reload_on_request(self) -> None:
         while await self._reload_wanted.wait():

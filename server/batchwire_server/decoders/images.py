@@ -11,10 +11,10 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
-from batchwire_server.core.limits import MAX_PIXELS
 from batchwire_server.decoders import orientation as orientations
+from batchwire_server.decoders.baseline import Encoded, decode_whole, open_baseline
 from batchwire_server.decoders.jpeg_damage import find_damage
-from batchwire_server.decoders.jpeg_window import Window, window_decoder
+from batchwire_server.decoders.sizes import check_size
 from batchwire_server.errors import BadSample
 
 Pixels = NDArray[np.uint8]
@@ -42,35 +42,28 @@ class ImageSettings:
         return {key: value for key, value in vars(self).items() if key in _FINGERPRINTED_KEYS}
 
 
-def check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise BadSample(
-            f"an image of {width:,} x {height:,} pixels is over the limit of {MAX_PIXELS:,}"
-        )
-
-
-def decode_rgb(
-    data: bytes,
-    upright: bool = True,
-    window: Window | None = None,
-    known_sound: bool = False,
-    draft_side: int = 0,
-) -> Pixels:
+def decode_rgb(data: bytes, upright: bool = True, draft_side: int = 0) -> Pixels:
     """An image file as (H, W, 3). Alpha is dropped, and deeper samples keep their top 8 bits.
 
-    Pixels outside `window` may be left undefined. `known_sound` says that these bytes have been
-    decoded before, so that there is no need to look for damage below the window. With
-    `draft_side`, a JPEG is halved up to three times, while both sides stay at least that long.
+    With `draft_side`, a JPEG is halved up to three times, while both sides stay at least that long.
     """
+    # Also for whole pictures, so that a file has one decoder however it is read.
+    jpeg = open_baseline(Encoded(data, upright))
+    is_drafted = jpeg and _draft_factor(*jpeg.shape[:2], draft_side) > 1
+    if jpeg and not is_drafted and (decoded := decode_whole(jpeg)) is not None:
+        return decoded
     pixels, orientation = None, 1
     if data.startswith(b"\xff\xd8"):
         orientation = orientations.of_jpeg(data) if upright else 1
-        pixels = _decode_plain_jpeg(
-            data, window if orientation == 1 else None, known_sound, draft_side
-        )
+        pixels = _decode_with_libjpeg(data, draft_side)
     if pixels is None:
         pixels, orientation = _decode_with_pillow(data)
     return turn_upright(pixels, orientation) if upright else pixels
+
+
+def decode_encoded(file: Encoded, draft_side: int = 0) -> Pixels:
+    pixels = decode_rgb(file.data, file.upright, draft_side)
+    return pixels[..., ::-1] if file.bgr else pixels
 
 
 def decode_like_opencv(data: bytes, channels: int | None, upright: bool = False) -> Pixels:
@@ -132,22 +125,18 @@ def turn_upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
     return pixels
 
 
-def _decode_plain_jpeg(
-    data: bytes, window: Window | None, known_sound: bool, draft_side: int
-) -> Pixels | None:
-    """The fast path. None for a file that is unusual, but may be sound."""
+def _draft_factor(height: int, width: int, draft_side: int) -> int:
+    return next((n for n in (8, 4, 2) if 0 < n * draft_side <= min(height, width)), 1)
+
+
+def _decode_with_libjpeg(data: bytes, draft_side: int) -> Pixels | None:
+    """None for a file that is unusual, but may be sound."""
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data, strict=False)
         check_size(width, height)
-        pixels = None
-        factor = next((n for n in (8, 4, 2) if 0 < n * draft_side <= min(height, width)), 1)
-        if factor > 1:
-            size = {"min_height": -(-height // factor), "min_width": -(-width // factor)}
-            pixels = simplejpeg.decode_jpeg(data, **size)
-        elif window and window_decoder:
-            pixels = window_decoder.decode(data, height, width, window(height, width), known_sound)
-        if pixels is None:
-            pixels = simplejpeg.decode_jpeg(data)
+        factor = _draft_factor(height, width, draft_side)
+        size = {"min_height": -(-height // factor), "min_width": -(-width // factor)}
+        pixels: Pixels = simplejpeg.decode_jpeg(data, **size if factor > 1 else {})
     except (ValueError, KeyError) as error:
         if damage := find_damage(data, str(error)):
             raise BadSample(f"damaged JPEG: {damage}") from None

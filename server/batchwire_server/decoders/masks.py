@@ -9,12 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
-from batchwire_server.decoders.images import (
-    ImageSettings,
-    check_size,
-    stored_orientation,
-    turn_upright,
-)
+from batchwire_server.decoders.images import ImageSettings, stored_orientation, turn_upright
+from batchwire_server.decoders.sizes import check_size
 from batchwire_server.errors import BadSample
 
 _FORMATS = ("PNG", "BMP", "GIF", "PPM", "TIFF")

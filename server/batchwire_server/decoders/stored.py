@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, TiffImagePlugin
 
-from batchwire_server.decoders.images import PILLOW_FORMATS, check_size, decode_rgb
+from batchwire_server.decoders.images import PILLOW_FORMATS, decode_rgb
 from batchwire_server.decoders.rgb8 import has_16_bits, what_is_cut
+from batchwire_server.decoders.sizes import check_size
 from batchwire_server.errors import BadSample
 
 _ORIENTATION = 0x0112

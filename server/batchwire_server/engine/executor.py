@@ -17,7 +17,6 @@ from batchwire_server.engine.reading import Reader, open_caches
 from batchwire_server.engine.replacing import replace_sample
 from batchwire_server.engine.runs import Run
 from batchwire_server.errors import BadSample
-from batchwire_server.pipeline.applying import apply_steps
 from batchwire_server.pipeline.delivery import IS_REAL
 from batchwire_server.pipeline.planner import Plan, make_plan
 from batchwire_server.pipeline.recipe import Recipe
@@ -72,7 +71,7 @@ class Executor:
 
 
 class _Assembly:
-    """Takes one task's rows from the reader, through the remaining steps, into the store."""
+    """Takes one task's rows from the reader into the store."""
 
     def __init__(
         self,
@@ -145,8 +144,8 @@ class _Assembly:
 
     def _make(self, rows: slice) -> None:
         self._announce(rows.start)
-        draws_of = functools.partial(self._run.draws, rows)
-        samples = apply_steps(self._plan.random, self._reader.read(rows), draws_of)
+        place = self._writer.place_for(self._plan.source.main_picture, rows)
+        samples = self._reader.read(rows, place)
         timers.switch("batch")
         if self._plan.batch:
             self._to_collate.append(own_sample(samples))

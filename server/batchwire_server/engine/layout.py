@@ -65,6 +65,13 @@ class RunWriter:
         self._held: dict[str, list[Any]] = {n: [] for n in plan.schema if n not in self._targets}
         self._written = {name: np.zeros(length, bool) for name in self._targets}
 
+    def place_for(self, origin: str, rows: slice) -> NDArray[Any] | None:
+        """Where a field may be made at once. Writing it from there then copies nothing."""
+        for name, own in self._plan.origins.items():
+            if own == origin and name in self._targets:
+                return self._targets[name][rows]
+        return None
+
     def write(self, rows: slice, samples: Samples) -> None:
         origins = self._plan.origins.items()
         self._write(rows, {name: samples[own] for name, own in origins if own and own in samples})

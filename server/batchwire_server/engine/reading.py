@@ -1,4 +1,4 @@
-"""Getting samples as far as their fixed steps take them: from a cache, or else from the source."""
+"""Getting samples from a cache, or else from the source, and putting them through their steps."""
 
 import contextlib
 import functools
@@ -11,7 +11,8 @@ from batchwire_server.core.user_code import seed_everything
 from batchwire_server.engine.memory.cache_file import CacheAddress, CacheFile
 from batchwire_server.engine.messages import Task
 from batchwire_server.engine.runs import Run
-from batchwire_server.pipeline.applying import apply_steps
+from batchwire_server.kernels.pictures import Pixels
+from batchwire_server.pipeline.fusing import Chain
 from batchwire_server.pipeline.planner import Plan
 from batchwire_server.storage import readahead
 from batchwire_server.storage.fetching import requests_for
@@ -46,21 +47,22 @@ class Reader:
         self.group_size = 1 if caches else plan.group_size
         """The most rows that `read` takes at once."""
 
-    def read(self, rows: slice) -> Samples:
-        """The rows' samples, after the plan's fixed steps."""
-        ahead = readahead.active
-        if ahead and (self._plan.source.is_remote or ahead.has_met_slow_reads):
+    def read(self, rows: slice, out: Pixels | None) -> Samples:
+        """The rows' samples after all steps but a collating one. `out` is as for a Chain."""
+        plan, ahead = self._plan, readahead.active
+        if ahead and (plan.source.is_remote or ahead.has_met_slow_reads):
             self._read_ahead(ahead, rows.start)
         index = int(self._run.indices[rows.start])
+        draws_of = functools.partial(self._run.draws, rows)
         samples, to_fill = self._look_up(index)
+        if samples is None and not to_fill:
+            return plan.whole_chain.apply(self._decode(rows, plan.whole_chain), draws_of, out)
         if samples is None:
-            decoded = self._decode(rows, whole=bool(to_fill))
-            draws_of = functools.partial(self._run.draws, rows)
-            samples = apply_steps(self._plan.fixed, decoded, draws_of)
+            samples = plan.fixed_chain.apply(self._decode(rows, plan.fixed_chain), draws_of)
         for cache in to_fill:
             timers.switch("cache")
             cache.put(index, samples)
-        return samples
+        return plan.random_chain.apply(samples, draws_of, out)
 
     def close(self) -> None:
         """Drop what was read ahead for this task and not used."""
@@ -80,18 +82,14 @@ class Reader:
                 to_fill.append(cache)
         return None, to_fill
 
-    def _decode(self, rows: slice, whole: bool) -> Samples:
-        """Unless `whole`, pixels that the first step will not look at may be left out."""
-        plan, indices = self._plan, self._run.indices[rows]
+    def _decode(self, rows: slice, chain: Chain) -> Samples:
+        source, fields = self._plan.source, self._plan.read
         timers.switch("decode")
-        if plan.source.is_random:
+        if source.is_random:
             seed_everything(self._run.source_seed(rows.start))
-        if plan.window and len(indices) == 1 and not whole:
-            looked_at = functools.partial(plan.window, self._run.draws(rows, plan.steps[0].slot))
-            samples = plan.source.read_window(indices, plan.read, looked_at)
-        else:
-            samples = plan.source.read(indices, plan.read)
-        return {name: samples[name] for name in plan.read}
+        read = source.read_encoded if chain.fused else source.read
+        samples = read(self._run.indices[rows], fields)
+        return {name: samples[name] for name in fields}
 
     def _read_ahead(self, ahead: readahead.ReadAhead, row: int) -> None:
         upcoming = self._upcoming()

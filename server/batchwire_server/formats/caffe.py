@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Indices, Parts, Samples, fingerprint, stack
+from batchwire_server.decoders.baseline import Encoded
 from batchwire_server.decoders.caffe_mean import read_mean
 from batchwire_server.decoders.images import decode_like_opencv
 from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.kernels.pictures import inspect
 from batchwire_server.sources.base import Format, RecordStore, Source, Splits
 from batchwire_server.sources.splits import splits_by_name
 from batchwire_server.state import State
@@ -76,6 +78,7 @@ class CaffeStores(RecordStore):
             "label": Field("int64"),
         }
         self.cacheable = found["encoded"]
+        self.main_picture = "image" if found["encoded"] and shape[2] == 3 else ""
         self.bgr = found["encoded"] or settings.channel_order == "bgr"
         self.mean = read_mean(settings.mean_file) if settings.mean_file else None
         reading = [settings.force_color, settings.force_gray, self.bgr]
@@ -135,6 +138,19 @@ class CaffeStores(RecordStore):
         if "image" in fields:
             samples["image"] = stack([self._image(datum) for datum in records])
         return samples
+
+    def read_encoded(self, indices: Indices, fields: Collection[str]) -> Samples:
+        records = [self._datum(index) for index in indices.tolist()]
+        samples: Samples = {"label": np.array([datum.label for datum in records], np.int64)}
+        if "image" in fields:
+            samples["image"] = [self._encoded(datum) or self._image(datum) for datum in records]
+        return samples
+
+    def _encoded(self, datum: Any) -> Encoded | None:
+        """Only a JPEG in colour is the same to OpenCV whatever the settings."""
+        data = datum.data
+        info = inspect(data) if datum.encoded else None
+        return Encoded(data, upright=False, bgr=True) if info and info.components == 3 else None
 
 
 def _is_store(path: Location) -> bool:

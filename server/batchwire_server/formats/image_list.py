@@ -1,6 +1,7 @@
 """Caffe's image lists: a path and an integer label on each line."""
 
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
@@ -9,12 +10,13 @@ import msgspec
 import numpy as np
 
 from batchwire.transforms._geometry import MAX_SIDE
-from batchwire_server.core.arrays import fingerprint
+from batchwire_server.core.arrays import Samples, fingerprint
+from batchwire_server.decoders.baseline import Encoded
 from batchwire_server.decoders.caffe_mean import read_mean
 from batchwire_server.decoders.images import (
     IMAGE_EXTENSIONS,
     ImageSettings,
-    Pixels,
+    decode_encoded,
     decode_like_opencv,
 )
 from batchwire_server.formats import table_files
@@ -63,6 +65,7 @@ class ListedImages(ImageFiles):
         super().__init__(table, np.array(labels, np.int64), (), settings)
         self._settings = settings
         self.bgr = settings.channel_order == "bgr"
+        self.main_picture = "image" if settings.is_color and not settings.new_height else ""
         size = (settings.new_height or None, settings.new_width or None)
         shape = (*size, 3 if settings.is_color else 1)
         self.schema["image"] = replace(self.schema["image"], shape=shape)
@@ -72,22 +75,19 @@ class ListedImages(ImageFiles):
             self.mean = mean if self.bgr else mean[..., ::-1].copy()
         self.fingerprint = fingerprint(self.fingerprint, shape, self.bgr, self.mean)
 
-    def drafted(self, side: int) -> Source:
-        return self if self._settings.new_height else super().drafted(side)
-
-    def _pixels(self, data: bytes, hints: Hints) -> Pixels:
-        settings = self._settings
+    def decode(
+        self, index: int, blobs: Sequence[bytes], fields: Collection[str], hints: Hints
+    ) -> Samples:
+        settings, file = self._settings, Encoded(blobs[0], self._upright, self.bgr)
+        if self.main_picture:
+            return {"image": hints.picture(file)}
         if settings.is_color:
-            pixels = super()._pixels(
-                data, hints._replace(window=None) if settings.new_height else hints
-            )
-            pixels = pixels[..., ::-1] if self.bgr else pixels
+            pixels = decode_encoded(file)
         else:
-            pixels = decode_like_opencv(data, 1, self._upright)
-        if not settings.new_height:
-            return pixels
-        resized = cv2.resize(pixels, (settings.new_width, settings.new_height))
-        return resized.reshape(settings.new_height, settings.new_width, -1).astype(np.uint8)
+            pixels = decode_like_opencv(file.data, 1, self._upright)
+        if settings.new_height:
+            pixels = cv2.resize(pixels, (settings.new_width, settings.new_height)).astype(np.uint8)
+        return {"image": pixels.reshape(1, *pixels.shape[:2], -1)}
 
 
 def _parse(cells: list[str]) -> tuple[str, int] | None:

@@ -9,7 +9,8 @@ import numpy as np
 
 from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Samples, fingerprint
-from batchwire_server.decoders.images import IMAGE_EXTENSIONS, decode_rgb, stored_orientation
+from batchwire_server.decoders.baseline import Encoded
+from batchwire_server.decoders.images import IMAGE_EXTENSIONS, stored_orientation
 from batchwire_server.decoders.masks import MaskSettings, decode_mask, palette_colours
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.formats import mask_pairs
@@ -63,6 +64,7 @@ def _probe(masks: FileTable, settings: SegmentationSettings) -> dict[str, Any]:
 
 class MaskedImages(LocatedSource):
     cacheable = True
+    main_picture = "image"
 
     def __init__(
         self,
@@ -102,7 +104,9 @@ class MaskedImages(LocatedSource):
         samples: Samples = {}
         data = blobs[0]
         if "image" in fields:
-            samples["image"] = decode_rgb(data, self._settings.exif == "apply")[None]
+            # Never drafted, as its mask would no longer fit.
+            whole = hints._replace(draft_side=0)
+            samples["image"] = whole.picture(Encoded(data, self._settings.exif == "apply"))
         if "mask" in fields:
             mask = blobs[1]
             labels = decode_mask(mask, stored_orientation(data), self._settings)

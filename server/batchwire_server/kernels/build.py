@@ -11,7 +11,15 @@ HERE = Path(__file__).resolve().parent
 SOURCES = sorted(HERE.glob("c/*.c"))
 LIBRARY = HERE / "libbatchwire.so"
 # Fused multiply-adds would make the resizing's weights differ between CPUs.
-FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra")
+FLAGS = (
+    "-std=gnu11",
+    "-O3",
+    "-ffp-contract=off",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-Wall",
+    "-Wextra",
+)
 AVX2_FLAGS = ("-mavx2", "-mbmi", "-mbmi2", "-mmovbe")
 
 

@@ -76,7 +76,15 @@ def _load() -> ctypes.CDLL:
     loaded.bw_instruction_set.restype = c_char_p
     loaded.bw_inspect.argtypes = (c_char_p, c_size_t, POINTER(JpegInfo))
     loaded.bw_run.argtypes = (POINTER(Job), c_size_t)
-    loaded.bw_crop.argtypes = (POINTER(Stack), c_void_p, c_void_p, c_int64, c_int64, c_char_p, c_void_p)
+    loaded.bw_crop.argtypes = (
+        POINTER(Stack),
+        c_void_p,
+        c_void_p,
+        c_int64,
+        c_int64,
+        c_char_p,
+        c_void_p,
+    )
     loaded.bw_mirror.argtypes = (POINTER(Stack), c_void_p, c_void_p)
     loaded.bw_run.restype = loaded.bw_crop.restype = loaded.bw_mirror.restype = None
     return loaded

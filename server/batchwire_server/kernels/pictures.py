@@ -1,6 +1,7 @@
 """Having the kernel decode, crop, resize and flip 8-bit pictures."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -39,18 +40,24 @@ def inspect(data: bytes) -> JpegInfo | None:
 
 
 def render(
-    pictures: Sequence[BaselineJpeg | Pixels], framings: Sequence[Framing], out: Pixels
+    pictures: Sequence[BaselineJpeg | Pixels],
+    framings: Sequence[Framing],
+    out: Pixels,
+    rows: Sequence[int] = (0,),
 ) -> list[Status]:
-    """One call for all. `out` is (N, H, W, C), and a declined JPEG's part of it is undefined."""
+    """One call for all, into those rows of `out`. A declined JPEG leaves its row as it was."""
     if out.dtype != np.uint8 or not out.flags.c_contiguous or not out.flags.writeable:
         raise ValueError("the kernel writes only contiguous bytes")
-    jobs, address = (Job * len(out))(), out.ctypes.data
-    for job, picture, framing in zip(jobs, pictures, framings, strict=True):
-        if (*framing.size, picture.shape[2]) != out.shape[1:]:
+    jobs, address, (count, *shape) = (Job * len(rows))(), out.ctypes.data, out.shape
+    row_bytes = math.prod(shape)
+    for job, picture, framing, row in zip(jobs, pictures, framings, rows, strict=True):
+        if [*framing.size, picture.shape[2]] != shape or not 0 <= row < count:
             raise ValueError(f"a picture of {framing.size} does not fit in {out.shape}")
         job.axes[:] = framing.rows + framing.columns
-        job.filter, job.out = FILTERS[framing.interpolation or "bilinear"], address
-        address += out.strides[0]
+        job.filter, job.out = (
+            FILTERS[framing.interpolation or "bilinear"],
+            address + row * row_bytes,
+        )
         if isinstance(picture, BaselineJpeg):
             job.jpeg = _described(picture)
         elif picture.dtype == np.uint8:
@@ -76,7 +83,10 @@ def _described(jpeg: BaselineJpeg) -> Jpeg:
 
 def resize(pixels: Pixels, height: int, width: int, interpolation: str) -> Pixels:
     """One (H, W, C) picture, at any strides."""
-    framing, out = Framing(*pixels.shape[:2]), np.empty((1, height, width, pixels.shape[2]), np.uint8)
+    framing, out = (
+        Framing(*pixels.shape[:2]),
+        np.empty((1, height, width, pixels.shape[2]), np.uint8),
+    )
     framing.resize(height, width, interpolation)
     render([pixels], [framing], out)
     return out.reshape(out.shape[1:])

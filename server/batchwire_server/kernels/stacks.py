@@ -31,7 +31,9 @@ def crop(
     out = np.empty((*array.shape[:-3], *size, channels), array.dtype)
     tops, lefts = (_for_each_frame(each, array, np.int64) for each in (tops, lefts))
     pixel = np.full(channels, fill, array.dtype).tobytes()
-    library.bw_crop(_stack(array), tops.ctypes.data, lefts.ctypes.data, *size, pixel, out.ctypes.data)
+    library.bw_crop(
+        _stack(array), tops.ctypes.data, lefts.ctypes.data, *size, pixel, out.ctypes.data
+    )
     return out
 
 

@@ -5,20 +5,19 @@ The server plans to refuse a bad job early. Each worker plans again, and gets th
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire._core.draws import Draws
 from batchwire._core.fields import Field, Geometry, Schema
 from batchwire._core.text import unknown_name
-from batchwire_server.decoders.jpeg_window import Box
 from batchwire_server.errors import Refused
 from batchwire_server.pipeline.collation import needs_whole_batch
 from batchwire_server.pipeline.delivery import Origins, choose_fields, schema_of
+from batchwire_server.pipeline.fusing import Chain
 from batchwire_server.pipeline.recipe import Recipe, build_transforms, recipe_steps, source_for
 from batchwire_server.pipeline.stages import (
     PlannedStep,
@@ -32,6 +31,7 @@ from batchwire_server.sources.kinds import Undeclared
 from batchwire_server.transforms import Stage, Step
 
 _GROUP_BYTES = 1 << 20  # samples are transformed together while they fit the CPU's cache
+_MOST_FUSED, _FUSED_FILE_BYTES = 32, 8 << 20
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,10 @@ class Plan:
     """What is needed of a sample after `fixed`. Empty if it is not worth caching, or cannot be."""
     group_size: int
     """How many samples go through the steps at once."""
+    whole_chain: Chain
+    """`fixed` and `random`, for a sample that no cache is to hold."""
+    fixed_chain: Chain
+    random_chain: Chain
 
     @functools.cached_property
     def steps(self) -> tuple[PlannedStep, ...]:
@@ -74,11 +78,6 @@ class Plan:
         """Not if the user's code reads the samples: what that depends on cannot be watched."""
         steps_allow_it = all(planned.step.disk_cacheable for planned in self.fixed)
         return steps_allow_it and not self.source.runs_user_code
-
-    @property
-    def window(self) -> Callable[[Draws, int, int], Box] | None:
-        """The only part of a stored picture that the first step looks at."""
-        return self.steps[0].step.window if self.steps else None
 
 
 def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None = None) -> Plan:
@@ -106,12 +105,18 @@ def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None =
 
     collates = any(planned.step.collate for planned in steps)
     has_joint_fields = any(map(needs_whole_batch, schema.values()))
-    one_at_a_time = source.one_at_a_time or any(planned.step.one_at_a_time for planned in steps)
+    random = tuple(planned for planned in rest.steps if planned is not batch)
+    as_read, as_cached = _only(first, fixed.inputs), _only(stages[len(at_start)], rest.inputs)
+    whole_chain = Chain((*fixed.steps, *random), as_read, source)
+    if any(planned.step.one_at_a_time for planned in steps):
+        group_size = 1
+    else:
+        group_size = _group_size(source, whole_chain, stages, fixed.used | rest.used)
     return Plan(
         source=source,
         read=frozenset(fixed.inputs),
         fixed=fixed.steps,
-        random=tuple(planned for planned in rest.steps if planned is not batch),
+        random=random,
         batch=batch,
         tail=recipe_steps(specs[tail_slot:]),
         schema=schema,
@@ -120,8 +125,11 @@ def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None =
         ragged=ragged,
         whole_batch=collates or has_joint_fields or last.sort_length_unit is not None,
         sort_length_unit=last.sort_length_unit,
-        cached=_worth_caching(stages[len(at_start)], rest.inputs) if source.cacheable else {},
-        group_size=1 if one_at_a_time else _group_size(stages, fixed.used | rest.used),
+        cached=_worth_caching(as_cached) if source.cacheable else {},
+        group_size=group_size,
+        whole_chain=whole_chain,
+        fixed_chain=Chain(fixed.steps, as_read, source),
+        random_chain=Chain(random, as_cached, source),
     )
 
 
@@ -167,15 +175,30 @@ def _trace_back(steps: Sequence[PlannedStep], wanted: set[str]) -> _Needed:
     return _Needed(tuple(kept), wanted, used)
 
 
-def _worth_caching(stage: Stage, needed: set[str]) -> Schema:
+def _only(stage: Stage, names: set[str]) -> Schema:
+    return {name: field for name, field in stage.schema.items() if name in names}
+
+
+def _worth_caching(fields: Schema) -> Schema:
     """All the needed fields or none. Lone numbers are quick to read, and a cache holds no text."""
-    fields = {name: field for name, field in stage.schema.items() if name in needed}
     has_arrays = any(field.shape for field in fields.values())
     has_text = any(field.dtype == "str" for field in fields.values())
     return fields if has_arrays and not has_text else {}
 
 
-def _group_size(stages: Sequence[Stage], used: set[str]) -> int:
+def _group_size(source: Source, chain: Chain, stages: Sequence[Stage], used: set[str]) -> int:
+    if not chain.fused:
+        return 1 if source.one_at_a_time else _fitting(stages, used)
+    # The picture's size varies only before the kernel, which takes each as it comes.
+    after = stages[chain.fused[-1].slot + 1 :]
+    if chain.companions or source.is_drafted or not after[0].schema[chain.picture].sample_bytes:
+        return 1
+    of_picture = _MOST_FUSED if chain.ends_the_picture else _fitting(after, {chain.picture})
+    of_files = max(1, _FUSED_FILE_BYTES * len(source) // max(1, source.stored_bytes))
+    return min(_MOST_FUSED, of_picture, of_files, _fitting(stages, used - {chain.picture}))
+
+
+def _fitting(stages: Sequence[Stage], used: set[str]) -> int:
     largest = 1
     for stage in stages:
         sizes = [field.sample_bytes for name, field in stage.schema.items() if name in used]

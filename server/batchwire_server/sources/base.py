@@ -14,7 +14,6 @@ from batchwire._core.fields import Field, Schema
 from batchwire_server.core import tables
 from batchwire_server.core.arrays import Indices, Samples, fingerprint, stack
 from batchwire_server.core.code_versions import Code
-from batchwire_server.decoders.jpeg_window import Window
 from batchwire_server.sources.evidence import Evidence
 from batchwire_server.state import KeptBytes, State
 from batchwire_server.storage.file_table import FileTable
@@ -90,6 +89,10 @@ class Source(ABC):
     """Its samples are fetched from a bucket. The catalog sets this, and the next."""
     kept: KeptBytes | None = None
     """Where fetched bytes stay on local disk."""
+    main_picture = ""
+    """The field that `read_encoded` may leave encoded."""
+    marks: KeptBytes | None = None
+    """Where the kernel's marks of those files are kept. The catalog sets it."""
     mask_fill = 0
     bgr = False
     """The channels of its colour images are blue, green, red."""
@@ -101,6 +104,10 @@ class Source(ABC):
     characters: Mapping[str, int] = {}
     """How often each occurs in the transcripts."""
 
+    @property
+    def stored_bytes(self) -> int:
+        return sum(int(f.sizes.sum()) if isinstance(f, FileTable) else f.size for f in self.files)
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -111,8 +118,11 @@ class Source(ABC):
         Raises BadSample for wrong content, and OSError for a fault of the storage.
         """
 
-    def read_window(self, indices: Indices, fields: Collection[str], window: Window) -> Samples:
-        """`read` for one sample, whose pixels outside the window will not be looked at."""
+    def read_encoded(self, indices: Indices, fields: Collection[str]) -> Samples:
+        """`read`, but `main_picture` may be a list of `Encoded` files, for the kernel.
+
+        It takes any number of indices, if the other fields have fixed shapes.
+        """
         return self.read(indices, fields)
 
     def locate(self, index: int, fields: Collection[str]) -> Sequence[ByteRange]:
@@ -126,6 +136,10 @@ class Source(ABC):
 
     def outdates(self, earlier: "Source") -> bool:
         """Whether the data has changed under an earlier index in a way that it would not notice."""
+        return False
+
+    @property
+    def is_drafted(self) -> bool:
         return False
 
     def drafted(self, side: int) -> "Source":

@@ -13,6 +13,7 @@ import numpy as np
 from batchwire._core.fields import Field, Geometry
 from batchwire._core.text import unknown_name
 from batchwire_server.core.arrays import Samples, fingerprint
+from batchwire_server.decoders.baseline import Encoded
 from batchwire_server.decoders.images import decode_rgb, stored_orientation
 from batchwire_server.decoders.masks import MaskSettings, decode_mask, laid_on_image
 from batchwire_server.decoders.stored import decode_stored
@@ -133,7 +134,8 @@ class FeatureSource(LocatedSource):
         self._pictures = [name for name in encoded if self.schema[name].traits.is_picture]
         """The encoded fields that are read as 8-bit RGB, and moved as pictures."""
         main = encoded[0] if len(encoded) == 1 else "image"
-        self.set_main_picture(main if main in self._pictures else "")
+        is_plain = main in self._pictures and self.schema[main].shape == (None, None, 3)
+        self.main_picture = main if is_plain else ""
 
     def _check_pixels(self, probed: Probed) -> None:
         """Refuse an image that 8-bit RGB would spoil. No other such picture may become one."""
@@ -178,12 +180,16 @@ class FeatureSource(LocatedSource):
         image = None
         if leading and isinstance(data := values.get(leading[0]), bytes):
             image = stored_orientation(data)
-        return {
-            name: conformed(
-                name, self._decode(name, values.get(name), image, hints), self.schema[name]
-            )
-            for name in fields
-        }
+        sample = {}
+        for name in fields:
+            value = values.get(name)
+            if name == self.main_picture and isinstance(value, bytes):
+                sample[name] = hints.picture(Encoded(value, self._settings.exif == "apply"))
+            else:
+                sample[name] = conformed(
+                    name, self._decode(name, value, image, hints), self.schema[name]
+                )
+        return sample
 
     def _decode(self, name: str, value: Any, image: Orientation | None, hints: Hints) -> Any:
         field, role, settings = self.schema[name], self._roles.get(name), self._settings
@@ -195,13 +201,9 @@ class FeatureSource(LocatedSource):
             )
             is_turned = image and image[0] != 1 and _follows_image(field)
             return self._turned(name, value, image) if is_turned else value
-        if field.traits.is_picture:  # geometry looks at no more than the window of these alone
+        if field.traits.is_picture:
             decode = functools.partial(
-                decode_rgb,
-                upright=settings.exif == "apply",
-                window=hints.window,
-                known_sound=hints.decoded_before and name == self.main_picture,
-                draft_side=hints.draft_side,
+                decode_rgb, upright=settings.exif == "apply", draft_side=hints.draft_side
             )
         elif field.traits.geometry is Geometry.LABELS:
             decode = functools.partial(decode_mask, image=image, settings=settings)

@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 
 from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Indices, Samples, fingerprint
-from batchwire_server.decoders.images import ImageSettings, Pixels, decode_rgb
+from batchwire_server.decoders.baseline import Encoded
+from batchwire_server.decoders.images import ImageSettings
 from batchwire_server.sources.base import label_field
 from batchwire_server.sources.located import Hints, LocatedSource
 from batchwire_server.storage.file_table import FileTable, Names
@@ -14,6 +15,7 @@ from batchwire_server.storage.stored import ByteRange
 
 class ImageFiles(LocatedSource):
     cacheable = True
+    main_picture = "image"
 
     def __init__(
         self,
@@ -25,7 +27,6 @@ class ImageFiles(LocatedSource):
         self._table = table
         self._labels = labels
         self._upright = settings.exif == "apply"
-        self.set_main_picture("image")
         self.classes = classes
         self.schema = {"image": Field("uint8", (None, None, 3), "image", (0, 255))}
         if labels is not None:
@@ -54,7 +55,4 @@ class ImageFiles(LocatedSource):
     def decode(
         self, index: int, blobs: Sequence[bytes], fields: Collection[str], hints: Hints
     ) -> Samples:
-        return {"image": self._pixels(blobs[0], hints)[None]}
-
-    def _pixels(self, data: bytes, hints: Hints) -> Pixels:
-        return decode_rgb(data, self._upright, hints.window, hints.decoded_before, hints.draft_side)
+        return {"image": hints.picture(Encoded(blobs[0], self._upright))}

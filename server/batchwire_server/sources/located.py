@@ -4,16 +4,15 @@ Fetching, reading ahead, keeping, and noticing a change then need nothing from t
 """
 
 import copy
-import functools
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from batchwire_server.core.arrays import Indices, Samples
-from batchwire_server.decoders.jpeg_window import Window
+from batchwire_server.decoders.baseline import Encoded
+from batchwire_server.decoders.images import Pixels, decode_encoded
 from batchwire_server.sources.base import Source
 from batchwire_server.storage.fetching import fetch
 from batchwire_server.storage.stored import ByteRange
@@ -22,18 +21,17 @@ from batchwire_server.storage.stored import ByteRange
 class Hints(NamedTuple):
     """How a decoder may save work. It is free to ignore them."""
 
-    window: Window | None = None
-    """Pixels outside it will not be looked at."""
+    keep_encoded: bool = False
+    """The main picture may be given as a list of one `Encoded` file."""
     draft_side: int = 0
     """A JPEG may be shrunk as long as both sides stay at least so long."""
-    decoded_before: bool = False
-    """The main picture has been decoded to its end, so it is known to be undamaged."""
+
+    def picture(self, file: Encoded) -> list[Encoded] | Pixels:
+        """The value of one sample's main picture."""
+        return [file] if self.keep_encoded else decode_encoded(file, self.draft_side)[None]
 
 
 class LocatedSource(Source):
-    main_picture = ""
-    """The field that `Hints.decoded_before` is about."""
-    _decoded_before: NDArray[np.bool_]
     _draft_side = 0
 
     @abstractmethod
@@ -52,10 +50,9 @@ class LocatedSource(Source):
         """Those that need no reading, such as labels."""
         return {}
 
-    def set_main_picture(self, name: str) -> None:
-        """Call once the length is known."""
-        self.main_picture = name
-        self._decoded_before = np.zeros(len(self), bool)  # shared by all workers
+    @property
+    def is_drafted(self) -> bool:
+        return self._draft_side > 0
 
     def drafted(self, side: int) -> Source:
         changed = copy.copy(self)
@@ -63,25 +60,25 @@ class LocatedSource(Source):
         return changed
 
     def read(self, indices: Indices, fields: Collection[str]) -> Samples:
-        return self.read_window(indices, fields, None)
+        return self._read(indices, fields, Hints(False, self._draft_side))
 
-    def read_window(
-        self, indices: Indices, fields: Collection[str], window: Window | None
-    ) -> Samples:
+    def read_encoded(self, indices: Indices, fields: Collection[str]) -> Samples:
+        return self._read(indices, fields, Hints(not self._draft_side, self._draft_side))
+
+    def _read(self, indices: Indices, fields: Collection[str], hints: Hints) -> Samples:
         samples = self.indexed_fields(indices)
         if all(name in samples for name in fields):
             return samples
-        read = functools.partial(self._read_one, fields, window)
-        first, *others = map(read, indices.tolist())
-        if not others:
-            return samples | first
-        return samples | {n: np.concatenate([each[n] for each in (first, *others)]) for n in first}
+        decoded = [
+            self.decode(index, fetch(self.locate(index, fields), self.kept), fields, hints)
+            for index in indices.tolist()
+        ]
+        return samples | {name: _joined([each[name] for each in decoded]) for name in decoded[0]}
 
-    def _read_one(self, fields: Collection[str], window: Window | None, index: int) -> Samples:
-        blobs = fetch(self.locate(index, fields), self.kept)
-        has_picture = self.main_picture in fields
-        hints = Hints(window, self._draft_side, has_picture and self._decoded_before[index])
-        sample = self.decode(index, blobs, fields, hints)
-        if has_picture:
-            self._decoded_before[index] = True
-        return sample
+
+def _joined(parts: list[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    if any(isinstance(part, list) for part in parts):
+        return [value for part in parts for value in part]
+    return np.concatenate(parts)

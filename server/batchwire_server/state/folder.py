@@ -138,13 +138,21 @@ class State:
         made = MadeFile(self._budget, self._claims, entry_name(kind, subject, stamp), what)
         return made.get(write, self._run, self._rebuild)
 
-    def kept(self, name: str) -> KeptBytes:
-        """The store of bytes fetched from `name`, the place of a dataset."""
+    def kept(self, place: str, label: str = "") -> KeptBytes:
+        """The store of bytes fetched from a split's place. `label` is its name for the log."""
         if not self._keep_fetched:
             return KeptBytes(None)
-        entry = entry_name(KEPT, name)
+        return self._store(place, label or place, "fetched")
+
+    def marks(self, place: str, label: str) -> KeptBytes:
+        """The store of the kernel's marks for a split's JPEGs."""
+        return self._store(f"marks of {place}", f"the JPEG marks of {label}", "worked out")
+
+    def _store(self, subject: str, what: str, otherwise: str) -> KeptBytes:
+        entry = entry_name(KEPT, subject)
         self._claims.add(entry)
-        return KeptBytes((self.folder, self._budget.given_size, entry, name, self._run))
+        news = f"no more of {what} is kept in {self.folder}, so the rest is {otherwise} each time"
+        return KeptBytes((self.folder, self._budget.given_size, entry, news, self._run))
 
     def _load(self, path: Path, stamp: Any, quietly: bool) -> Arrays | None:
         if not os.path.exists(path):

@@ -1,4 +1,4 @@
-"""Bytes fetched from a bucket, kept on local disk.
+"""Many small values on local disk: bytes fetched from a bucket, and JPEGs' marks.
 
 A dataset has two files, however many values it has. Each process reserves a stretch of `.data`
 and appends to it. `.index` is a hash table that says where a key's value lies. The index is only a
@@ -120,8 +120,11 @@ class _Files:
 class _Store:
     """One process's side of a dataset's two files."""
 
-    def __init__(self, folder: Path, size: int | None, entry: str, name: str, run: str) -> None:
-        self._budget, self._entry, self._name, self._run = Budget(folder, size), entry, name, run
+    def __init__(
+        self, folder: Path, size: int | None, entry: str, when_full: str, run: str
+    ) -> None:
+        self._budget, self._entry, self._run = Budget(folder, size), entry, run
+        self._when_full = when_full
         self._files: _Files | None = None
         self._lock = threading.Lock()
         self._paused_until = 0.0
@@ -203,8 +206,8 @@ class _Store:
                 return
         is_over = isinstance(error, OverBudget)
         log.warning(
-            "no more of %s is kept in %s, so the rest is fetched each time: %s. %s.",
-            *(self._name, self._budget.folder, error.strerror),
+            "%s: %s. %s.",
+            *(self._when_full, error.strerror),
             "Raise --state-size to keep more" if is_over else "Choose another folder with --state",
         )
 

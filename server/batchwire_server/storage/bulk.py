@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from batchwire_server.core.parallel import in_threads, parallel_map
 from batchwire_server.state import State
+from batchwire_server.storage.remembering import remember_about
 from batchwire_server.storage.stored import ByteRange, Joined, StoredFile, join_neighbours
 
 _PROBES, _PROBE_BYTES = 32, 2048
@@ -37,5 +38,4 @@ def probes(stored: Sequence[StoredFile], state: State) -> list[str]:
     def compute() -> list[str]:
         return list(parallel_map(probe, stored, f"indexing {stored[0].path.parent}", "files"))
 
-    subject, stamp = [file.path for file in stored], [file.stamp for file in stored]
-    return state.remember_value("probes", subject, stamp, compute) if stored else []
+    return remember_about(state, "probes", stored, compute) if stored else []

@@ -24,7 +24,7 @@ def made_from(
     subject = [resolved(file.path), part]
     copy = state.file("copy", subject, file.stamp, f"{doing} {file.path}", write)
     with view.apart():  # it may have been made since the view was taken
-        return files.stored(copy)._replace(origin=file.original)
+        return files.stored(copy)._replace(origin=file.original, part=part)
 
 
 def local(file: StoredFile, state: State) -> StoredFile:

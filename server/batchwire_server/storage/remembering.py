@@ -12,7 +12,7 @@ Value = TypeVar("Value")
 def remember_index(
     state: State, kind: str, file: StoredFile, index: Callable[[StoredFile], Arrays]
 ) -> Arrays:
-    return state.remember(kind, [file.path], file.stamp, lambda: index(file))
+    return state.remember(kind, [file.subject], file.stamp, lambda: index(file))
 
 
 def remember_about(
@@ -23,5 +23,5 @@ def remember_about(
     settings: Sequence[Any] = (),
 ) -> Value:
     """A value that JSON keeps as it is. `settings` are all else that it depends on."""
-    subject = [[file.path for file in stored], *settings]
+    subject = [[file.subject for file in stored], *settings]
     return state.remember_value(kind, subject, [file.stamp for file in stored], compute)

@@ -16,7 +16,7 @@ from batchwire_server.core.limits import MAX_FILE_BYTES
 from batchwire_server.errors import BadSample
 from batchwire_server.storage import mapping
 from batchwire_server.storage.base import Storage, Version
-from batchwire_server.storage.locations import Location, location_of
+from batchwire_server.storage.locations import Location, location_of, resolved
 
 
 class StoredFile(NamedTuple):
@@ -27,6 +27,8 @@ class StoredFile(NamedTuple):
     version: Version
     origin: "StoredFile | None" = None
     """If this is a copy in the state folder: what it was unpacked or fetched from."""
+    part: str = ""
+    """Tells it from other copies of that origin, such as an archive's other members."""
 
     @property
     def original(self) -> "StoredFile":
@@ -56,8 +58,13 @@ class StoredFile(NamedTuple):
     @property
     def stamp(self) -> str:
         """Changes when the file does, and differs between copies."""
-        storage, address, version, _ = self.original
-        return fingerprint(storage.resolved(address), version, self.size)
+        stored = self.original
+        return fingerprint(stored.storage.resolved(stored.address), stored.version, self.part)
+
+    @property
+    def subject(self) -> str:
+        """The same for all its versions."""
+        return f"{resolved(self.path)} {self.part}"
 
     def check(self) -> None:
         if self.origin:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from batchwire._core.draws import Draws
 from batchwire.transforms import Transform
 from batchwire_server.core.arrays import Samples
-from batchwire_server.decoders.jpeg_window import Box
+from batchwire_server.kernels.framing import Framing
 from batchwire_server.transforms.refusals import Cause
 from batchwire_server.transforms.stage import Stage, is_undeclared_picture
 
@@ -20,6 +20,16 @@ from batchwire_server.transforms.stage import Stage, is_undeclared_picture
 class Misfit(ValueError):
     """A sound sample has a size that a step cannot take. It gets no stand-in, as that would drop
     all such samples unnoticed. Raised while planning, it refuses the job."""
+
+
+class Framer(NamedTuple):
+    """A step as a change to one picture's framing, which must give the bytes that `apply` does."""
+
+    change: Callable[[Framing, Sequence[float]], bool]
+    """Takes the sample's draws. False leaves this sample to `apply`."""
+    draws: int = 0
+    resizes: bool = False
+    flips: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,8 +52,8 @@ class Step:
     """It depends on nothing but its arguments and its input, so the cache may be kept on disk."""
     one_at_a_time: bool = False
     """`apply` takes one sample, not a group."""
-    window: Callable[[Draws, int, int], Box] | None = None
-    """The only part that it looks at of one sample, given its height and width."""
+    framer: Framer | None = None
+    """Lets the planner fuse it with its neighbours, and with decoding."""
     draft_side: int | None = None
     """For a resize: the shortest side of a picture that it never has to enlarge."""
 

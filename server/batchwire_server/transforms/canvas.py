@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,6 +16,7 @@ from batchwire._core.draws import Draws
 from batchwire._core.fields import Field, Geometry
 from batchwire_server.core.arrays import Indices, Samples, stack
 from batchwire_server.core.limits import MAX_MADE_PIXELS
+from batchwire_server.kernels import stacks
 from batchwire_server.transforms.base import Misfit, Step
 from batchwire_server.transforms.refusals import Cause
 from batchwire_server.transforms.resample import resample
@@ -27,7 +27,6 @@ KnownSize = tuple[int | None, int | None]
 """Height and width; None for one that varies."""
 
 VALID = "valid"
-_OPENCV_MOST_CHANNELS = 128
 
 
 class Canvas:
@@ -53,7 +52,7 @@ class Canvas:
         if self.flows and valid and (valid.dtype, len(valid.shape)) != ("bool", 2):
             raise ValueError(f"beside a flow, {VALID!r} must be a mask of bool, but is {valid}")
         first = next(iter((self._pictures or self.fields).values()))
-        height = _height_axis(first)
+        height = height_axis(first)
         self.known_size: KnownSize = (first.shape[height], first.shape[height + 1])
 
     def may_blend(self, name: str) -> bool:
@@ -114,6 +113,20 @@ class Canvas:
     def crop(self, samples: Samples, top: Indices, left: Indices, size: Sequence[int]) -> Samples:
         return {name: crop(array, top, left, *size) for name, array in samples.items()}
 
+    def crop_or_pad(
+        self,
+        samples: Samples,
+        top: Indices,
+        left: Indices,
+        size: Sequence[int],
+        fill: Sequence[float],
+    ) -> Samples:
+        """`crop`, where the windows may reach outside."""
+        return {
+            name: stacks.crop(array, top, left, size, self.fill_of(name, fill))
+            for name, array in samples.items()
+        }
+
     def pad(
         self,
         samples: Samples,
@@ -149,6 +162,9 @@ class Canvas:
             return samples
         mirrored = {}
         for name, array in samples.items():
+            if horizontal and name not in self.flows:
+                mirrored[name] = stacks.mirror(array, where)
+                continue
             part = array if chosen == len(where) else array[where]
             part = mirror_columns(part) if horizontal else part[..., ::-1, :, :]
             if name in self.flows:
@@ -184,13 +200,13 @@ class Canvas:
         return self.without_unknown_flow(resized) if self.flows else resized
 
 
-def _height_axis(field: Field) -> int:
+def height_axis(field: Field) -> int:
     is_last = field.has_channels and not field.channels_first
     return len(field.shape) - (3 if is_last else 2)
 
 
 def _with_size(field: Field, size: KnownSize) -> Field:
-    height = _height_axis(field)
+    height = height_axis(field)
     return replace(field, shape=(*field.shape[:height], *size, *field.shape[height + 2 :]))
 
 
@@ -226,17 +242,8 @@ def crop(array: Array, top: Indices, left: Indices, height: int, width: int) -> 
     """Each sample's window, or the same window of all if there is one offset."""
     if len(top) == 1:
         return array[..., top[0] : top[0] + height, left[0] : left[0] + width, :]
-    windows = np.lib.stride_tricks.sliding_window_view(array, (height, width), axis=(-3, -2))
-    # (samples, ..., tops, lefts, C, h, w) becomes (samples, tops, lefts, ..., h, w, C).
-    windows = np.moveaxis(windows, (-5, -4, -3), (1, 2, -1))
-    cropped: Array = windows[np.arange(len(array)), top, left]
-    return cropped
+    return stacks.crop(array, top, left, (height, width))
 
 
 def mirror_columns(array: Array) -> Array:
-    pixel_bytes = array.shape[-1] * array.itemsize
-    if pixel_bytes > _OPENCV_MOST_CHANNELS:
-        return array[..., ::-1, :]
-    # NumPy would copy three bytes at a time, which takes thirteen times as long.
-    rows = np.ascontiguousarray(array).view(np.uint8).reshape(-1, array.shape[-2], pixel_bytes)
-    return cv2.flip(rows, 1).reshape(-1).view(array.dtype).reshape(array.shape)
+    return stacks.mirror(array, np.ones(len(array), bool))

@@ -10,12 +10,16 @@ import numpy as np
 from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire_server.core.arrays import Samples, stack
-from batchwire_server.decoders.jpeg_window import Box
-from batchwire_server.transforms.base import Misfit, Step, Values, implements
+from batchwire_server.core.limits import MAX_MADE_PIXELS
+from batchwire_server.kernels.framing import Framing
+from batchwire_server.kernels.library import FILTERS
+from batchwire_server.transforms.base import Framer, Misfit, Step, Values, implements
 from batchwire_server.transforms.canvas import Canvas, check_made_size, size_of
 from batchwire_server.transforms.stage import Stage
 
 Pair = tuple[int, int]
+Box = tuple[int, int, int, int]
+"""Top, left, height, width."""
 _CROP_ATTEMPTS = 10
 _BOX_DRAWS = 2 + 2 * _CROP_ATTEMPTS
 
@@ -37,12 +41,17 @@ def resize(spec: T.Resize, before: Stage) -> Step:
         size = _resized_size(spec, *size_of(samples))
         return canvas.resize(samples, size, spec.interpolation)
 
+    def frame(framing: Framing, draws: Sequence[float]) -> bool:
+        size = _resized_size(spec, *framing.size)
+        return size[0] * size[1] <= MAX_MADE_PIXELS and framing.resize(*size, spec.interpolation)
+
+    framer = Framer(frame, resizes=True) if spec.interpolation in FILTERS else None
     height, width = canvas.known_size
     if isinstance(spec.size, int) and not (height and width):
         step = canvas.step(apply, (None, None), short_side=spec.size)
     else:
         step = canvas.step(apply, _resized_size(spec, height or 0, width or 0))
-    return replace(step, draft_side=int(np.max(spec.size))).as_pure()
+    return replace(step, framer=framer, draft_side=int(np.max(spec.size))).as_pure()
 
 
 @implements(T.CenterCrop, values=Values.KEPT)
@@ -57,7 +66,11 @@ def center_crop(spec: T.CenterCrop, before: Stage) -> Step:
         top, left = round((height + rows - size[0]) / 2), round((width + columns - size[1]) / 2)
         return canvas.crop(canvas.pad(samples, sides), np.array([top]), np.array([left]), size)
 
-    return canvas.step(apply, size).as_pure()
+    def frame(framing: Framing, draws: Sequence[float]) -> bool:
+        rows, columns = framing.size[0] - size[0], framing.size[1] - size[1]
+        return framing.crop(round(rows / 2), round(columns / 2), *size)
+
+    return replace(canvas.step(apply, size), framer=Framer(frame)).as_pure()
 
 
 @implements(T.RandomCrop, values=Values.KEPT)
@@ -89,12 +102,20 @@ def random_crop(spec: T.RandomCrop, before: Stage) -> Step:
         if (rows or columns) and not spec.pad_if_needed:
             raise Misfit(too_small("an image of {} x {}".format(*size_of(samples))))
         sides = (left + columns, top + rows, right + columns, bottom + rows)
-        samples = canvas.pad(samples, sides, fill, spec.padding_mode)
-        choices = np.subtract(size_of(samples), size) + 1
-        offsets = (draws.uniform(2) * choices).astype(np.int64)
-        return canvas.crop(samples, offsets[:, 0], offsets[:, 1], size)
+        height, width = size_of(samples)
+        padded = (height + sides[1] + sides[3], width + sides[0] + sides[2])
+        tops, lefts = (draws.uniform(2) * (np.subtract(padded, size) + 1)).astype(np.int64).T
+        if spec.padding_mode == "constant" and any(sides):
+            check_made_size(*padded)
+            return canvas.crop_or_pad(samples, tops - sides[1], lefts - sides[0], size, fill)
+        return canvas.crop(canvas.pad(samples, sides, fill, spec.padding_mode), tops, lefts, size)
 
-    return canvas.step(apply, size)
+    def frame(framing: Framing, draws: Sequence[float]) -> bool:
+        rows, columns = framing.size[0] - size[0], framing.size[1] - size[1]
+        return framing.crop(int(draws[0] * (rows + 1)), int(draws[1] * (columns + 1)), *size)
+
+    framer = None if any((left, top, right, bottom)) else Framer(frame, draws=2)
+    return replace(canvas.step(apply, size), framer=framer)
 
 
 def choose_box(spec: T.RandomResizedCrop, height: int, width: int, draws: Sequence[float]) -> Box:
@@ -117,8 +138,9 @@ def random_resized_crop(spec: T.RandomResizedCrop, before: Stage) -> Step:
     canvas = Canvas(before)
     size = cast(Pair, spec.size)
 
-    def window(draws: Draws, height: int, width: int) -> Box:
-        return choose_box(spec, height, width, draws.uniform(_BOX_DRAWS)[0].tolist())
+    def frame(framing: Framing, draws: Sequence[float]) -> bool:
+        box = choose_box(spec, *framing.size, draws)
+        return framing.crop(*box) and framing.resize(*size, spec.interpolation)
 
     def apply(samples: Samples, draws: Draws) -> Samples:
         height, width = size_of(samples)
@@ -135,7 +157,8 @@ def random_resized_crop(spec: T.RandomResizedCrop, before: Stage) -> Step:
     # The least that a box's shorter side can be, as a share of the picture's.
     least_share = math.sqrt(spec.scale[0] * min(spec.ratio[0], 1 / spec.ratio[1]))
     draft_side = math.ceil(max(size) / least_share)
-    return replace(canvas.step(apply, size), window=window, draft_side=draft_side)
+    framer = Framer(frame, _BOX_DRAWS, resizes=True) if spec.interpolation in FILTERS else None
+    return replace(canvas.step(apply, size), framer=framer, draft_side=draft_side)
 
 
 @implements(T.RandomHorizontalFlip, T.RandomVerticalFlip, values=Values.KEPT)
@@ -146,7 +169,10 @@ def flip(spec: T.RandomHorizontalFlip | T.RandomVerticalFlip, before: Stage) -> 
     def apply(samples: Samples, draws: Draws) -> Samples:
         return canvas.mirror(samples, draws.uniform(1)[:, 0] < spec.p, horizontal)
 
-    return canvas.step(apply)
+    def frame(framing: Framing, draws: Sequence[float]) -> bool:
+        return draws[0] >= spec.p or framing.flip(horizontal)
+
+    return replace(canvas.step(apply), framer=Framer(frame, draws=1, flips=True))
 
 
 @implements(T.Pad, values=Values.KEPT)

@@ -3,15 +3,11 @@
 from typing import Any
 
 import numpy as np
-from cykooz_resizer import FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
 from numpy.typing import NDArray
 from PIL import Image
 
-# Only bilinear: this library's bicubic clips between its two passes in another order than
-# Pillow's, and ends up to 17 levels away.
-_BILINEAR = ResizeOptions(ResizeAlg.convolution(FilterType.bilinear), use_alpha=False)
-_PIXEL_TYPES = {1: PixelType.U8, 2: PixelType.U8x2, 3: PixelType.U8x3, 4: PixelType.U8x4}
-_resizer = Resizer()
+from batchwire_server.kernels import pictures
+from batchwire_server.kernels.library import FILTERS
 
 
 def resample(pixels: NDArray[Any], height: int, width: int, interpolation: str) -> NDArray[Any]:
@@ -20,11 +16,8 @@ def resample(pixels: NDArray[Any], height: int, width: int, interpolation: str) 
         return pixels
     if interpolation == "nearest":
         return pixels.take(_nearest(old_height, height), 0).take(_nearest(old_width, width), 1)
-    if interpolation == "bilinear" and pixels.dtype == np.uint8 and channels in _PIXEL_TYPES:
-        kind = _PIXEL_TYPES[channels]
-        target = ImageData(width, height, kind)
-        _resizer.resize(ImageData(old_width, old_height, kind, pixels.tobytes()), target, _BILINEAR)
-        return np.frombuffer(target.get_buffer(), np.uint8).reshape(height, width, channels)
+    if interpolation in FILTERS and pixels.dtype == np.uint8:
+        return pictures.resize(pixels, height, width, interpolation)
     method = Image.Resampling[interpolation.upper()]
     if pixels.dtype == np.uint8 and channels == 3:
         return np.asarray(Image.fromarray(pixels).resize((width, height), method))

@@ -109,19 +109,20 @@ typedef struct {
 } Tap;
 
 typedef struct {
-    int size;        // of the result
-    int low, high;   // the source's pixels that are used
-    bool is_copy;    // there is no resizing
+    int size;      // of the result
+    int low, high; // the source's pixels that are used
+    bool is_copy;  // there is no resizing
     bool flip;
-    Tap *taps;       // `first` counts from `low`
+    Tap *taps;        // `first` counts from `low`
     int16_t *weights; // an even number for each tap, which add up to 1 << shift
     int weights_step;
 } Blending;
 
 Status plan_blending(const Axis *axis, int source_length, Filter filter, Blending *blending);
+bool goes_down_first(const Job *job);
 // `source` is the part between each blending's `low` and `high`.
 Status blend_picture(const Picture *source, const Blending *rows, const Blending *columns,
-                     uint8_t *out);
+                     bool down_first, uint8_t *out);
 
 // ---- portable.c, avx2.c and neon.c
 
@@ -141,8 +142,8 @@ typedef struct {
     void (*to_rgb)(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int count, uint8_t *rgb,
                    ptrdiff_t plane_step);
     // out[i] is the weighted sum of in[i + k * step]. It may read one row more, with weight 0.
-    void (*blend)(const uint8_t *in, ptrdiff_t step, Tap tap, const int16_t *weights,
-                  size_t length, uint8_t *out);
+    void (*blend)(const uint8_t *in, ptrdiff_t step, Tap tap, const int16_t *weights, size_t length,
+                  uint8_t *out);
     void (*transpose)(const uint8_t *in, ptrdiff_t in_step, size_t rows, size_t columns,
                       uint8_t *out, ptrdiff_t out_step);
 } Routines;

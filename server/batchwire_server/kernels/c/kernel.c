@@ -62,7 +62,7 @@ static Status blend_jpeg(const Job *job, const Header *header, Box stored, const
         window.data += 2 * window.channel_step;
         window.channel_step = -window.channel_step;
     }
-    Status blending = blend_picture(&window, rows, columns, job->out);
+    Status blending = blend_picture(&window, rows, columns, goes_down_first(job), job->out);
     free(memory);
     return blending == DONE ? decoding : blending;
 }
@@ -72,7 +72,7 @@ static Status blend_part(const Job *job, Box box, const Blending *rows, const Bl
     part.data += box.top * part.row_step + box.left * part.column_step;
     part.height = box.height;
     part.width = box.width;
-    return blend_picture(&part, rows, columns, job->out);
+    return blend_picture(&part, rows, columns, goes_down_first(job), job->out);
 }
 
 static Status run_job(const Job *job) {

@@ -56,7 +56,9 @@ static void inverse_dct(int16_t *blocks, int count, const int16_t *quantiser, ui
     }
 }
 
-INLINE int16x8_t load_wide(const uint8_t *at) { return vreinterpretq_s16_u16(vmovl_u8(vld1_u8(at))); }
+INLINE int16x8_t load_wide(const uint8_t *at) {
+    return vreinterpretq_s16_u16(vmovl_u8(vld1_u8(at)));
+}
 
 INLINE int16x4_t green_part(int16x4_t u, int16x4_t v) {
     return vrshrn_n_s32(vmlal_n_s16(vmull_n_s16(u, GREEN_CB), v, GREEN_CR), 16);
@@ -66,7 +68,8 @@ static void to_rgb(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int c
                    ptrdiff_t plane_step) {
     for (int x = 0; x < count; x += 8) {
         int16x8_t luma = load_wide(y + x), middle = vdupq_n_s16(128);
-        int16x8_t u = vsubq_s16(load_wide(cb + x), middle), v = vsubq_s16(load_wide(cr + x), middle);
+        int16x8_t u = vsubq_s16(load_wide(cb + x), middle),
+                  v = vsubq_s16(load_wide(cr + x), middle);
         int16x8_t red = vaddq_s16(v, vqrdmulhq_n_s16(v, RED_CR));
         int16x8_t green = vcombine_s16(green_part(vget_low_s16(u), vget_low_s16(v)),
                                        green_part(vget_high_s16(u), vget_high_s16(v)));

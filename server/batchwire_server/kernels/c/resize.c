@@ -144,8 +144,8 @@ static void blend_across(Picture source, const Blending *columns, uint8_t *strip
     }
 }
 
-Status blend_picture(const Picture *source, const Blending *rows, const Blending *columns,
-                     uint8_t *out) {
+static Status blend_across_and_down(const Picture *source, const Blending *rows,
+                                    const Blending *columns, uint8_t *out) {
     size_t channels = source->channels, row_bytes = columns->size * channels;
     // One more column and one more row, as blending may read them.
     size_t strip_bytes = (source->width + 1) * channels * STRIP_ROWS;
@@ -166,4 +166,30 @@ Status blend_picture(const Picture *source, const Blending *rows, const Blending
     }
     free(strip);
     return DONE;
+}
+
+// The bicubic filter overshoots and is clipped between the passes, so their order can change a
+// pixel by 30 levels. This is Pillow 13's choice. For the bilinear filter it makes no odds.
+bool goes_down_first(const Job *job) {
+    int64_t fewer_rows = (int64_t)job->rows.length - job->rows.resized;
+    int64_t fewer_columns = (int64_t)job->columns.length - job->columns.resized;
+    return job->filter == BICUBIC && fewer_rows > 0 && fewer_rows > 2 * fewer_columns;
+}
+
+Status blend_picture(const Picture *source, const Blending *rows, const Blending *columns,
+                     bool down_first, uint8_t *out) {
+    if (!down_first)
+        return blend_across_and_down(source, rows, columns, out);
+    ptrdiff_t channels = source->channels, row_bytes = source->width * channels;
+    uint8_t *between = malloc(rows->size * row_bytes);
+    if (!between)
+        return NO_MEMORY;
+    Blending same_rows = {.size = rows->size, .is_copy = true};
+    Blending same_columns = {.size = source->width, .is_copy = true};
+    Picture lower = {between, row_bytes, channels, 1, rows->size, source->width, channels};
+    Status status = blend_across_and_down(source, rows, &same_columns, between);
+    if (status == DONE)
+        status = blend_across_and_down(&lower, &same_rows, columns, out);
+    free(between);
+    return status;
 }

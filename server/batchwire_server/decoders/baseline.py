@@ -1,0 +1,59 @@
+"""Handing JPEGs to the kernel, and keeping the marks that it makes for them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from batchwire_server.decoders import orientation as orientations
+from batchwire_server.decoders.sizes import check_size
+from batchwire_server.kernels.framing import Framing
+from batchwire_server.kernels.library import VERSION, JpegInfo, Status
+from batchwire_server.kernels.pictures import BaselineJpeg, Pixels, inspect, render
+from batchwire_server.state import KeptBytes
+
+_LEAST_BYTES_WITH_MARKS = 4096
+"""A smaller file is read through in less time than its marks are found."""
+
+
+class Encoded(NamedTuple):
+    """An image file that is to be 8-bit RGB, and is not decoded yet."""
+
+    data: bytes
+    upright: bool
+    bgr: bool = False
+
+
+def open_baseline(file: Encoded, kept: KeptBytes | None = None) -> BaselineJpeg | None:
+    """None unless the kernel takes its header."""
+    if not (info := inspect(file.data)):
+        return None
+    check_size(info.width, info.height)
+    # A record is the marks and then the orientation, which is slow to find too.
+    record = kept.get(_key(file.data, info)) if kept and _is_worth_marks(file.data) else None
+    if record and len(record) == info.marks_size + 1:
+        marks = bytearray(record)
+    else:
+        marks = bytearray(info.marks_size + 1)
+        marks[-1] = orientations.of_jpeg(file.data) if info.has_metadata else 1
+    return BaselineJpeg(file.data, info, marks, marks[-1] if file.upright else 1, file.bgr)
+
+
+def keep_marks(jpeg: BaselineJpeg, kept: KeptBytes | None) -> None:
+    if kept and _is_worth_marks(jpeg.data):
+        kept.put(_key(jpeg.data, jpeg.info), bytes(jpeg.marks))
+
+
+def decode_whole(jpeg: BaselineJpeg) -> Pixels | None:
+    """None if the kernel declines it."""
+    out = np.empty((1, *jpeg.shape), np.uint8)
+    (status,) = render([jpeg], [Framing(*jpeg.shape[:2])], out)
+    return None if status == Status.DECLINED else out.reshape(jpeg.shape)
+
+
+def _is_worth_marks(data: bytes) -> bool:
+    return len(data) >= _LEAST_BYTES_WITH_MARKS
+
+
+def _key(data: bytes, info: JpegInfo) -> str:
+    """By content, so that marks can never be stale, wherever in whatever format the file lies."""
+    return f"{VERSION} {len(data)} {info.digest}"
