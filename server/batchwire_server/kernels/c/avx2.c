@@ -167,5 +167,6 @@ static void transpose(const uint8_t *in, ptrdiff_t in_step, size_t rows, size_t 
     }
 }
 
-const Routines AVX2 = {"AVX2", skip_mcus, read_mcus, inverse_dct, widen, to_rgb, blend, transpose};
+const Routines AVX2 = {"AVX2", skip_mcus, read_mcus, read_two_rows, inverse_dct,
+                       widen,  to_rgb,    blend,     transpose};
 #endif

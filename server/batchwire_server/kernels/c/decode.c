@@ -62,7 +62,7 @@ static size_t lay_out(Work *work, uint8_t *memory, bool is_first_reading) {
     work->rgb_step = round_up(work->box.width + SLACK / 2) | 64; // never a large power of two
     work->plane_step = work->rgb_step * work->box.height;
     for (int n = 0; n < header->count; n++) {
-        size_t size = 128 * decoder->blocks_per_row * header->components[n].down;
+        size_t size = 2 * 128 * decoder->blocks_per_row * header->components[n].down;
         decoder->coefficients[n] = take(memory, &used, size);
         if (memory)
             memset(decoder->coefficients[n], 0, size);
@@ -118,17 +118,18 @@ static const uint8_t *chroma_row(const Work *work, int component, int row) {
 }
 
 // From the coefficients of one row of MCUs to all the window's rows that are then complete.
-static void finish_row(Work *work, int mcu_row) {
+static void finish_row(Work *work, int mcu_row, bool is_second) {
     const Decoder *decoder = &work->decoder;
     const Header *header = decoder->header;
     for (int n = 0; n < header->count; n++) {
         const Component *component = &header->components[n];
         int blocks = (work->end_column - decoder->first_column) * component->across;
+        int first = is_second ? component->down : 0;
         for (int y = 0; y < component->down; y++)
-            routines->inverse_dct(decoder->coefficients[n] + 64 * y * decoder->blocks_per_row,
-                                  blocks, component->quantiser,
-                                  ring_row(work, n, 8 * (mcu_row * component->down + y)),
-                                  work->ring_step);
+            routines->inverse_dct(
+                decoder->coefficients[n] + 64 * (first + y) * decoder->blocks_per_row, blocks,
+                component->quantiser, ring_row(work, n, 8 * (mcu_row * component->down + y)),
+                work->ring_step);
     }
     Box box = work->box;
     int complete = (mcu_row + 1) * header->mcu_height - (header->components[0].down - 1);
@@ -172,7 +173,7 @@ static bool read_and_mark(Work *work) {
                 return false;
         }
         if (row >= work->first_row && row < work->end_row)
-            finish_row(work, row);
+            finish_row(work, row, false);
     }
     if ((at.bit + 7) / 8 != scan->size) // the data ran out, or some is left over
         return false;
@@ -181,18 +182,36 @@ static bool read_and_mark(Work *work) {
     return true;
 }
 
+// Leaves `at` at the window's first MCU in this row.
+static bool enter_row(const Work *work, int row, Mark *at) {
+    const Header *header = work->decoder.header;
+    int column = work->decoder.first_column, before = column / header->mcus_per_mark;
+    *at = get_mark(work->jpeg->marks, (size_t)row * header->marks_per_row + before);
+    return routines->skip_mcus(&work->decoder, at, row, before * header->mcus_per_mark, column);
+}
+
 static bool read_from_marks(Work *work) {
     const Header *header = work->decoder.header;
     const uint8_t *marks = work->jpeg->marks;
     size_t wanted = get_mark(marks, (size_t)work->end_row * header->marks_per_row).bit / 8 + 1;
     if (!unstuff(header, wanted, SIZE_MAX, &work->decoder.scan))
         return false;
-    int before = work->decoder.first_column / header->mcus_per_mark;
+    int from = work->decoder.first_column, to = work->end_column;
     for (int row = work->first_row; row < work->end_row; row++) {
-        Mark at = get_mark(marks, (size_t)row * header->marks_per_row + before);
-        if (!pass_over(work, &at, row, before * header->mcus_per_mark, work->end_column))
+        Mark at[2];
+        if (!enter_row(work, row, &at[0]))
             return false;
-        finish_row(work, row);
+        if (header->restart_interval || row + 1 == work->end_row) {
+            if (!routines->read_mcus(&work->decoder, at, row, from, to))
+                return false;
+            finish_row(work, row, false);
+            continue;
+        }
+        if (!enter_row(work, row + 1, &at[1]) ||
+            !routines->read_two_rows(&work->decoder, at, from, to))
+            return false;
+        finish_row(work, row, false);
+        finish_row(work, ++row, true);
     }
     return true;
 }

@@ -33,17 +33,20 @@ INLINE size_t position(const Bits *bits, const Scan *scan) {
     return 8 * (size_t)(bits->next - scan->bytes) - (bits->count & 63);
 }
 
-INLINE uint32_t long_symbol(Bits *bits, const Table *table, bool is_ac) {
+INLINE uint32_t long_symbol(Bits *bits, const Table *table, uint32_t entry, bool is_ac) {
     refill(bits);
-    uint32_t top = bits->bits >> 48;
-    int length = 1;
-    for (int n = 1; n <= 16; n++) // counted, since a search would mispredict
-        length += top >= table->limit[n] ? 1 : 0;
-    if (UNLIKELY(length > 16)) {
-        bits->damage = 1;
-        return END_OF_BLOCK << 8;
+    int length = entry >> 16, symbol = (uint8_t)(entry >> 8);
+    if (!entry) {
+        uint32_t top = bits->bits >> 48;
+        length = PEEK_BITS + 1;
+        for (int n = PEEK_BITS + 1; n <= 16; n++) // counted, since a search would mispredict
+            length += top >= table->limit[n] ? 1 : 0;
+        if (UNLIKELY(length > 16)) {
+            bits->damage = 1;
+            return END_OF_BLOCK << 8;
+        }
+        symbol = table->symbols[(int)(top >> (16 - length)) + table->offset[length]];
     }
-    int symbol = table->symbols[(int)(top >> (16 - length)) + table->offset[length]];
     int size = symbol & 15;
     uint64_t rest = bits->bits << length;
     int if_negative = (int)(~(int64_t)rest >> 63) & ((1 << size) - 1);
@@ -58,29 +61,59 @@ INLINE uint32_t long_symbol(Bits *bits, const Table *table, bool is_ac) {
 // Gives an entry as in Table.quick.
 INLINE uint32_t next_symbol(Bits *bits, const Table *table, bool is_ac) {
     uint32_t entry = table->quick[bits->bits >> (64 - PEEK_BITS)];
-    if (UNLIKELY(!entry))
-        return long_symbol(bits, table, is_ac);
+    if (UNLIKELY(!(uint8_t)entry))
+        return long_symbol(bits, table, entry, is_ac);
     bits->bits <<= entry & 63;
     bits->count -= entry;
     return entry;
 }
 
 // The end of a block writes a 0 into block[64], which is a later block's DC or spare room.
-INLINE void next_block(Bits *bits, const Table *dc, const Table *ac, int16_t *last_dc,
-                       int16_t *block, bool keep) {
+// Gives the coefficient's place, which is 63 or more after the last.
+INLINE size_t next_ac(Bits *bits, const Table *table, int16_t *block, size_t place, bool keep) {
+    uint32_t entry = next_symbol(bits, table, true);
+    place += (uint8_t)(entry >> 8);
+    if (keep)
+        block[ZIGZAG[place]] = (int16_t)(entry >> 16);
+    return place;
+}
+
+INLINE void begin_block(Bits *bits, const Table *dc, int16_t *last_dc, int16_t *block, bool keep) {
     refill(bits);
     *last_dc = (int16_t)(*last_dc + (next_symbol(bits, dc, false) >> 16));
     if (keep)
         block[0] = *last_dc;
-    for (size_t place = 0;; refill(bits)) {
+}
+
+// There must be bits for four symbols.
+INLINE void finish_block(Bits *bits, const Table *ac, int16_t *block, size_t place, bool keep) {
+    for (;; refill(bits)) {
 #pragma GCC unroll 4
         for (int n = 0; n < 4; n++) {
-            uint32_t entry = next_symbol(bits, ac, true);
-            place += (uint8_t)(entry >> 8);
-            if (keep)
-                block[ZIGZAG[place]] = (int16_t)(entry >> 16);
-            if (place >= 63) {
+            if ((place = next_ac(bits, ac, block, place, keep)) >= 63) {
                 bits->damage |= place & 64; // a run of zeros went past the block's end
+                return;
+            }
+        }
+    }
+}
+
+// Each symbol must wait for the one before it. So two blocks take little longer than one, for as
+// long as both last.
+INLINE void finish_two_blocks(Bits *upper, Bits *lower, const Table *ac, int16_t *block,
+                              int16_t *below) {
+    size_t place = 0, place_below = 0;
+    for (;; refill(upper), refill(lower)) {
+#pragma GCC unroll 4
+        for (int n = 0; n < 4; n++) {
+            if ((place = next_ac(upper, ac, block, place, true)) >= 63) {
+                refill(lower);
+                finish_block(lower, ac, below, place_below, true);
+                return;
+            }
+            if ((place_below = next_ac(lower, ac, below, place_below, true)) >= 63) {
+                refill(upper);
+                finish_block(upper, ac, block, place, true);
                 return;
             }
         }
@@ -115,7 +148,8 @@ INLINE bool next_mcus(const Decoder *decoder, Mark *at, int row, int from, int t
                 int first = y * decoder->blocks_per_row + (column - decoder->first_column) * across;
                 for (int x = 0; x < across; x++) {
                     int16_t *block = keep ? decoder->coefficients[n] + 64 * (first + x) : NULL;
-                    next_block(&bits, decoder->dc[n], decoder->ac[n], &at->dc[n], block, keep);
+                    begin_block(&bits, decoder->dc[n], &at->dc[n], block, keep);
+                    finish_block(&bits, decoder->ac[n], block, 0, keep);
                 }
             }
         }
@@ -134,4 +168,34 @@ static bool skip_mcus(const Decoder *decoder, Mark *at, int row, int from, int t
 
 static bool read_mcus(const Decoder *decoder, Mark *at, int row, int from, int to) {
     return next_mcus(decoder, at, row, from, to, true);
+}
+
+// For a scan that has been checked and has no restarts.
+static bool read_two_rows(const Decoder *decoder, Mark *at, int from, int to) {
+    const Header *header = decoder->header;
+    const Scan *scan = &decoder->scan;
+    if (at[0].bit > 8 * scan->size || at[1].bit > 8 * scan->size)
+        return false;
+    const uint8_t *last_safe = scan->bytes + scan->size + 8;
+    Bits upper = {0}, lower = {0};
+    seek(&upper, scan, at[0].bit);
+    seek(&lower, scan, at[1].bit);
+    for (int column = from; column < to; column++) {
+        if (UNLIKELY(upper.next > last_safe || lower.next > last_safe))
+            return false;
+        for (int n = 0; n < header->count; n++) {
+            int across = header->components[n].across, down = header->components[n].down;
+            for (int y = 0; y < down; y++) {
+                int first = y * decoder->blocks_per_row + (column - decoder->first_column) * across;
+                for (int x = 0; x < across; x++) {
+                    int16_t *block = decoder->coefficients[n] + 64 * (first + x);
+                    int16_t *below = block + 64 * down * decoder->blocks_per_row;
+                    begin_block(&upper, decoder->dc[n], &at[0].dc[n], block, true);
+                    begin_block(&lower, decoder->dc[n], &at[1].dc[n], below, true);
+                    finish_two_blocks(&upper, &lower, decoder->ac[n], block, below);
+                }
+            }
+        }
+    }
+    return true;
 }

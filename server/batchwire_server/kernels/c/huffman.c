@@ -7,8 +7,9 @@ enum { FIRST_RESTART = 0xD0, END_OF_IMAGE = 0xD9, SIXTEEN_ZEROS = 0xF0 };
 static uint32_t *fill_entries(uint32_t *entry, int length, int symbol, bool is_ac) {
     int size = symbol & 15, used = length + size;
     if (used > PEEK_BITS) {
-        memset(entry, 0, sizeof *entry << (PEEK_BITS - length));
-        return entry + (1 << (PEEK_BITS - length));
+        for (int n = 0; n < 1 << (PEEK_BITS - length); n++)
+            *entry++ = length << 16 | symbol << 8;
+        return entry;
     }
     bool ends_block = is_ac && size == 0 && symbol != SIXTEEN_ZEROS;
     uint32_t passed = ends_block ? END_OF_BLOCK : (symbol >> 4) + 1;

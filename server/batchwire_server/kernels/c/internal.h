@@ -48,7 +48,8 @@ enum {
 };
 
 typedef struct {
-    // By the next bits: value << 16 | coefficients passed << 8 | bits used. 0 if they are too few.
+    // By the next bits: value << 16 | coefficients passed << 8 | bits used. If they hold only the
+    // code: its length << 16 | its symbol << 8. If not even that, 0.
     uint32_t quick[1 << PEEK_BITS];
     uint32_t limit[17]; // by length, the first 16 bits that begin a longer code
     int32_t offset[17]; // by length, from a code to its symbol
@@ -92,7 +93,7 @@ typedef struct {
     const Header *header;
     Scan scan;
     const Table *dc[3], *ac[3];
-    int16_t *coefficients[3]; // of one row of MCUs, as rows of blocks
+    int16_t *coefficients[3]; // of two rows of MCUs, as rows of blocks
     int first_column;         // the MCU that those begin with
     int blocks_per_row;
 } Decoder;
@@ -132,6 +133,7 @@ typedef struct {
     // Moves `at` over the MCUs [from, to) of a row. False if the data is damaged.
     bool (*skip_mcus)(const Decoder *decoder, Mark *at, int row, int from, int to);
     bool (*read_mcus)(const Decoder *decoder, Mark *at, int row, int from, int to);
+    bool (*read_two_rows)(const Decoder *decoder, Mark *at, int from, int to);
     // Leaves the coefficients 0. It may do one block more than asked.
     void (*inverse_dct)(int16_t *blocks, int count, const int16_t *quantiser, uint8_t *out,
                         ptrdiff_t out_step);

@@ -138,5 +138,6 @@ static void transpose(const uint8_t *in, ptrdiff_t in_step, size_t rows, size_t 
     }
 }
 
-const Routines NEON = {"NEON", skip_mcus, read_mcus, inverse_dct, widen, to_rgb, blend, transpose};
+const Routines NEON = {"NEON", skip_mcus, read_mcus, read_two_rows, inverse_dct,
+                       widen,  to_rgb,    blend,     transpose};
 #endif

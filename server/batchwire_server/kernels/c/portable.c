@@ -71,5 +71,5 @@ static void transpose(const uint8_t *in, ptrdiff_t in_step, size_t rows, size_t 
             out[x * out_step + y] = in[y * in_step + x];
 }
 
-const Routines PORTABLE = {"portable", skip_mcus, read_mcus, inverse_dct,
+const Routines PORTABLE = {"portable", skip_mcus, read_mcus, read_two_rows, inverse_dct,
                            widen,      to_rgb,    blend,     transpose};
