@@ -54,8 +54,9 @@ INLINE void dct_pass(Vector *r, int shift) {
 }
 
 // Two blocks at once, one in each half of a vector.
-static void inverse_dct(int16_t *blocks, int count, const int16_t *quantiser, uint8_t *out,
+static bool inverse_dct(int16_t *blocks, int count, const int16_t *quantiser, uint8_t *out,
                         ptrdiff_t out_step) {
+    Vector seen = _mm256_setzero_si256();
     for (; count > 0; count -= 2, blocks += 128, out += 16) {
         Vector rows[8];
         for (int y = 0; y < 8; y++) {
@@ -67,6 +68,8 @@ static void inverse_dct(int16_t *blocks, int count, const int16_t *quantiser, ui
         for (int n = 0; n < 8; n++)
             store(blocks + 16 * n, _mm256_setzero_si256());
         dct_pass(rows, DCT_FIRST_SHIFT);
+        for (int y = 0; y < 8; y++)
+            seen = _mm256_or_si256(seen, _mm256_abs_epi16(rows[y]));
         dct_pass(rows, DCT_SECOND_SHIFT);
         for (int y = 0; y < 8; y += 2) {
             Vector bytes = _mm256_packs_epi16(rows[y], rows[y + 1]);
@@ -75,6 +78,7 @@ static void inverse_dct(int16_t *blocks, int count, const int16_t *quantiser, ui
                                  (__m128i *)(out + y * out_step), bytes);
         }
     }
+    return _mm256_testz_si256(seen, _mm256_set1_epi16(-DCT_LIMIT));
 }
 
 // For 16 pixels, as 16-bit values.

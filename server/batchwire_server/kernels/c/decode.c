@@ -23,6 +23,7 @@ typedef struct {
     uint8_t *rgb; // the window, as three planes
     ptrdiff_t rgb_step, plane_step;
     int rows_done;
+    bool is_in_range; // so far, no block of the window has values that no picture has
 } Work;
 
 static size_t round_up(size_t size) { return (size + 63) / 64 * 64; }
@@ -126,7 +127,7 @@ static void finish_row(Work *work, int mcu_row, bool is_second) {
         int blocks = (work->end_column - decoder->first_column) * component->across;
         int first = is_second ? component->down : 0;
         for (int y = 0; y < component->down; y++)
-            routines->inverse_dct(
+            work->is_in_range &= routines->inverse_dct(
                 decoder->coefficients[n] + 64 * (first + y) * decoder->blocks_per_row, blocks,
                 component->quantiser, ring_row(work, n, 8 * (mcu_row * component->down + y)),
                 work->ring_step);
@@ -223,13 +224,14 @@ Status decode_window(const Jpeg *jpeg, const Header *header, Box box, Picture *w
     work.jpeg = jpeg;
     work.box = box;
     work.rows_done = 0;
+    work.is_in_range = true;
     bool is_first_reading = !has_own_marks(jpeg);
     choose_mcus(&work);
     if (!(*memory = aligned_alloc(64, lay_out(&work, NULL, is_first_reading))))
         return NO_MEMORY;
     lay_out(&work, *memory, is_first_reading);
     build_tables(&work);
-    if (!(is_first_reading ? read_and_mark(&work) : read_from_marks(&work))) {
+    if (!(is_first_reading ? read_and_mark(&work) : read_from_marks(&work)) || !work.is_in_range) {
         free(*memory);
         return DECLINED;
     }

@@ -134,8 +134,9 @@ typedef struct {
     bool (*skip_mcus)(const Decoder *decoder, Mark *at, int row, int from, int to);
     bool (*read_mcus)(const Decoder *decoder, Mark *at, int row, int from, int to);
     bool (*read_two_rows)(const Decoder *decoder, Mark *at, int from, int to);
-    // Leaves the coefficients 0. It may do one block more than asked.
-    void (*inverse_dct)(int16_t *blocks, int count, const int16_t *quantiser, uint8_t *out,
+    // Leaves the coefficients 0. It may do one block more than asked. False if a value between
+    // the passes reaches DCT_LIMIT.
+    bool (*inverse_dct)(int16_t *blocks, int count, const int16_t *quantiser, uint8_t *out,
                         ptrdiff_t out_step);
     // Doubles a row of chroma. `sums` has room for count + 2.
     void (*widen)(const uint8_t *near, const uint8_t *far, int count, bool is_also_taller,
@@ -165,6 +166,8 @@ static const int16_t DCT_ODD[4][4] = {{11363, 9633, 6437, 2260},
                                       {6437, -11362, 2261, 9633},
                                       {2260, -6436, 9633, -11363}};
 enum { DCT_FIRST_SHIFT = 11, DCT_SECOND_SHIFT = 18 };
+// Four times what a picture's values reach. Beyond it, libjpeg-turbo's 16-bit sums can wrap around.
+enum { DCT_LIMIT = 1 << 14 };
 
 // libjpeg's factors, less their whole parts: 15 bits for red and blue, and 16 for green.
 enum { RED_CR = 13173, BLUE_CB = -7471, GREEN_CB = -22554, GREEN_CR = 18734 };

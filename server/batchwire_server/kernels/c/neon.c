@@ -41,8 +41,9 @@ INLINE void dct_pass(int16x8_t *rows, int shift) {
     }
 }
 
-static void inverse_dct(int16_t *blocks, int count, const int16_t *quantiser, uint8_t *out,
+static bool inverse_dct(int16_t *blocks, int count, const int16_t *quantiser, uint8_t *out,
                         ptrdiff_t out_step) {
+    int16x8_t seen = vdupq_n_s16(0);
     for (; count > 0; count--, blocks += 64, out += 8) {
         int16x8_t rows[8];
         for (int y = 0; y < 8; y++) {
@@ -50,10 +51,13 @@ static void inverse_dct(int16_t *blocks, int count, const int16_t *quantiser, ui
             vst1q_s16(blocks + 8 * y, vdupq_n_s16(0));
         }
         dct_pass(rows, DCT_FIRST_SHIFT);
+        for (int y = 0; y < 8; y++)
+            seen = vorrq_s16(seen, vqabsq_s16(rows[y]));
         dct_pass(rows, DCT_SECOND_SHIFT);
         for (int y = 0; y < 8; y++)
             vst1_u8(out + y * out_step, vqmovun_s16(vqaddq_s16(rows[y], vdupq_n_s16(128))));
     }
+    return vmaxvq_s16(seen) < DCT_LIMIT;
 }
 
 INLINE int16x8_t load_wide(const uint8_t *at) {

@@ -21,19 +21,23 @@ INLINE void dct_pass(const int16_t *in, int shift, int16_t *out) {
     }
 }
 
-static void inverse_dct(int16_t *blocks, int count, const int16_t *quantiser, uint8_t *out,
+static bool inverse_dct(int16_t *blocks, int count, const int16_t *quantiser, uint8_t *out,
                         ptrdiff_t out_step) {
+    int seen = 0;
     for (; count > 0; count--, blocks += 64, out += 8) {
         int16_t values[64], between[64];
         for (int k = 0; k < 64; k++)
             values[k] = (int16_t)(blocks[k] * quantiser[k]);
         memset(blocks, 0, sizeof values);
         dct_pass(values, DCT_FIRST_SHIFT, between);
+        for (int k = 0; k < 64; k++)
+            seen |= abs(between[k]);
         dct_pass(between, DCT_SECOND_SHIFT, values);
         for (int y = 0; y < 8; y++)
             for (int x = 0; x < 8; x++)
                 out[y * out_step + x] = clamp(values[8 * y + x] + 128, 0, 255);
     }
+    return seen < DCT_LIMIT;
 }
 
 static void to_rgb(const uint8_t *restrict y, const uint8_t *restrict cb,
