@@ -147,6 +147,8 @@ static bool read_segment(int marker, Segment segment, Definitions *defined, Head
         return true;
     case START_OF_SCAN:
         return read_scan(segment, defined, header);
+    case APP0: // only version 1 of JFIF is known
+        return segment.size < 14 || memcmp(segment.data, "JFIF", 5) != 0 || segment.data[5] == 1;
     case APP1:
         header->has_metadata = true;
         return true;
