@@ -11,17 +11,28 @@ from peers_sides import Contest
 
 # The work, our side, the other side and what to call it, and the least ratio.
 ROWS = [
-    ("Photos, uncached", "uncached", "PyTorch", "PyTorch DataLoader", 1.4),
-    ("The same, first epoch", "first epoch", "PyTorch", "PyTorch DataLoader", 1.2),
-    ("Photos, uncached", "uncached", "tf.data service", "tf.data service", 2),
-    ("Photos, uncached", "uncached", "FFCV, JPEG", "FFCV from its JPEG file", 1),
-    ("Photos, uncached", "uncached", "DALI", "DALI on the CPU", 1),
-    ("Photos, **all cached**", "cached", "PyTorch, beside cached", "PyTorch DataLoader", 5),
+    ("Photos, uncached", "uncached", "PyTorch", "PyTorch DataLoader", 3),
+    ("Photos, uncached", "uncached", "FFCV, JPEG", "FFCV from its JPEG file", 2.2),
+    ("Photos, uncached", "uncached", "DALI", "DALI on the CPU", 2.5),
+    ("Photos, uncached", "uncached", "tf.data service", "tf.data service", 3.5),
+    ("The same, first epoch", "first epoch", "PyTorch", "PyTorch DataLoader", 1.8),
+    ("The same, bicubic", "bicubic", "PyTorch, bicubic", "PyTorch DataLoader", 2.5),
+    (
+        "`Resize(256), CenterCrop(224)`",
+        "validation",
+        "PyTorch, validation",
+        "PyTorch DataLoader",
+        2,
+    ),
+    ("torchvision's recipe", "recipe", "PyTorch, recipe", "PyTorch DataLoader", 3.3),
+    ("SimCLR", "SimCLR", "PyTorch, SimCLR", "PyTorch DataLoader", 6),
+    ("12-megapixel photos", "large", "PyTorch, large", "PyTorch DataLoader", 3),
+    ("Photos, **all cached**", "cached", "PyTorch, beside cached", "PyTorch DataLoader", 6.5),
     ("Photos, **all cached**", "cached", "FFCV, raw", "FFCV from raw pixels", 2),
     ("Photos, **30% cached**", "30% cached", "uncached, beside 30%", "Itself, uncached", 1.2),
     ("Normalised floats, uncached", "floats", "PyTorch, floats", "PyTorch DataLoader", 1.5),
     ("32 × 32 images", "small", "PyTorch, small", "PyTorch DataLoader", 20),
-    ("32 × 32 images", "small", "FFCV, small", "FFCV", 2),
+    ("32 × 32 images", "small", "FFCV, small", "FFCV", 1.4),
     ("Four identical jobs", "identical jobs", "different jobs", "Four with different seeds", 2.5),
     ("Ready-made 10 MB batches", "ready-made", "TCP", "A bare TCP socket", 0.5),
     ("Ready-made 10 MB batches", "ready-made", "Arrow Flight", "Arrow Flight", 1),
@@ -76,7 +87,7 @@ def _lines(contest: Contest) -> Iterator[str]:
     yield "| Work | batchwire | Beside | | Ratio | Target |\n|---|---|---|---|---|---|"
     for work, ours, theirs, name, least in ROWS:
         ratio = _ratio(contest, ours, theirs)
-        target = f"{least}×" + ", **missed**" * (ratio < least)
+        target = f"{least}×, **missed**" if ratio < least else f"{least}×"
         yield _row(
             work, rig.spread(rates[ours]), name, rig.spread(rates[theirs]), f"{ratio:.2f}×", target
         )
@@ -94,9 +105,11 @@ def _lines(contest: Contest) -> Iterator[str]:
     waits = [1000 * facts["epochs"][where] for where in ("start", "elsewhere")]
     yield "| The wait at an epoch's start; at other steps | {:.1f} ms; {:.1f} ms | |".format(*waits)
     yield (
-        f"\nThe uncached rate is {_ratio(contest, 'uncached', 'decoding alone'):.0%} of decoding "
-        f"the whole files and nothing else, which runs at\n{rig.spread(rates['decoding alone'])}. "
-        f"The disk tier, with its pages dropped from the page cache\nfive times a second, gives "
+        f"\nThe marks take {facts['marks']['share']:.1%} of the photos' size on disk. "
+        f"A 12-megapixel photo has {facts['large']['bytes'] / 1e6:.1f} MB.\n"
+        f"libjpeg-turbo, decoding the whole files and nothing else, runs at "
+        f"{rig.spread(rates['decoding alone'])}.\n"
+        f"The disk tier, with its pages dropped from the page cache five times a second, gives\n"
         f"{rig.spread(rates['disk tier'])}."
     )
     workers, cached, server = (

@@ -4,13 +4,15 @@ import contextlib
 import os
 import statistics
 import sys
+import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import simplejpeg
 
@@ -29,17 +31,31 @@ PEERS = {
     "tensorflow": ("tensorflow-cpu",),
 }
 AUGMENT = "RandomResizedCrop(224), RandomHorizontalFlip()"
-FLOATS = f"{AUGMENT}, Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), ChannelsFirst()"
-MANY, FEW = 20_000, 2_400  # names for the photos; the few must fit the cache
+TO_FLOATS = "Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), ChannelsFirst()"
+# trainers/with_pytorch.py has the same under these names.
+PIPELINES = {
+    "bicubic": "RandomResizedCrop(224, interpolation='bicubic'), RandomHorizontalFlip()",
+    "validation": "Resize(256), CenterCrop(224)",
+    "floats": f"{AUGMENT}, {TO_FLOATS}",
+    "recipe": (
+        "RandomResizedCrop(176), RandomHorizontalFlip(), "
+        f"TrivialAugmentWide(interpolation='bilinear'), {TO_FLOATS}, RandomErasing(0.1)"
+    ),
+    "SimCLR": (
+        f"{AUGMENT}, RandomApply([ColorJitter(0.8, 0.8, 0.8, 0.2)], 0.8), RandomGrayscale(0.2), "
+        "RandomApply([GaussianBlur(23)], 0.5)"
+    ),
+}
+MANY, FEW = 8_000, 2_400  # names for the photos; the few must fit the cache
 
 
 class Contest:
-    GROUPS = ("photos", "cached", "small", "sharing", "wire")
+    GROUPS = ("photos", "pipelines", "large", "cached", "small", "sharing", "wire")
 
     def __init__(self, photos: Path, folder: Path, runs: int, seconds: float) -> None:
         self._photos, self._folder, self._runs, self._seconds = photos, folder, runs, seconds
-        self._many = rig.link_photos(photos, folder / "many", MANY)
-        self._few = rig.link_photos(photos, folder / "few", FEW)
+        self._many = rig.link_photos(photos, folder / "many", MANY, distinct=True)
+        self._few = rig.link_photos(photos, folder / "few", FEW, distinct=True)
         self.rates: dict[str, list[float]] = {}
         self.facts: defaultdict[str, dict[str, Any]] = defaultdict(dict)
 
@@ -53,7 +69,7 @@ class Contest:
 
     def _server(self, *arguments: object, **options: Any) -> rig.Server:
         return self._started.enter_context(
-            rig.server(*arguments, "--state", self._folder, **options)
+            rig.server(*arguments, "--state", self._folder / "state", **options)
         )
 
     def _side(
@@ -91,7 +107,7 @@ class Contest:
         )
 
     def _peer(
-        self, name: str, peer: str, workers: Iterable[int] = (2, 4), **settings: Any
+        self, name: str, peer: str, workers: Sequence[int] = (2, 4), **settings: Any
     ) -> dict[str, Side]:
         """With the best of the worker counts."""
         python = rig.environment(peer, *PEERS[peer]) if peer in PEERS else rig.frameworks_python()
@@ -99,11 +115,14 @@ class Contest:
         start = partial(
             rig.Trainer, python, script, PEER_VARIABLES, **{"batch_size": 64, **settings}
         )
-        candidates = {count: self._started.enter_context(start(workers=count)) for count in workers}
-        trials = rig.alternate({str(n): partial(each.run, 1) for n, each in candidates.items()}, 2)
-        best = max(candidates, key=lambda count: sum(run["rate"] for run in trials[str(count)]))
+        best, *others = workers
+        if others:
+            with contextlib.ExitStack() as tried:
+                runs = {str(n): tried.enter_context(start(workers=n)).run for n in workers}
+                trials = rig.alternate({n: partial(run, 1) for n, run in runs.items()}, 2)
+            best = max(workers, key=lambda count: sum(run["rate"] for run in trials[str(count)]))
         self.facts[name]["workers"] = best
-        return self._side(name, candidates[best])
+        return self._side(name, self._started.enter_context(start(workers=best)))
 
     def _ffcv(self, name: str, path: Path, mode: str, **settings: Any) -> dict[str, Side]:
         converted = self._folder / f"{path.stem}-{mode}.beton"
@@ -118,13 +137,25 @@ class Contest:
         return server
 
     def _first_epoch(self) -> float:
-        """A file's first reading goes on below the crop to look for damage; later ones need not."""
-        with rig.uncached_server(self._many) as fresh, self._trainer(fresh, "many") as trainer:
+        """A file's first reading goes through all of it, and leaves its marks."""
+        with (
+            tempfile.TemporaryDirectory(dir=self._folder) as state,
+            rig.uncached_server(self._many, "--state", state) as fresh,
+            self._trainer(fresh, "many") as trainer,
+        ):
             self.facts["first epoch"].update(trainer.facts)
-            return float(trainer.run(self._seconds)["rate"])
+            result = trainer.run(self._seconds)
+        if result["samples"] + 64 * 6 > MANY:  # with the first batch and what was prefetched
+            sys.exit("the first epoch ended while it was being timed; lower --seconds")
+        return float(result["rate"])
 
     def _photos_sides(self) -> dict[str, Side]:
         server = self._past_first_epoch(self._server(self._many, "--cache", 0), "many")
+        stored = (self._folder / "state").glob("cache/kept-*")
+        on_disk = sum(512 * path.stat().st_blocks for path in stored)
+        self.facts["marks"]["share"] = on_disk / sum(
+            p.stat().st_size for p in self._many.glob("*/*")
+        )
         delay = rig.slow_storage(0.005)
         slow = self._past_first_epoch(self._server(self._few, "--cache", 0, variables=delay), "few")
         decoding = rig.Trainer(sys.executable, "with_decoding_alone.py", path=self._photos)
@@ -137,9 +168,32 @@ class Contest:
             **self._ffcv("FFCV, JPEG", self._few, "jpg"),
             **self._peer("DALI", "dali", path=self._many),
             **self._ours("slow storage", slow, "few"),
-            **self._ours("floats", server, "many", pipeline=FLOATS),
-            **self._peer("PyTorch, floats", "pytorch", path=self._many, floats=True),
             **self._side("decoding alone", self._started.enter_context(decoding)),
+        }
+
+    def _pipelines_sides(self) -> dict[str, Side]:
+        server = self._past_first_epoch(self._server(self._many, "--cache", 0), "many")
+        sides: dict[str, Side] = {}
+        for name, pipeline in PIPELINES.items():
+            sides |= self._ours(name, server, "many", pipeline=pipeline)
+            sides |= self._peer(f"PyTorch, {name}", "pytorch", path=self._many, pipeline=name)
+        return sides
+
+    def _large_sides(self) -> dict[str, Side]:
+        """As from a phone: 4,000 x 3,000 at 4:2:0 and quality 90, with a sensor's noise."""
+        random, made = np.random.default_rng(0), self._folder / "made/a"
+        made.mkdir(parents=True)
+        for number, path in enumerate(sorted(self._few.glob("*/*"))[:: FEW // 8]):
+            pixels = cv2.resize(simplejpeg.decode_jpeg(path.read_bytes()), (4000, 3000))
+            noisy = (pixels + random.integers(-7, 8, (3000, 4000, 1), np.int16)).clip(0, 255)
+            photo = simplejpeg.encode_jpeg(noisy.astype(np.uint8), 90, colorsubsampling="420")
+            (made / f"{number}.jpg").write_bytes(photo)
+        self.facts["large"]["bytes"] = statistics.mean(p.stat().st_size for p in made.iterdir())
+        large = rig.link_photos(made.parent, self._folder / "large", 128, distinct=True)
+        server = self._past_first_epoch(self._server(large, "--cache", 0), "large")
+        return {
+            **self._ours("large", server, "large", batch_size=4),
+            **self._peer("PyTorch, large", "pytorch", path=large, batch_size=4),
         }
 
     def _pause_between_epochs(self, server: rig.Server) -> dict[str, float]:
@@ -152,7 +206,7 @@ class Contest:
             for _epoch in range(7):
                 began = time.perf_counter()
                 for step, _ in enumerate(loader):
-                    waits[step > 0].append(time.perf_counter() - began)
+                    waits[min(step, 1)].append(time.perf_counter() - began)
                     time.sleep(0.08)
                     began = time.perf_counter()
         return {"start": statistics.median(waits[0][1:]), "elsewhere": statistics.median(waits[1])}

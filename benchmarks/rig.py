@@ -48,15 +48,22 @@ def frameworks_python() -> Path:
     return HERE.parent / ".envs/torch/bin/python"
 
 
-def link_photos(photos: Path, target: Path, names: int) -> Path:
-    """Link a folder per class of photos under many names, so that epochs are long."""
+def link_photos(photos: Path, target: Path, names: int, distinct: bool = False) -> Path:
+    """Link a folder per class of photos under many names, so that epochs are long.
+
+    `distinct` makes copies that end in different bytes, since equal files would share their marks.
+    """
     files = sorted(path.resolve() for path in photos.glob("*/*") if path.is_file())
     if not files:
         sys.exit(f"{photos} must hold JPEG photos in a folder per class")
     for number in range(names):
         photo = files[number % len(files)]
         (target / photo.parent.name).mkdir(parents=True, exist_ok=True)
-        (target / photo.parent.name / f"{number}.jpg").symlink_to(photo)
+        name = target / photo.parent.name / f"{number}.jpg"
+        if distinct:
+            name.write_bytes(photo.read_bytes() + b"%d" % number)
+        else:
+            name.symlink_to(photo)
     return target
 
 
@@ -231,7 +238,8 @@ class Targets:
 
     def check(self, what: str, met: bool) -> None:
         print(f"{'met   ' if met else 'MISSED'} {what}", flush=True)
-        self._missed += not met
+        if not met:
+            self._missed += 1
 
     def exit(self) -> None:
         sys.exit(1 if self._missed else 0)

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -6,6 +7,7 @@ import cv2
 import ffcv
 import numpy as np
 from ffcv.fields import IntField, RGBImageField, decoders
+from PIL import Image
 
 import timing
 
@@ -16,6 +18,10 @@ class Photos:
 
     def __len__(self) -> int:
         return len(self._paths)
+
+    def most_bytes(self) -> int:
+        """Of one photo, decoded."""
+        return max(3 * math.prod(Image.open(path).size) for path in self._paths)
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
         pixels: Any = cv2.imread(str(self._paths[index]))
@@ -28,9 +34,11 @@ def convert(path: str, target: str, mode: str) -> None:
         planes = np.fromfile(path, np.uint8).reshape(-1, 3073)[:, 1:].reshape(-1, 3, 32, 32)
         samples = [(image, 0) for image in np.ascontiguousarray(planes.transpose(0, 2, 3, 1))]
     fields = {"image": RGBImageField(write_mode=mode), "label": IntField()}
-    ffcv.DatasetWriter(target, fields, page_size=1 << 23, num_workers=2).from_indexed_dataset(
-        samples
-    )
+    # A sample that is larger than a page hangs the writer.
+    largest = 0 if path.endswith(".bin") else samples.most_bytes()
+    page_size = max(1 << 23, 1 << (2 * largest).bit_length())
+    writer = ffcv.DatasetWriter(target, fields, page_size=page_size, num_workers=2)
+    writer.from_indexed_dataset(samples)
 
 
 def batches() -> Iterator[Any]:

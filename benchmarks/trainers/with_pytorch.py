@@ -15,12 +15,28 @@ def decode(path: str) -> Any:
     return decode_image(path, mode=ImageReadMode.RGB)
 
 
-def photo_dataset(path: str, floats: bool = False) -> Any:
-    steps = [v2.RandomResizedCrop(224, antialias=True), v2.RandomHorizontalFlip()]
-    if floats:
-        normalize = v2.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), inplace=True)
-        steps += [v2.ToDtype(torch.float32, scale=True), normalize]
-    return ImageFolder(path, v2.Compose(steps), loader=decode)
+def photo_dataset(path: str, pipeline: str = "augment") -> Any:
+    bilinear, bicubic = v2.InterpolationMode.BILINEAR, v2.InterpolationMode.BICUBIC
+    crop, flip = v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()
+    to_floats = [
+        v2.ToDtype(torch.float32, scale=True),
+        v2.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), inplace=True),
+    ]
+    steps = {
+        "augment": [crop, flip],
+        "bicubic": [v2.RandomResizedCrop(224, interpolation=bicubic), flip],
+        "validation": [v2.Resize(256), v2.CenterCrop(224)],
+        "floats": [crop, flip, *to_floats],
+        "recipe": [
+            *(v2.RandomResizedCrop(176), flip, v2.TrivialAugmentWide(interpolation=bilinear)),
+            *(*to_floats, v2.RandomErasing(0.1, inplace=True)),
+        ],
+        "SimCLR": [
+            *(crop, flip, v2.RandomApply([v2.ColorJitter(0.8, 0.8, 0.8, 0.2)], 0.8)),
+            *(v2.RandomGrayscale(0.2), v2.RandomApply([v2.GaussianBlur(23)], 0.5)),
+        ],
+    }
+    return ImageFolder(path, v2.Compose(steps[pipeline]), loader=decode)
 
 
 class SmallImages:
@@ -40,9 +56,9 @@ def batches() -> Iterator[Any]:
     settings = timing.settings()
     warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
     torch.set_num_threads(1)
-    path = settings["path"]
+    path, pipeline = settings["path"], settings.get("pipeline", "augment")
     loader = torch.utils.data.DataLoader(
-        SmallImages(path) if path.endswith(".bin") else photo_dataset(path, "floats" in settings),
+        SmallImages(path) if path.endswith(".bin") else photo_dataset(path, pipeline),
         batch_size=settings["batch_size"],
         shuffle=True,
         drop_last=True,
