@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import simplejpeg
 
+import batchwire
 import object_store
 import rig
 from object_store import BUCKET, Minio, Relay
@@ -26,7 +27,7 @@ from peers_sides import PEER_VARIABLES
 DELAY = 0.030
 PHOTOS, PER_SHARD = 6000, 250
 BATCH = 64
-PEER_WORKERS = {"objects": (8, 16, 24, 32, 48), "shards": (2, 3, 4, 6)}
+PEER_WORKERS = {"objects": (16, 24, 32, 48), "shards": (2, 3, 4)}
 
 
 def tar_of(photos: Iterable[tuple[int, bytes]]) -> bytes:
@@ -47,7 +48,8 @@ def upload(store: Minio, objects: dict[str, bytes]) -> None:
 
 def upload_photos(store: Minio, folder: Path, scratch: Path) -> None:
     files = [path.read_bytes() for path in sorted(folder.glob("*/*"))]
-    photos = [(number, files[number % len(files)]) for number in range(PHOTOS)]
+    # Each ends in other bytes, since equal files would share their marks.
+    photos = [(number, files[number % len(files)] + b"%d" % number) for number in range(PHOTOS)]
     print(f"{PHOTOS:,} photos of {statistics.mean(len(p) for _, p in photos):,.0f} bytes")
     layouts = {
         "objects": {f"objects/{number % 10}/{number}.jpg": photo for number, photo in photos},
@@ -64,6 +66,7 @@ def upload_photos(store: Minio, folder: Path, scratch: Path) -> None:
 class Race:
     def __init__(self, relay: Relay, scratch: Path, seconds: float) -> None:
         self._relay, self._scratch, self._seconds = relay, scratch, seconds
+        self._marked: set[str] = set()
         self._variables = object_store.variables_for(relay.endpoint)
 
     def ours(self, layout: str, delay: float) -> float:
@@ -71,9 +74,12 @@ class Race:
         options = ("--no-keep-fetched", "--state", self._scratch / "state")
         url = f"s3://{BUCKET}/{layout}"
         with rig.uncached_server(url, *options, variables=self._variables) as server:
+            if layout not in self._marked:  # the first epoch is not timed
+                self._marked.add(layout)
+                steps = [batchwire.transforms.RandomResizedCrop(1)]
+                list(batchwire.Loader(server.url, layout, batch_size=BATCH, transforms=steps))
             settings = {"url": server.url, "dataset": layout, "batch_size": BATCH}
             with rig.Trainer(sys.executable, "with_batchwire.py", **settings) as trainer:  # type: ignore[arg-type]
-                trainer.run(PHOTOS / 1000)  # about the first epoch, which decodes files whole
                 relay.requests, relay.bytes = [], 0
                 result = trainer.run(self._seconds)
         self.cost = len(relay.requests) / result["samples"], relay.bytes / result["samples"]
@@ -81,6 +87,7 @@ class Race:
 
     def peer(self, layout: str, workers: int) -> float:
         self._relay.delay = DELAY
+        seconds = max(self._seconds, workers / 4)  # each delivers in turn, about 0.1 s apart
         with rig.Trainer(
             rig.frameworks_python(),
             "with_pytorch_bucket.py",
@@ -91,7 +98,7 @@ class Race:
             batch_size=BATCH,
             prefetched=2 * workers,
         ) as trainer:
-            return float(trainer.run(3 * self._seconds)["rate"])  # longer, as it comes in bursts
+            return float(trainer.run(seconds)["rate"])
 
     def run(self, layout: str, runs: int, targets: rig.Targets) -> None:
         trials = {count: self.peer(layout, count) for count in PEER_WORKERS[layout]}
@@ -121,12 +128,20 @@ def opening(store: Minio, relay: Relay, scratch: Path, targets: rig.Targets) -> 
         "shards": lambda n: (f"{n}.tar", tar_of([(n, photo)])),
     }
     relay.delay, variables = DELAY, object_store.variables_for(relay.endpoint)
-    for layout, counts in {"objects": (1000, 10_000), "shards": (300, 3000)}.items():
+    makers["local shards"] = makers["shards"]
+    sizes = {"objects": (1000, 10_000), "shards": (300, 3000), "local shards": (1000, 10_000)}
+    for layout, counts in sizes.items():
         seconds = {}
         for count in counts:
             made = map(makers[layout], range(count))
-            upload(store, {f"{layout}{count}/{name}": data for name, data in made})
-            arguments = (f"s3://{BUCKET}/{layout}{count}", "--state", scratch / "opening")
+            place: Path | str = f"s3://{BUCKET}/{layout}{count}"
+            if layout == "local shards":
+                (place := scratch / str(count)).mkdir()
+                for name, data in made:
+                    (place / name).write_bytes(data)
+            else:
+                upload(store, {f"{layout}{count}/{name}": data for name, data in made})
+            arguments = (place, "--state", scratch / "opening")
             for start in ("first", "second"):
                 began, relay.requests = time.perf_counter(), []
                 with rig.server(*arguments, variables=variables):
@@ -144,7 +159,7 @@ def main() -> None:
     parser.add_argument("--only", choices=("objects", "shards", "opening"), action="append")
     parser.add_argument("--cores", type=int, default=2)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--seconds", type=float, default=4)
     arguments = parser.parse_args()
     rig.pin(arguments.cores)
     parts, targets = arguments.only or ("objects", "shards", "opening"), rig.Targets()

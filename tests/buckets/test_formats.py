@@ -45,6 +45,7 @@ def test_a_format_gives_the_bytes_fingerprint_and_digest_of_its_local_copy(copie
 
 def test_odd_names_and_folder_markers_are_read_as_on_disk(store, serve, serve_bucket, tmp_path):
     names = ["a b", "100%", "%41", "x+y", "é", "a#b?c", "[1]~*", "a&b<c>", "q'\"", "a,b", "{1..2}"]
+    names.append("10.00\u202fAM")  # as macOS names its screenshots
     for number, name in enumerate(names):
         save(noise(4, 4, number), tmp_path / f"odd/{name}/{name}.png")
     write(tmp_path / "odd/.hidden/0.png", "not an image")

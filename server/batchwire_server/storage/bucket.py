@@ -5,6 +5,7 @@ import hashlib
 import io
 import logging
 import posixpath
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ Result = TypeVar("Result")
 _PART_BYTES = 8 << 20
 """The most that one request asks for, so that each ends within its time limit."""
 _BUFFER_BYTES = 4 << 20
+_NO_KEY = re.compile("^/|^[.][.](/|$)|[\x00-\x1f\x7f\ud800-\udfff]")
 
 log = logging.getLogger(__name__)
 
@@ -161,7 +163,7 @@ class Bucket(Storage):
 
 def _is_key(address: str) -> bool:
     """A list may name what no object can be called, such as a path of another machine."""
-    return address.isprintable() and not address.startswith(("/", "../")) and address != ".."
+    return not _NO_KEY.search(address)
 
 
 def _check_key(bucket: Bucket, address: str) -> None:

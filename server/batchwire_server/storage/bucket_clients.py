@@ -164,7 +164,9 @@ def _from_aws_profile(may_use_role: bool) -> dict[str, Any]:
     try:
         import botocore.session
     except ImportError:
-        raise OSError(errno.EINVAL, 'to read ~/.aws, install "batchwire[aws]"') from None
+        raise OSError(
+            errno.EINVAL, "to read ~/.aws, install batchwire's extra aws, which is botocore"
+        ) from None
     try:
         session = botocore.session.Session()
         if not may_use_role:
