@@ -89,17 +89,18 @@ def test_what_a_pickled_copy_made_is_in_use_as_long_as_the_original(tmp_path):
     assert not path.exists()
 
 
-def test_cleaning_removes_the_superseded_the_long_unused_and_the_earlier_layout(tmp_path):
+def test_cleaning_removes_the_superseded_and_the_long_unused(tmp_path):
     running = State(tmp_path)
     gone = [made(State(tmp_path), "a", stamp=1), made(State(tmp_path), "b")]
     stay = [made(running, "a", stamp=0), made(running, "a", stamp=2), made(State(tmp_path), "c")]
     for path, days in ((gone[1], 31), (stay[0], 31), (stay[2], 29)):
         last_used(path, days)
     earlier = (f"unpacked-{'0' * 24}.bin", f"members-{'a' * 24}.npz", ".part-a1b2c3_d")
-    gone += [write(tmp_path / "cache" / name, "x") for name in earlier]
+    released = [write(tmp_path / "cache" / name, "x") for name in earlier]
     others = ("keys/key.pem", "snapshots/a.npz", "cache/notes.txt", "cache/shapes/0.jpg")
     stay += [write(tmp_path / name, "x") for name in others]
     State(tmp_path).clean()
+    assert all(path.exists() for path in released)  # a 0.1.0 server may be reading them
     assert [path for path in (*gone, *stay) if path.exists()] == stay
     del running
     State(tmp_path, size=0).clean()
@@ -112,6 +113,7 @@ def test_an_entry_that_a_server_used_for_months_is_not_long_unused(tmp_path):
         last_used(path, 90)
         other.kill()
     State(tmp_path).clean()
+    assert all(path.exists() for path in released)  # a 0.1.0 server may be reading them
     assert path.exists()
 
 
@@ -158,3 +160,9 @@ def test_on_a_full_disk_fetched_bytes_make_way_and_then_the_disk_is_blamed(tmp_p
     assert lines == ["10", "True False", "True"]
     assert refusal.endswith("No space left on device. Choose another folder with --state.")
     assert "no more of bucket is kept" in result.stderr
+
+
+def test_the_released_versions_entries_give_way_to_the_budget(tmp_path):
+    copy = write(tmp_path / f"cache/unpacked-{'0' * 24}.bin", bytes(1 << 20))
+    State(tmp_path, size=1 << 19).clean()
+    assert not copy.exists()

@@ -91,7 +91,11 @@ def sweep(cache: Path) -> tuple[list[Entry], int]:
         with contextlib.suppress(FileNotFoundError):
             match = _ENTRY.fullmatch(path.name)
             if _EARLIER_LAYOUT.fullmatch(path.name):
-                path.unlink()
+                # A 0.1.0 server claims nothing, and may be running beside this one.
+                status, name = path.lstat(), path.name.replace("-", "_")
+                last_used = max(status.st_atime, status.st_ctime)
+                entries[name] = Entry(name, [path], cost(status), last_used)
+                total += cost(status)
             elif not match:  # the demo's images, or somebody else's files: counted, and left alone
                 total += sum(cost(each.lstat()) for each in _tree(path))
             elif path.suffix == ".part":
