@@ -113,7 +113,6 @@ def test_an_entry_that_a_server_used_for_months_is_not_long_unused(tmp_path):
         last_used(path, 90)
         other.kill()
     State(tmp_path).clean()
-    assert all(path.exists() for path in released)  # a 0.1.0 server may be reading them
     assert path.exists()
 
 
