@@ -15,6 +15,7 @@ from batchwire_server.decoders import orientation as orientations
 from batchwire_server.decoders.baseline import Encoded, decode_whole, open_baseline
 from batchwire_server.decoders.jpeg_damage import find_damage
 from batchwire_server.decoders.sizes import check_size
+from batchwire_server.kernels import recolouring
 from batchwire_server.errors import BadSample
 
 Pixels = NDArray[np.uint8]
@@ -109,8 +110,7 @@ def to_grey(pixels: NDArray[Any]) -> NDArray[Any]:
     if pixels.shape[-1] == 1:
         return pixels
     if pixels.dtype == np.uint8:
-        rows = Image.fromarray(pixels.reshape(-1, *pixels.shape[-2:]))
-        return np.asarray(rows.convert("L")).reshape(*pixels.shape[:-1], 1)
+        return recolouring.grey(pixels)
     grey = 0.299 * pixels[..., :1] + 0.587 * pixels[..., 1:2] + 0.114 * pixels[..., 2:]
     return np.asarray(grey if pixels.dtype.kind == "f" else grey.round(), pixels.dtype)
 

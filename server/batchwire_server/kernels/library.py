@@ -2,7 +2,7 @@
 
 import ctypes
 import enum
-from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_ssize_t, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_size_t, c_ssize_t, c_uint64, c_void_p
 from pathlib import Path
 
 from batchwire_server.errors import SetupError
@@ -65,6 +65,10 @@ class Stack(ctypes.Structure):
     )
 
 
+class Bell(ctypes.Structure):
+    _fields_ = (("weights", POINTER(ctypes.c_uint16)), ("radius", c_int32))
+
+
 def _load() -> ctypes.CDLL:
     path = Path(__file__).with_name("libbatchwire.so")
     advice = "Install batchwire again, with a C compiler and without BATCHWIRE_CLIENT_ONLY."
@@ -87,6 +91,11 @@ def _load() -> ctypes.CDLL:
     )
     loaded.bw_mirror.argtypes = (POINTER(Stack), c_void_p, c_void_p)
     loaded.bw_run.restype = loaded.bw_crop.restype = loaded.bw_mirror.restype = None
+    loaded.bw_scale_levels.argtypes = (c_void_p, c_size_t, c_float, c_float, c_void_p)
+    loaded.bw_to_grey.argtypes = (c_void_p, c_size_t, c_int32, c_void_p)
+    loaded.bw_turn_hue.argtypes = (c_void_p, c_size_t, c_float, c_void_p)
+    loaded.bw_scale_levels.restype = loaded.bw_to_grey.restype = loaded.bw_turn_hue.restype = None
+    loaded.bw_blur.argtypes = (POINTER(Stack), POINTER(Bell), POINTER(Bell), c_void_p)
     return loaded
 
 

@@ -12,7 +12,7 @@ from batchwire_server.kernels.library import Stack, library
 Array = NDArray[Any]
 
 
-def _stack(array: Array) -> Stack:
+def as_stack(array: Array) -> Stack:
     *outer, height, width, channels = array.shape
     return Stack(array.ctypes.data, math.prod(outer), height, width, channels * array.itemsize)
 
@@ -32,7 +32,7 @@ def crop(
     tops, lefts = (_for_each_frame(each, array, np.int64) for each in (tops, lefts))
     pixel = np.full(channels, fill, array.dtype).tobytes()
     library.bw_crop(
-        _stack(array), tops.ctypes.data, lefts.ctypes.data, *size, pixel, out.ctypes.data
+        as_stack(array), tops.ctypes.data, lefts.ctypes.data, *size, pixel, out.ctypes.data
     )
     return out
 
@@ -41,5 +41,5 @@ def mirror(array: Array, where: NDArray[np.bool_]) -> Array:
     """A copy, with left and right swapped in the samples `where`."""
     array = np.ascontiguousarray(array)
     out, chosen = np.empty_like(array), _for_each_frame(where, array, np.uint8)
-    library.bw_mirror(_stack(array), chosen.ctypes.data, out.ctypes.data)
+    library.bw_mirror(as_stack(array), chosen.ctypes.data, out.ctypes.data)
     return out

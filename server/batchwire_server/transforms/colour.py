@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import cast
 
 import cv2
 import numpy as np
@@ -13,6 +13,7 @@ from batchwire._core.draws import Draws
 from batchwire._core.fields import Schema
 from batchwire_server.core.arrays import Samples, stack
 from batchwire_server.decoders.images import to_grey
+from batchwire_server.kernels import recolouring
 from batchwire_server.transforms import photometry, warps
 from batchwire_server.transforms.base import Step, Values, implements
 from batchwire_server.transforms.canvas import Array
@@ -74,7 +75,11 @@ def color_jitter(spec: T.ColorJitter, before: Stage) -> Step:
 @implements(T.RandomGrayscale, values=Values.KEPT)
 def random_grayscale(spec: T.RandomGrayscale, before: Stage) -> Step:
     def change(pixels: Array, draws: list[float]) -> Array:
-        return to_grey(pixels).repeat(pixels.shape[2], axis=2) if draws[0] < spec.p else pixels
+        if draws[0] >= spec.p or pixels.shape[2] == 1:
+            return pixels
+        if pixels.dtype == np.uint8:
+            return recolouring.grey(pixels, keep_channels=True)
+        return to_grey(pixels).repeat(3, axis=2)
 
     return _step(before, _colour_fields(before, needs_bytes=False), 1, change)
 
@@ -82,10 +87,13 @@ def random_grayscale(spec: T.RandomGrayscale, before: Stage) -> Step:
 @implements(T.GaussianBlur, values=Values.KEPT)
 def gaussian_blur(spec: T.GaussianBlur, before: Stage) -> Step:
     least, most = cast(Range, spec.sigma)
+    width, height = cast(tuple[int, int], spec.kernel_size)
 
     def change(pixels: Array, draws: list[float]) -> Array:
         sigma = least + (most - least) * draws[0]
-        return cv2.GaussianBlur(pixels, cast(Any, spec.kernel_size), sigma, sigmaY=sigma)
+        if pixels.dtype == np.uint8:
+            return recolouring.blur(pixels, width, height, sigma)
+        return cv2.GaussianBlur(pixels, (width, height), sigma, sigmaY=sigma)
 
     fields = channels_last(before.pictures())
     if any(field.dtype not in ("uint8", "float32", "float64") for field in fields.values()):

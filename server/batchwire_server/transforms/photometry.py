@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from batchwire_server.decoders.images import Pixels
+from batchwire_server.kernels import recolouring
 
 _LEVELS = np.arange(256, dtype=np.float32)
 _SMOOTHING = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
@@ -30,11 +31,11 @@ def _blend(pixels: Pixels, other: Any, factor: float) -> Pixels:
 
 
 def brightness(pixels: Pixels, factor: float) -> Pixels:
-    return _through(_LEVELS * factor, pixels)
+    return recolouring.scale_levels(pixels, factor)
 
 
 def contrast(pixels: Pixels, factor: float) -> Pixels:
-    return _through(_LEVELS * factor + cv2.mean(_grey(pixels))[0] * (1 - factor), pixels)
+    return recolouring.scale_levels(pixels, factor, cv2.mean(_grey(pixels))[0] * (1 - factor))
 
 
 def saturation(pixels: Pixels, factor: float) -> Pixels:
@@ -46,10 +47,7 @@ def saturation(pixels: Pixels, factor: float) -> Pixels:
 def hue(pixels: Pixels, shift: float) -> Pixels:
     if pixels.shape[2] == 1:
         return pixels
-    colours = cv2.cvtColor(pixels.astype(np.float32), cv2.COLOR_RGB2HSV)
-    turned = colours[..., 0] + np.float32(360 * (shift % 1))
-    colours[..., 0] = np.where(turned >= 360, turned - np.float32(360), turned)
-    return _shaped(cv2.convertScaleAbs(cv2.cvtColor(colours, cv2.COLOR_HSV2RGB)), pixels)
+    return recolouring.turn_hue(pixels, shift)
 
 
 def sharpness(pixels: Pixels, factor: float) -> Pixels:

@@ -3,6 +3,7 @@
 #include <immintrin.h>
 
 #include "entropy.h"
+#include "recolour.h"
 #include "widen.h"
 
 typedef __m256i Vector;
@@ -172,5 +173,5 @@ static void transpose(const uint8_t *in, ptrdiff_t in_step, size_t rows, size_t 
 }
 
 const Routines AVX2 = {"AVX2", skip_mcus, read_mcus, read_two_rows, inverse_dct,
-                       widen,  to_rgb,    blend,     transpose};
+                       widen,  to_rgb,    blend,     transpose,     &RECOLOURING};
 #endif

@@ -127,6 +127,14 @@ Status blend_picture(const Picture *source, const Blending *rows, const Blending
 
 // ---- portable.c, avx2.c and neon.c
 
+// See kernel.h.
+typedef struct {
+    void (*scale_levels)(const uint8_t *in, size_t count, float factor, float offset, uint8_t *out);
+    void (*to_grey)(const uint8_t *in, size_t pixels, int channels, uint8_t *out);
+    void (*turn_hue)(const uint8_t *in, size_t pixels, float turn, uint8_t *out);
+    Status (*blur)(const Stack *in, const Bell *down, const Bell *across, uint8_t *out);
+} Recolouring;
+
 // Each set gives the same results to the last bit, whatever the input.
 typedef struct {
     const char *name;
@@ -149,6 +157,7 @@ typedef struct {
                   uint8_t *out);
     void (*transpose)(const uint8_t *in, ptrdiff_t in_step, size_t rows, size_t columns,
                       uint8_t *out, ptrdiff_t out_step);
+    const Recolouring *recolouring;
 } Routines;
 
 extern const Routines PORTABLE, AVX2, NEON;

@@ -69,6 +69,12 @@ typedef struct {
     int64_t count, height, width, pixel_bytes;
 } Stack;
 
+// A blur's weights from the middle outwards. With both sides, they add up to 256.
+typedef struct {
+    const uint16_t *weights;
+    int32_t radius;
+} Bell;
+
 EXPORT int bw_version(void);
 EXPORT const char *bw_instruction_set(void);
 // Gives 0 if this CPU lacks the set. Call it before any thread uses the kernel.
@@ -83,3 +89,13 @@ EXPORT void bw_crop(const Stack *in, const int64_t *tops, const int64_t *lefts, 
                     int64_t width, const uint8_t *fill, uint8_t *out);
 // Swaps left and right in the pictures where `chosen` is not 0, and copies the others.
 EXPORT void bw_mirror(const Stack *in, const uint8_t *chosen, uint8_t *out);
+
+// Each byte times `factor` plus `offset`, rounded down and clamped. That must fit in an int.
+EXPORT void bw_scale_levels(const uint8_t *in, size_t count, float factor, float offset,
+                            uint8_t *out);
+// From RGB, to 1 or 3 `channels`.
+EXPORT void bw_to_grey(const uint8_t *in, size_t pixels, int channels, uint8_t *out);
+// For RGB. `turn` is from 0 to 1, which is the whole circle.
+EXPORT void bw_turn_hue(const uint8_t *in, size_t pixels, float turn, uint8_t *out);
+// Each byte of a pixel is a channel. Gives a Status.
+EXPORT int bw_blur(const Stack *in, const Bell *down, const Bell *across, uint8_t *out);

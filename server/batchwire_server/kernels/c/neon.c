@@ -3,6 +3,7 @@
 #include <arm_neon.h>
 
 #include "entropy.h"
+#include "recolour.h"
 #include "widen.h"
 
 // One pass over four columns.
@@ -143,5 +144,5 @@ static void transpose(const uint8_t *in, ptrdiff_t in_step, size_t rows, size_t 
 }
 
 const Routines NEON = {"NEON", skip_mcus, read_mcus, read_two_rows, inverse_dct,
-                       widen,  to_rgb,    blend,     transpose};
+                       widen,  to_rgb,    blend,     transpose,     &RECOLOURING};
 #endif

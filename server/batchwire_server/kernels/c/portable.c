@@ -1,5 +1,6 @@
 // The routines in plain C. The others must equal these to the last bit.
 #include "entropy.h"
+#include "recolour.h"
 #include "widen.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
@@ -76,4 +77,4 @@ static void transpose(const uint8_t *in, ptrdiff_t in_step, size_t rows, size_t 
 }
 
 const Routines PORTABLE = {"portable", skip_mcus, read_mcus, read_two_rows, inverse_dct,
-                           widen,      to_rgb,    blend,     transpose};
+                           widen,      to_rgb,    blend,     transpose,     &RECOLOURING};
