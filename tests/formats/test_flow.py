@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
+from PIL import Image
 from scipy import ndimage
 
 import batchwire
 from batchwire import transforms as T
 from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.transforms import warps
 from harness import digests, noise
 from opening import configure, opened, read_all, sample
 from pipelines import apply_to
@@ -141,3 +143,25 @@ def test_flownets_sample_layout(serve, tmp_path):
     ):
         with pytest.raises(batchwire.RequestError, match=steps[0].name):
             read_all(server, "c", transforms=steps)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [b"P6\n5 4\n255\n", b"P6 5 4 255 ", b"P6\n# a note\n5 4\n255\n", b"P6\n5 4\n99\n"],
+    ids=str,
+)
+def test_frames_are_pillows_whatever_their_header(tmp_path, header):
+    write_chairs(tmp_path, 2, (4, 5))
+    pixels = noise(4, 5) % 100
+    pixels[0, 0] = ord("\n")  # not to be taken for part of the header
+    path = write(tmp_path / "00001_img1.ppm", header + pixels.tobytes())
+    with Image.open(path) as expected:
+        assert np.array_equal(sample(opened(tmp_path)["train"], 0)["image1"], expected)
+
+
+@pytest.mark.parametrize("degrees", [0.7, 11, 45, 133])
+def test_a_mask_of_bools_is_warped_as_its_numbers_would_be(degrees):
+    mask = noise(96, 128)[..., :1] < 128
+    matrix = warps.about_centre(warps.rotation(degrees), 96, 128)
+    expected = warps.warp(mask.astype(np.float64), matrix, "nearest")
+    assert np.array_equal(warps.warp(mask, matrix, "nearest"), expected)

@@ -1,12 +1,12 @@
 import cv2
 import numpy as np
 import pytest
+from batchwire_server.decoders.jpeg_window import window_decoder
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchwire import transforms as T
 from batchwire_server.decoders.images import decode_rgb
-from batchwire_server.decoders.jpeg_window import window_decoder
 from batchwire_server.errors import BadSample
 from harness import digest, noise, sample_data
 from pipelines import apply

@@ -15,8 +15,8 @@ from batchwire_server.decoders import orientation as orientations
 from batchwire_server.decoders.baseline import Encoded, decode_whole, open_baseline
 from batchwire_server.decoders.jpeg_damage import find_damage
 from batchwire_server.decoders.sizes import check_size
-from batchwire_server.kernels import recolouring
 from batchwire_server.errors import BadSample
+from batchwire_server.kernels import recolouring
 
 Pixels = NDArray[np.uint8]
 

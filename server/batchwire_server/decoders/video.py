@@ -56,6 +56,6 @@ def read_frames(file: StoredFile, start: int, checksums: NDArray[np.uint32]) -> 
             first = 0 if seek else start
             frames = list(islice(_frames(video), first, first + len(checksums)))
         if [zlib.crc32(frame.data) for frame in frames] == checksums.tolist():
-            return [frame[..., ::-1] for frame in frames]
+            return [np.asarray(cv2.cvtColor(each, cv2.COLOR_BGR2RGB), np.uint8) for each in frames]
     file.check()
     raise BadSample("the frames differ from those that were indexed; restart with --rebuild")

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Samples, fingerprint
-from batchwire_server.decoders.images import decode_rgb
+from batchwire_server.decoders.images import Pixels, decode_rgb
+from batchwire_server.decoders.sizes import check_size
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.sources.base import Format, Source
 from batchwire_server.sources.located import Hints, LocatedSource
@@ -32,6 +33,7 @@ _NAMINGS = (("_img1.ppm", "_img2.ppm", "_flow.flo"), ("-img0.ppm", "-img1.ppm", 
 _TRIPLES_LIST, _SPLIT_FILE = "FlyingChairs_release.list", "FlyingChairs_train_val.txt"
 _DEFAULT_TRAIN_RATIO = 0.9
 _UNKNOWN_ABOVE = 1e9
+_PLAIN_PPM = re.compile(rb"P6\s([1-9]\d{0,4})\s([1-9]\d{0,4})\s255\s")
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +58,16 @@ def decode_flo(data: bytes) -> NDArray[np.float32]:
             f"has {len(data):,}"
         )
     return np.frombuffer(data, "<f4", offset=12).reshape(height, width, 2)
+
+
+def _decode_frame(data: bytes) -> Pixels:
+    """An 8-bit PPM is its own pixels, which Pillow would copy three times."""
+    if header := _PLAIN_PPM.match(data):
+        width, height = int(header[1]), int(header[2])
+        if len(data) == header.end() + 3 * width * height:
+            check_size(width, height)
+            return np.frombuffer(data, np.uint8, offset=header.end()).reshape(height, width, 3)
+    return decode_rgb(data, False)
 
 
 def _files_for(fields: Collection[str]) -> dict[str, int]:
@@ -98,7 +110,7 @@ class FlowPairs(LocatedSource):
         samples: Samples = {}
         for (name, place), data in zip(_files_for(fields).items(), blobs, strict=True):
             try:
-                values = decode_flo(data) if name == "flow" else decode_rgb(data, False)
+                values = decode_flo(data) if name == "flow" else _decode_frame(data)
             except BadSample as error:
                 raise BadSample(f"{self._table.names[3 * index + place]}: {error}") from None
             samples[name] = values[None]
@@ -107,8 +119,9 @@ class FlowPairs(LocatedSource):
             raise BadSample(f"expected frames and flow of one size, found {sizes}")
         if "flow" in samples:
             known = np.abs(samples["flow"]) <= _UNKNOWN_ABOVE  # false for NaN too
-            samples["valid"] = known[..., 0] & known[..., 1]
+            samples["valid"] = np.ones(known.shape[:-1], bool)
             if not known.all():
+                samples["valid"] = known[..., 0] & known[..., 1]
                 samples["flow"] = np.where(
                     samples["valid"][..., None], samples["flow"], np.float32(0)
                 )

@@ -9,8 +9,9 @@ from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Samples
+from batchwire_server.kernels.pictures import resize
 from batchwire_server.transforms.base import Misfit, Step, implements
-from batchwire_server.transforms.canvas import crop, mirror_columns
+from batchwire_server.transforms.canvas import Array, mirror_columns
 from batchwire_server.transforms.refusals import Cause
 from batchwire_server.transforms.stage import Stage, channels_last, lies_on_image
 
@@ -27,7 +28,15 @@ def _mean(spec: T.CaffeTransform, before: Stage, field: Field) -> NDArray[np.flo
     known = zip(field.shape, mean.shape, strict=True)
     if any(length not in (None, expected) for length, expected in known):
         raise ValueError(f"the mean image is {mean.shape} as (H, W, C), but the images are {field}")
-    return mean
+    return np.ascontiguousarray(mean)
+
+
+def _window(image: Array, top: int, left: int, rows: int, columns: int, is_mirrored: bool) -> Array:
+    window = image[top : top + rows, left : left + columns]
+    if is_mirrored:
+        window = window[:, ::-1]
+    # A Datum is stored channel by channel, which the kernel interleaves far faster than NumPy.
+    return resize(window, rows, columns, "bilinear") if window.dtype == np.uint8 else window
 
 
 @implements(T.CaffeTransform, needs_mean_image=lambda spec: spec.mean == "file")
@@ -43,28 +52,32 @@ def caffe_transform(spec: T.CaffeTransform, before: Stage) -> Step:
             raise Misfit(f"crop_size {side} is larger than the images, {height} x {width}")
 
     check_size(*field.shape[:2])
+    mirrored_mean = mirror_columns(mean[None])[0] if spec.mirror and mean.ndim == 3 else mean
+
+    def offset(spare: int, draw: float) -> int:
+        return int(draw * (spare + 1)) if spec.phase == "train" else spare // 2
 
     def apply(samples: Samples, draws: Draws) -> Samples:
-        pixels, means = samples[name], mean
-        count, height, width, _ = pixels.shape
+        pixels = samples[name]
+        count, height, width, channels = pixels.shape
         check_size(height, width)
         if mean.ndim == 3 and pixels.shape[1:] != mean.shape:
             raise Misfit(f"the mean image is {mean.shape}, but this one is {pixels.shape[1:]}")
-        numbers = draws.uniform(3)
-        if side:
-            spare = np.array([[height - side, width - side]])
-            offsets = numbers[:, :2] * (spare + 1) if spec.phase == "train" else spare // 2
-            top, left = offsets.astype(np.int64).T
-            pixels = crop(pixels, top, left, side, side)
-            if mean.ndim == 3:
-                means = crop(np.broadcast_to(mean, (count, *mean.shape)), top, left, side, side)
-        if means.ndim == 1:
-            means = np.broadcast_to(means, pixels.shape[2:]).copy()  # rows loop faster than pixels
-        result = pixels.astype(np.float32)
-        result -= means
-        result *= scale
-        if spec.mirror and (where := numbers[:, 2] < 0.5).any():
-            result[where] = mirror_columns(result[where])
+        rows, columns = side or height, side or width
+        result = np.empty((count, rows, columns, channels), np.float32)
+        for image, out, (down, across, coin) in zip(
+            pixels, result, draws.uniform(3).tolist(), strict=True
+        ):
+            top, left = offset(height - rows, down), offset(width - columns, across)
+            is_mirrored = spec.mirror and coin < 0.5
+            out[...] = _window(image, top, left, rows, columns, is_mirrored)
+            if mean.ndim == 1:
+                out -= np.full((columns, channels), mean)  # rows loop faster than pixels
+            elif is_mirrored:
+                out -= mirrored_mean[top : top + rows, width - left - columns : width - left]
+            else:
+                out -= mean[top : top + rows, left : left + columns]
+            out *= scale
         return {name: result}
 
     shape = (side, side, field.channels) if side else field.shape

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -108,7 +109,7 @@ class Canvas:
     def without_unknown_flow(self, samples: Samples) -> Samples:
         flows = (name for name in self.flows if name in samples)
         # A product, not np.where: the sign of each zero is part of a batch's bytes.
-        return {**samples, **{name: samples[name] * samples[VALID].repeat(2, -1) for name in flows}}
+        return {**samples, **{name: samples[name] * _twice(samples[VALID]) for name in flows}}
 
     def crop(self, samples: Samples, top: Indices, left: Indices, size: Sequence[int]) -> Samples:
         return {name: crop(array, top, left, *size) for name, array in samples.items()}
@@ -230,7 +231,13 @@ def check_made_size(height: int, width: int) -> None:
 def blend_known(flow: Array, valid: Array, blend: Callable[[Array], Array]) -> Array:
     """Blend neighbouring vectors, giving no weight to unknown ones or to what lies outside."""
     weights = np.maximum(blend(valid.astype(np.float32)), np.float32(1e-12))
-    return np.asarray(blend(flow) / weights.repeat(2, -1))
+    return np.asarray(blend(flow) / _twice(weights))
+
+
+def _twice(array: Array) -> Array:
+    """`array.repeat(2, -1)` for one channel of bool or float32, in a fraction of the time."""
+    row = array.view(np.uint8) if array.dtype == bool else array
+    return cv2.merge([row.reshape(1, -1)] * 2).view(array.dtype).reshape(*array.shape[:-1], 2)
 
 
 def size_of(samples: Samples) -> tuple[int, int]:

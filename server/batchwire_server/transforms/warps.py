@@ -55,7 +55,10 @@ def warp(pixels: Array, matrix: Matrix, interpolation: str, fill: Sequence[float
     """One (H, W, C) array."""
     height, width, channels = pixels.shape
     values = np.broadcast_to(fill, channels).tolist()
-    usable = pixels if pixels.dtype in _OPENCV_DTYPES else pixels.astype(np.float64)
+    # OpenCV picks the same pixels for int8 as for float64, but others for uint8.
+    is_mask = pixels.dtype == bool and interpolation == "nearest" and not any(values)
+    stand_in: Any = np.int8 if is_mask else np.float64
+    usable = pixels if pixels.dtype in _OPENCV_DTYPES else pixels.astype(stand_in)
     parts = [
         cv2.warpAffine(
             usable[..., first : first + 4],
@@ -69,7 +72,7 @@ def warp(pixels: Array, matrix: Matrix, interpolation: str, fill: Sequence[float
     result = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2)
     if usable is pixels:
         return result
-    return (result if pixels.dtype.kind == "f" else result.round()).astype(pixels.dtype)
+    return (result if is_mask or pixels.dtype.kind == "f" else result.round()).astype(pixels.dtype)
 
 
 def _warp_flow(flow: Array, valid: Array, first: Matrix, second: Matrix) -> Array:
@@ -79,8 +82,9 @@ def _warp_flow(flow: Array, valid: Array, first: Matrix, second: Matrix) -> Arra
     drift = second @ np.linalg.inv(first) - np.eye(3)
     result: Array = cv2.transform(moved, second[:2, :2]).reshape(flow.shape)
     result += (np.arange(width)[:, None] * drift[:2, 0] + drift[:2, 2]).astype(np.float32)
-    for axis in range(2):
-        result[..., axis] += (np.arange(height)[:, None] * drift[axis, 1]).astype(np.float32)
+    # As complex numbers, NumPy loops over whole rows and not over one vector at a time.
+    by_row = (np.arange(height)[:, None] * drift[:2, 1]).astype(np.float32).view(np.complex64)
+    result.view(np.result_type(result, np.complex64))[..., 0] += by_row
     return result
 
 
