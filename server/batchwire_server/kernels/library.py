@@ -17,7 +17,7 @@ from pathlib import Path
 
 from batchwire_server.errors import SetupError
 
-VERSION = 1
+VERSION = 2
 FILTERS = {"bilinear": 0, "bicubic": 1}
 
 
