@@ -35,8 +35,10 @@ def _window(image: Array, top: int, left: int, rows: int, columns: int, is_mirro
     window = image[top : top + rows, left : left + columns]
     if is_mirrored:
         window = window[:, ::-1]
+    if window.dtype != np.uint8 or window.shape[2] == 1:
+        return window
     # A Datum is stored channel by channel, which the kernel interleaves far faster than NumPy.
-    return resize(window, rows, columns, "bilinear") if window.dtype == np.uint8 else window
+    return resize(window, rows, columns, "bilinear")
 
 
 @implements(T.CaffeTransform, needs_mean_image=lambda spec: spec.mean == "file")
@@ -71,13 +73,13 @@ def caffe_transform(spec: T.CaffeTransform, before: Stage) -> Step:
             top, left = offset(height - rows, down), offset(width - columns, across)
             is_mirrored = spec.mirror and coin < 0.5
             out[...] = _window(image, top, left, rows, columns, is_mirrored)
-            if mean.ndim == 1:
-                out -= np.full((columns, channels), mean)  # rows loop faster than pixels
-            elif is_mirrored:
+            if mean.ndim == 3 and is_mirrored:
                 out -= mirrored_mean[top : top + rows, width - left - columns : width - left]
-            else:
+            elif mean.ndim == 3:
                 out -= mean[top : top + rows, left : left + columns]
-            out *= scale
+        if mean.ndim == 1:
+            result -= np.full((columns, channels), mean)  # rows loop faster than pixels
+        result *= scale
         return {name: result}
 
     shape = (side, side, field.channels) if side else field.shape
