@@ -8,11 +8,12 @@ from PIL import Image
 
 import batchwire
 from batchwire import transforms as T
+from batchwire._core.draws import Draws
 from batchwire_server.decoders.images import decode_rgb
 from batchwire_server.engine.layout import RunWriter
 from batchwire_server.engine.messages import Region
 from batchwire_server.pipeline.planner import make_plan
-from batchwire_server.pipeline.recipe import Recipe
+from batchwire_server.pipeline.recipe import Recipe, recipe_steps
 from harness import Server, digest, noise
 from opening import opened
 from writers import picture, write, write_chairs, write_parquet, write_speech, write_tar
@@ -189,11 +190,18 @@ def test_only_what_is_cropped_is_decoded_in_part(serve, folder):
 
 
 def test_a_window_leaves_other_pictures_whole_whatever_is_in_memory(folder, monkeypatch):
-    source = opened(folder / "two.tar")["train"]
+    plan = make_plan(
+        opened(folder / "two.tar")["train"],
+        Recipe("", recipe_steps([T.CenterCrop(8)]), (("other", "plain"),)),
+    )
+    source = plan.source
+    assert plan.whole_chain.fused
     monkeypatch.setattr(np, "empty", lambda shape, dtype=float: np.full(shape, 0xAB, dtype))
-    samples = source.read_window(np.array([0]), source.schema, lambda height, width: (0, 0, 8, 8))
+    samples = plan.whole_chain.apply(
+        source.read_encoded(np.array([0]), plan.read), lambda slot: Draws(0, slot, np.uint64([0]))
+    )
     assert np.array_equal(samples["other"][0], decode_rgb(PHOTO))
-    assert np.array_equal(samples["image"][0, :8, :8], decode_rgb(PHOTO)[:8, :8])
+    assert np.array_equal(samples["image"][0], decode_rgb(PHOTO)[28:36, 44:52])
 
 
 def test_a_run_with_an_unwritten_row_is_never_finished(folder):

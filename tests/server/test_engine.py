@@ -61,17 +61,17 @@ def test_samples_far_larger_than_expected_still_arrive(serve, tmp_path):
 
 def test_a_long_error_in_a_transform_arrives_shortened(serve, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import PIL.Image\n"
+        "from batchwire_server.kernels.library import library\n"
         "def fail(*arguments):\n"
         "    raise RuntimeError('first words ' + 'é' * 50_000 + ' last words')\n"
-        "PIL.Image.Image.resize = fail\n"
+        "library.bw_to_grey = fail\n"
     )
     write_images(tmp_path / "data", {"a": 2})
     server = serve(tmp_path / "data", env={**os.environ, "PYTHONPATH": str(tmp_path)})
     with pytest.raises(batchwire.DataError) as caught:
-        server.loader("data", shuffle=False, transforms=[T.Resize(4, "bicubic")]).batch(0)
+        server.loader("data", shuffle=False, transforms=[T.Grayscale()]).batch(0)
     message, *traceback = str(caught.value).splitlines()
-    assert message.startswith("data/train: a/0000.png: Resize: RuntimeError: first words éé")
+    assert message.startswith("data/train: a/0000.png: Grayscale: RuntimeError: first words éé")
     assert message.endswith("éé last words")
     assert len(message.encode()) < 2100
     assert any("in fail" in line for line in traceback)
