@@ -7,16 +7,19 @@ import sys
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import batchwire
 import every_format
 import harness
-from harness import REPOSITORY, Server, digests
+from harness import REPOSITORY, Server, digest, digests
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 RELEASE = "8861e63"
+PICTURES = {"image", "image1", "image2", "frames", "x"}
+MOST_LEVELS, MOST_LEVELS_AFTER_JITTER = 1, 2  # ColorJitter(0.4) multiplies by up to 1.4
 READER = """
 import json, sys
 from itertools import islice
@@ -64,18 +67,35 @@ def read_with(python, server):
     return json.loads(subprocess.check_output([python, "-c", READER, server.url], env=variables))
 
 
-def test_every_format_gives_the_same_bytes_and_resumes(released_python, servers):
-    old, new = servers
-    before = read_with(released_python, old)
-    assert read_with(released_python, new) == before  # fingerprints and all
-    for case, (first, state, rest) in before.items():
+def check_alike(ours, theirs, steps, case):
+    """Equal bytes, but for 8-bit pictures that were resized. Those differ by their rounding."""
+    names = {step.name for step in steps}
+    is_resized = bool(names & {"Resize", "RandomResizedCrop"})
+    most = MOST_LEVELS_AFTER_JITTER if "ColorJitter" in names else MOST_LEVELS
+    for new, old in zip(ours, theirs, strict=True):
+        assert list(new) == list(old), case
+        for name in new:
+            if is_resized and name in PICTURES and old[name].dtype == np.uint8:
+                assert (new[name].shape, new[name].dtype) == (old[name].shape, np.uint8), case
+                assert abs(new[name].astype(int) - old[name]).max() <= most, (case, name)
+            else:
+                assert digest({name: new[name]}) == digest({name: old[name]}), (case, name)
+
+
+def test_every_format_gives_the_same_samples_and_resumes(released_python, servers):
+    by_old_client = [read_with(released_python, server) for server in servers]
+    assert list(by_old_client[0]) == list(by_old_client[1])
+    for case, (_, state, _) in by_old_client[0].items():
         name, number = case.split()
-        steps = every_format.PIPELINES[name][int(number)]
-        for server in servers:
+        steps, batches = every_format.PIPELINES[name][int(number)], []
+        for server, found in zip(servers, by_old_client, strict=True):
             loader = server.loader(name, "train", batch_size=5, transforms=steps)
-            assert digests(islice(loader, 2)) == first, case
+            first = list(islice(loader, 2))
             loader.load_state_dict(state)
-            assert digests(islice(loader.forever(), 3)) == rest, case
+            rest = list(islice(loader.forever(), 3))
+            assert found[case] == [digests(first), state, digests(rest)], case  # and fingerprints
+            batches.append(first + rest)
+        check_alike(batches[1], batches[0], steps, case)
 
 
 def test_a_job_goes_on_across_versions_and_says_so_once(servers, caplog):
