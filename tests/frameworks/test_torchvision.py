@@ -190,14 +190,16 @@ print([torch._C._cuda_hasPrimaryContext(index) for index in (0, 1)])
     assert run_python(code, server.url, device) == "[False, True]\n"
 
 
-def test_a_pretrained_model_agrees_with_torchvisions_loader(serve):
+@pytest.mark.parametrize(("side", "interpolation"), [(256, "bilinear"), (235, "bicubic")])
+def test_a_pretrained_model_agrees_with_torchvisions_loader(serve, side, interpolation):
     root, mean, std = sample_data("photos"), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    steps = [T.Resize(235, "bicubic"), T.CenterCrop(224), T.Normalize(mean, std), T.ChannelsFirst()]
+    steps = [T.Resize(side, interpolation), T.CenterCrop(224)]
+    steps += [T.Normalize(mean, std), T.ChannelsFirst()]
     ours = serve(root).loader(
         "photos", shuffle=False, transforms=steps, output="torch", as_tuple=True
     )
-    resize = v1.Resize(235, v1.InterpolationMode.BICUBIC)
+    resize = v1.Resize(side, v1.InterpolationMode(interpolation))
     recipe = v1.Compose([resize, v1.CenterCrop(224), v1.ToTensor(), v1.Normalize(mean, std)])
     reference = torch.utils.data.DataLoader(ImageFolder(root, recipe), batch_size=8)
     with torch.no_grad():
