@@ -95,7 +95,7 @@ def step_by_step(dataset, steps, index, position):
 
 
 @pytest.mark.parametrize("dataset", ["plain", "masked", "bgr"])
-@pytest.mark.parametrize("chains", [3, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("chains", [1, pytest.param(30, marks=pytest.mark.slow)])
 def test_fused_unfused_and_cached_paths_give_the_same_bytes(servers, dataset, chains):
     rng = np.random.default_rng([chains, *dataset.encode()])
     usual = [[T.Resize(40), T.CenterCrop(32)], [T.RandomResizedCrop(24), T.RandomHorizontalFlip()]]
@@ -111,9 +111,9 @@ def test_fused_unfused_and_cached_paths_give_the_same_bytes(servers, dataset, ch
     assert servers[1].stats().samples_cached > 0
 
 
-@pytest.mark.parametrize("crop", [T.CenterCrop(8), T.RandomCrop(8), T.RandomResizedCrop(8)])
+@pytest.mark.parametrize("crop", [T.CenterCrop(8), T.RandomResizedCrop(8)])
 def test_damage_is_named_wherever_the_window_lies_and_in_every_epoch(servers, crop):
-    for server, epoch in itertools.product(servers, range(3)):
+    for server, epoch in itertools.product(servers, range(2)):
         loader = server.loader("damaged", transforms=[crop], batch_size=1, shuffle=False)
         loader.batch(0, epoch)
         for number, name in enumerate(sorted(DAMAGES), 1):

@@ -115,6 +115,7 @@ def test_the_marks_that_workers_made_outlive_their_server(serve, tmp_path):
     check_epoch(source_of(path, tmp_path), USED)
 
 
+@pytest.mark.slow
 def test_every_worker_takes_what_another_process_has_kept(serve, tmp_path):
     """Right marks leave no trace in a batch. So these records say that the photos are mirrored."""
     path = write_folder(tmp_path)

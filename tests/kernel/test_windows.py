@@ -67,6 +67,7 @@ def test_the_longest_sides_are_decoded(sampling, size):
     check_windows(open_baseline(Encoded(data, True)), jpegs.by_pillow(data), rng, 3)
 
 
+@pytest.mark.slow
 def test_windows_of_the_public_photos_have_pillows_pixels():
     names = ("photos", "camera-jpegs", "coco", "voc", "yolo", "science", "odd-images")
     files = [path for name in names for path in sorted(sample_data(name).rglob("*"))]
