@@ -27,7 +27,7 @@ from peers_sides import PEER_VARIABLES
 DELAY = 0.030
 PHOTOS, PER_SHARD = 6000, 250
 BATCH = 64
-PEER_WORKERS = {"objects": (16, 24, 32, 48), "shards": (2, 3, 4)}
+PEER_WORKERS = {"objects": (24, 32, 48), "shards": (2, 3, 4)}
 
 
 def tar_of(photos: Iterable[tuple[int, bytes]]) -> bytes:
@@ -87,7 +87,6 @@ class Race:
 
     def peer(self, layout: str, workers: int) -> float:
         self._relay.delay = DELAY
-        seconds = max(self._seconds, workers / 4)  # each delivers in turn, about 0.1 s apart
         with rig.Trainer(
             rig.frameworks_python(),
             "with_pytorch_bucket.py",
@@ -96,9 +95,9 @@ class Race:
             keys=self._scratch / f"{layout}.keys",
             workers=workers,
             batch_size=BATCH,
-            prefetched=2 * workers,
+            burst=workers,
         ) as trainer:
-            return float(trainer.run(seconds)["rate"])
+            return float(trainer.run(self._seconds)["rate"])
 
     def run(self, layout: str, runs: int, targets: rig.Targets) -> None:
         trials = {count: self.peer(layout, count) for count in PEER_WORKERS[layout]}

@@ -151,7 +151,7 @@ class Contest:
 
     def _photos_sides(self) -> dict[str, Side]:
         server = self._past_first_epoch(self._server(self._many, "--cache", 0), "many")
-        stored = (self._folder / "state").glob("cache/kept-*")
+        stored = (self._folder / "state").glob("cache/kept.*")
         on_disk = sum(512 * path.stat().st_blocks for path in stored)
         self.facts["marks"]["share"] = on_disk / sum(
             p.stat().st_size for p in self._many.glob("*/*")

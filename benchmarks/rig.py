@@ -193,7 +193,7 @@ class Trainer:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for each in (*self.process.children(recursive=True), self.process):
+        for each in (self.process, *self.process.children(recursive=True)):
             with contextlib.suppress(psutil.NoSuchProcess):
                 each.kill()
         self.process.communicate()

@@ -28,11 +28,16 @@ def serve(open_batches: Callable[[], Iterable[Any]]) -> None:
     kind = [len(first), sorted(first.shape[1:]), str(first.dtype).rpartition(".")[2]]
     del first
     _answer(first_batch=time.perf_counter() - opened, kind=kind)
+    # Workers that wait on a network all deliver at about the same time. Only whole rounds count,
+    # after the two that were prefetched.
+    burst = settings().get("burst", 1)
     for line in sys.stdin:
-        total = sum(len(next(batches)) for _ in range(settings().get("prefetched", 0)))
+        for _ in range(2 * burst if burst > 1 else 0):
+            next(batches)
+        total = 0
         for seconds in (_WARM_UP_SECONDS, float(line)):
             began, samples = time.perf_counter(), 0
             while (elapsed := time.perf_counter() - began) < seconds:
-                samples += len(next(batches))
+                samples += sum(len(next(batches)) for _ in range(burst))
             total += samples
         _answer(rate=samples / elapsed, samples=total)

@@ -48,6 +48,7 @@ def test_thresholds_set_the_exit_status_and_the_report_stays_text(serve, tmp_pat
     assert not any(part in page for part in ("<b>", "http", "<script"))
 
 
+@pytest.mark.slow
 def test_it_stops_by_itself_when_the_server_goes(serve, data):
     server = serve(data / "pets")
     killer = threading.Thread(

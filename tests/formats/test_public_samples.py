@@ -53,6 +53,7 @@ def public(tmp_path_factory):
         yield server
 
 
+@pytest.mark.slow
 def test_the_leveldb_equals_the_idx_files(public):
     store, idx = read_all(public, "mnist-test-leveldb"), read_all(public, "mnist")
     for name in ("image", "label"):
@@ -164,6 +165,7 @@ def test_flow(public):
     ]
 
 
+@pytest.mark.slow
 def test_kth(public):
     options = {"sequence_length": 1, "stride": 1, "image_width": 160}
     served = read_all(public, "kth", options=options, fields=["key", "frames"])

@@ -61,6 +61,7 @@ def test_a_store_that_grew_is_indexed_again(tmp_path, write_store):
     assert few.fingerprint != many.fingerprint
 
 
+@pytest.mark.slow
 def test_normalize_uses_the_training_splits_statistics_everywhere(serve, tmp_path):
     write_images(tmp_path / "d/train", {"a": 300})
     save(np.zeros((12, 16, 3), np.uint8), tmp_path / "d/val/a/black.png")

@@ -132,6 +132,7 @@ def test_a_restart_on_edited_code_is_refused_until_code_revision_vouches_for_it(
     assert versions_in(islice(running, 9)) == {(1, 1, 1)}
 
 
+@pytest.mark.slow
 def test_two_configurations_each_get_the_modules_beside_them(serve, tmp_path):
     configs = [write_code(tmp_path / n, v, v, v, name=n) for n, v in (("a", 1), ("b", 2))]
     server = serve(*configs)

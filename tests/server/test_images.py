@@ -215,6 +215,7 @@ def test_the_public_odd_images_decode_to_upright_rgb(serve):
     assert images["pngsuite/basn2c16.png"].sum() == 305_944
 
 
+@pytest.mark.slow
 def test_the_public_photos_decode_and_resize_as_in_pillow(serve):
     root = sample_data("photos")
     server = serve(root, workers=2)

@@ -73,6 +73,7 @@ def test_health_and_reflection_are_offered(server):
         assert found.name == "batchwire/v1/batchwire.proto"
 
 
+@pytest.mark.slow
 def test_a_class_list_over_the_message_limit_arrives_whole(serve, tmp_path):
     names = [f"{number:05}{'x' * 245}" for number in range(17_000)]
     for name in names:

@@ -111,7 +111,9 @@ class Chain:
             if isinstance(picture, BaselineJpeg):
                 waiting[row] = picture, framing
             else:  # at once, so that only one decoded picture is held at a time
+                stage = timers.switch(self.fused[0].name)
                 render([picture], [framing], out, [row])
+                timers.switch(stage)
         assert out is not None
         if waiting:
             self._render_jpegs(waiting, out)
