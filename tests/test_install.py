@@ -71,7 +71,7 @@ def test_an_install_from_a_git_url_with_no_compiler_gets_the_fastest_kernel(
     programs = install(f"batchwire[server] @ git+{clone.as_uri()}", tmp_path, CC="no-such-compiler")
     assert_it_serves(programs, data, server, monkeypatch)
     if " avx2" in Path("/proc/cpuinfo").read_text():
-        assert instruction_set() == "AVX2"
+        assert instruction_set() in ("AVX2", "AVX-512")
 
 
 def test_make_demo_installs_the_server_in_a_fresh_clone_and_runs_its_demo(

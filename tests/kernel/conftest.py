@@ -3,9 +3,10 @@ import pytest
 from batchwire_server.kernels.library import instruction_set, library
 
 FASTEST = instruction_set()
+USABLE = sorted({FASTEST, "portable", "AVX2" if FASTEST == "AVX-512" else FASTEST})
 
 
-@pytest.fixture(params=sorted({FASTEST, "portable"}))
+@pytest.fixture(params=USABLE)
 def each_instruction_set(request):
     assert library.bw_choose_instruction_set(request.param.encode())
     assert instruction_set() == request.param

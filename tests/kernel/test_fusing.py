@@ -17,6 +17,7 @@ DAMAGES = {
     "cut": lambda data: data[:-500],
     "cut_and_ended": lambda data: data[:-500] + data[-2:],
     "hole_at_the_top": lambda data: data[:900] + data[2900:],
+    "hole_that_libjpeg_misses": lambda data: data[:900] + data[1900:],
     "hole_at_the_bottom": lambda data: data[:-1200] + data[-200:],
     "marker": lambda data: data[:-300] + b"\xff\xd3" + data[-298:],
 }
@@ -109,6 +110,24 @@ def test_fused_unfused_and_cached_paths_give_the_same_bytes(servers, dataset, ch
                 wanted = np.concatenate([each[name] for each in expected[:size]])
                 assert np.array_equal(batch[name], wanted), (steps, name)
     assert servers[1].stats().samples_cached > 0
+
+
+@pytest.mark.parametrize("first", [[], [T.Resize(70)], [T.Resize(70), T.CenterCrop(64)]])
+def test_hits_and_misses_in_one_run_land_in_their_own_rows(serve, tmp_path, first):
+    for number, data in enumerate(FILES):
+        write(tmp_path / f"d/{number % 3}/{number:02}.jpg", data)
+    steps = [*first, T.RandomCrop(24, pad_if_needed=True), T.RandomHorizontalFlip()]
+    server = serve(tmp_path / "d", "--cache", "120K", workers=1)
+    loader = server.loader(
+        "d", transforms=steps, fields=["key", "image", "label"], batch_size=COUNT
+    )
+    for epoch in range(3):
+        before, batch = server.stats().samples_cached, loader.batch(0, epoch)
+        for row, key in enumerate(batch["key"]):
+            expected = step_by_step("plain", steps, int(key[2:4]), epoch * COUNT + row)
+            assert np.array_equal(batch["image"][row], expected["image"][0])
+            assert batch["label"][row] == int(key[0])
+    assert 0 < server.stats().samples_cached - before < COUNT
 
 
 @pytest.mark.parametrize("crop", [T.CenterCrop(8), T.RandomResizedCrop(8)])

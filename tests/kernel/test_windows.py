@@ -14,10 +14,11 @@ from PIL import Image
 import jpegs
 from batchwire_server.decoders.baseline import Encoded, decode_whole, open_baseline
 from batchwire_server.decoders.images import decode_rgb
+from batchwire_server.errors import BadSample
 from batchwire_server.kernels.framing import Framing
 from batchwire_server.kernels.library import Status
 from batchwire_server.kernels.pictures import BaselineJpeg, inspect, render
-from harness import sample_data
+from harness import noise, sample_data
 from writers import picture
 
 PIXELS = jpegs.picture(np.random.default_rng(0), 45, 70)
@@ -135,10 +136,20 @@ def test_whatever_the_kernel_takes_libjpeg_decodes_to_the_same(each_instruction_
             for size in ((height, width), jpeg.shape[:2]):
                 status, pixels = read_window(jpeg, 0, 0, *size)
                 seen[status] += 1
-                if status != Status.DECLINED:
+                if status < Status.DECLINED:
                     expected = simplejpeg.decode_jpeg(data)[: size[0], : size[1]]
                     assert np.array_equal(pixels, expected)
+    seen[Status.DECLINED] += seen[Status.DAMAGED]
     assert min(seen[each] for each in Status if each <= Status.DECLINED) > 300
+
+
+@pytest.mark.parametrize("odd", [bytes, lambda data: data.replace(b"JFIF\0\1", b"JFIF\0\2", 1)])
+def test_an_impossible_code_is_named_though_libjpeg_passes_over_it(each_instruction_set, odd):
+    sound = jpegs.encode(noise(128, 160), quality=90)
+    holed = sound[:900] + sound[1900:]
+    assert not np.array_equal(simplejpeg.decode_jpeg(holed), simplejpeg.decode_jpeg(sound))
+    with pytest.raises(BadSample, match=r"damaged JPEG: .* no encoder writes"):
+        decode_rgb(odd(holed))
 
 
 def test_marks_that_are_not_the_files_own_are_made_anew():

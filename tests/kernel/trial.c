@@ -69,16 +69,18 @@ static Job run(Job job) {
     return job;
 }
 
+static bool is_refused(const Job *job) { return job->status == DECLINED || job->status == DAMAGED; }
+
 static Job run_portably(Job job) {
-    const char *fastest = bw_instruction_set();
+    const char *chosen = bw_instruction_set();
     CHECK(bw_choose_instruction_set("portable"));
     job = run(job);
-    CHECK(bw_choose_instruction_set(fastest));
+    CHECK(bw_choose_instruction_set(chosen));
     return job;
 }
 
 static void expect_same(Job done, const Job *expected) {
-    CHECK((done.status == DECLINED) == (expected->status == DECLINED));
+    CHECK(is_refused(&done) == is_refused(expected));
     CHECK(memcmp(done.out, expected->out, out_size(expected)) == 0);
     free(done.out);
 }
@@ -126,8 +128,9 @@ static void try_window(const Job *whole) {
     CHECK(first.status != DONE);
     bool is_sound = has_own_marks(&whole->jpeg);
     CHECK(has_own_marks(&job.jpeg) == is_sound);
-    CHECK(is_sound || first.status == DECLINED);
-    if (whole->status != DECLINED) {
+    CHECK((first.status == DAMAGED) == (whole->status == DAMAGED));
+    CHECK(is_sound || is_refused(&first));
+    if (!is_refused(whole)) {
         Job from_pixels = job;
         from_pixels.jpeg = (Jpeg){0};
         from_pixels.picture = (Picture){whole->out,       3 * whole->columns.size, 3, 1,
@@ -158,7 +161,7 @@ static void try_jpeg(const uint8_t *data, size_t size) {
     job.rows = whole_axis(is_on_its_side ? info.width : info.height);
     job.columns = whole_axis(is_on_its_side ? info.height : info.width);
     Job whole = run(job);
-    outcome.was_decoded = whole.status != DECLINED;
+    outcome.was_decoded = !is_refused(&whole);
     try_window(&whole);
     free(whole.out);
     free(job.jpeg.marks);
@@ -307,12 +310,16 @@ Outcome try_input(const uint8_t *data, size_t size) {
     choices_made = 0;
     size -= CHOICE_BYTES;
     uint8_t *file = filled(size, data + CHOICE_BYTES, size);
+    const char *fastest = bw_instruction_set();
+    if (choose(2))
+        bw_choose_instruction_set("AVX2"); // where there is a wider one too
     try_jpeg(file, size);
     try_stack(file, size);
     if (choose(4) == 0)
         try_strided_picture(file, size);
     if (choose(4) == 0)
         try_recolouring(file, size);
+    CHECK(bw_choose_instruction_set(fastest));
     free(file);
     return outcome;
 }

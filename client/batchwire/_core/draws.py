@@ -5,6 +5,8 @@ Checkpoints rely on these values, so fixed vectors in the tests pin them.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from enum import IntEnum
@@ -41,7 +43,17 @@ def mix(words: Words) -> Words:
 
 def hash_of(*parts: int | NDArray[Any]) -> Words:
     """One hash for each element of the parts, which broadcast against each other."""
-    state = np.zeros(1, np.uint64)
+    numbers: list[Any] = list(itertools.takewhile(lambda part: isinstance(part, int), parts))
+    return _hash_on(_hash_of_numbers(*numbers).copy(), parts[len(numbers) :])
+
+
+@functools.lru_cache(1024)
+def _hash_of_numbers(*numbers: int) -> Words:
+    """The seed, purpose and slot are the same in every batch, and NumPy is slow on lone numbers."""
+    return _hash_on(np.zeros(1, np.uint64), numbers)
+
+
+def _hash_on(state: Words, parts: Sequence[Any]) -> Words:
     for part in parts:
         state = mix(state + (np.array(part, np.uint64, ndmin=1) + _ONE) * _GOLDEN)
     return state

@@ -6,11 +6,13 @@ import numpy as np
 
 from batchwire_server.decoders import orientation as orientations
 from batchwire_server.decoders.sizes import check_size
+from batchwire_server.errors import BadSample
 from batchwire_server.kernels.framing import Framing
 from batchwire_server.kernels.library import VERSION, JpegInfo, Status
 from batchwire_server.kernels.pictures import BaselineJpeg, Pixels, inspect, render
 from batchwire_server.state import KeptBytes
 
+IMPOSSIBLE_CODE = "its compressed data holds a code that no encoder writes"
 _LEAST_BYTES_WITH_MARKS = 4096
 """A smaller file is read through in less time than its marks are found."""
 
@@ -44,10 +46,21 @@ def keep_marks(jpeg: BaselineJpeg, kept: KeptBytes | None) -> None:
 
 
 def decode_whole(jpeg: BaselineJpeg) -> Pixels | None:
-    """None if the kernel declines it."""
+    """None if the kernel declines it. Raises BadSample for damage."""
     out = np.empty((1, *jpeg.shape), np.uint8)
     (status,) = render([jpeg], [Framing(*jpeg.shape[:2])], out)
+    if status == Status.DAMAGED:
+        raise BadSample(f"damaged JPEG: {IMPOSSIBLE_CODE}")
     return None if status == Status.DECLINED else out.reshape(jpeg.shape)
+
+
+def has_impossible_code(data: bytes) -> bool:
+    """libjpeg passes over those without a word."""
+    if not (jpeg := open_baseline(Encoded(data, upright=False))):
+        return False
+    corner = Framing(*jpeg.shape[:2])
+    corner.crop(0, 0, 1, 1)
+    return render([jpeg], [corner], np.empty((1, 1, 1, 3), np.uint8)) == [Status.DAMAGED]
 
 
 def _is_worth_marks(data: bytes) -> bool:

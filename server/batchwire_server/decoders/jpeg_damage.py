@@ -1,11 +1,12 @@
 """Telling a damaged JPEG from one that is merely odd. Pillow would decode both in silence."""
 
 import re
-from collections.abc import Iterator
 
 import simplejpeg
 
 from batchwire_server.core.limits import MAX_PIXELS
+from batchwire_server.decoders.baseline import IMPOSSIBLE_CODE, has_impossible_code
+from batchwire_server.decoders.jpeg_segments import END_OF_IMAGE, RESTARTS, SCAN, segments
 
 # libjpeg's words for pixels that are lost.
 _DAMAGE = (
@@ -16,29 +17,9 @@ _DAMAGE = (
     "inconsistent progression",
 )
 _MOST_STRAY_BYTES = 8
-_MARKER = re.compile(rb"\xff[^\x00\xff]")
 _RESTART_OR_END = re.compile(rb"\xff([\xd0-\xd7\xd9\xda])")
-_START_OF_IMAGE, _END_OF_IMAGE, _SCAN = 0xD8, 0xD9, 0xDA
-_RESTARTS = range(0xD0, 0xD8)
 _METADATA = range(0xE0, 0xF0)
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1, 0xC9)
-
-
-def segments(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """The marker, and the start and end of the content, of each segment up to the first scan's.
-
-    Stray bytes between them are passed over, as libjpeg does.
-    """
-    at = 2
-    while (found := _MARKER.search(data, at)) and found.end() + 2 <= len(data):
-        marker, at = found[0][1], found.end()
-        if marker in _RESTARTS or marker == _START_OF_IMAGE:  # these have no content
-            continue
-        end = at + max(2, data[at] << 8 | data[at + 1])
-        yield marker, at + 2, end
-        if marker == _SCAN:
-            return
-        at = end
 
 
 def find_damage(data: bytes, complaint: str) -> str:
@@ -60,7 +41,7 @@ def find_damage(data: bytes, complaint: str) -> str:
             return str(error)
         if _skips_a_restart(pixels):
             return "a restart marker is missing"
-    return ""
+    return IMPOSSIBLE_CODE if has_impossible_code(header + pixels) else ""
 
 
 def _means_damage(complaint: str) -> bool:
@@ -73,7 +54,7 @@ def _with_plain_header(data: bytes) -> tuple[bytes, bytes]:
     for marker, start, end in segments(data):
         segment = data[start - 4 : end]
         is_sequential = is_sequential or marker in _SEQUENTIAL_FRAMES
-        if marker == _SCAN and is_sequential:
+        if marker == SCAN and is_sequential:
             segment = segment[:-3] + bytes([0, 63, 0])
         if marker not in _METADATA:
             parts.append(segment)
@@ -87,7 +68,7 @@ def _has_leftovers(complaint: str, pixels: bytes) -> bool:
         return False
     marker = re.escape(bytes.fromhex("ff" + found[2]))
     ends = [each.start() for each in re.finditer(marker, pixels)]
-    if int(found[2], 16) == _END_OF_IMAGE:  # any later one ends a second picture
+    if int(found[2], 16) == END_OF_IMAGE:  # any later one ends a second picture
         ends = ends[:1]
     return not any(_ends_in_padding(pixels, end, count) for end in ends)
 
@@ -101,8 +82,8 @@ def _ends_in_padding(pixels: bytes, end: int, count: int) -> bool:
 def _skips_a_restart(pixels: bytes) -> bool:
     """For the first scan of a file whose padding keeps libjpeg from reading on."""
     for number, found in enumerate(_RESTART_OR_END.finditer(pixels)):
-        if found[1][0] not in _RESTARTS:
+        if found[1][0] not in RESTARTS:
             break
-        if found[1][0] != _RESTARTS[number % len(_RESTARTS)]:
+        if found[1][0] != RESTARTS[number % len(RESTARTS)]:
             return True
     return False

@@ -5,7 +5,7 @@ import struct
 
 from PIL import Image
 
-from batchwire_server.decoders.jpeg_damage import segments
+from batchwire_server.decoders.jpeg_segments import segments
 
 TAG = 0x0112
 _APP1 = 0xE1

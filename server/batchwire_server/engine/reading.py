@@ -4,13 +4,15 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from batchwire._core.fields import Field
 from batchwire_server.core import timers
 from batchwire_server.core.arrays import Indices, Samples
 from batchwire_server.core.user_code import seed_everything
 from batchwire_server.engine.memory.cache_file import CacheAddress, CacheFile
 from batchwire_server.engine.messages import Task
-from batchwire_server.engine.runs import Run
+from batchwire_server.engine.runs import Rows, Run
 from batchwire_server.kernels.pictures import Pixels
 from batchwire_server.pipeline.fusing import Chain
 from batchwire_server.pipeline.planner import Plan
@@ -44,7 +46,8 @@ class Reader:
         self._task, self._plan, self._run, self._caches = task, plan, run, caches
         self._upcoming, self._run_of = upcoming, run_of
         self.cache_hits = 0
-        self.group_size = 1 if caches else plan.group_size
+        # What comes from a disk is a copy, and a group of decoded photos would be large.
+        self.group_size = 1 if any(cache.on_disk for cache in caches) else plan.group_size
         """The most rows that `read` takes at once."""
 
     def read(self, rows: slice, out: Pixels | None) -> Samples:
@@ -52,28 +55,40 @@ class Reader:
         plan, ahead = self._plan, readahead.active
         if ahead and (plan.source.is_remote or ahead.has_met_slow_reads):
             self._read_ahead(ahead, rows.start)
-        index = int(self._run.indices[rows.start])
-        draws_of = functools.partial(self._run.draws, rows)
-        samples, to_fill = self._look_up(index)
-        if samples is None and not to_fill:
-            return plan.whole_chain.apply(self._decode(rows, plan.whole_chain), draws_of, out)
-        if samples is None:
-            samples = plan.fixed_chain.apply(self._decode(rows, plan.fixed_chain), draws_of)
-        for cache in to_fill:
-            timers.switch("cache")
-            cache.put(index, samples)
-        return plan.random_chain.apply(samples, draws_of, out)
+        if not self._caches:
+            return self._from_source(rows, out)
+        timers.switch("cache")
+        hits: dict[int, Samples] = {}
+        misses: list[int] = []
+        parts: list[tuple[list[int], Samples]] = []
+        for row in range(rows.start, rows.stop):
+            samples, to_fill = self._look_up(row)
+            if to_fill:  # at once, so that only one decoded picture is held at a time
+                parts.append(([row], self._cache_and_finish(row, samples, to_fill)))
+            elif samples is None:
+                misses.append(row)
+            else:
+                hits[row] = samples
+        count = rows.stop - rows.start
+        if len(misses) == count:
+            return self._from_source(rows, out)
+        if len(hits) == count:
+            return self._from_cache(rows, list(hits.values()), out)
+        if misses:
+            parts.append((misses, self._from_source(misses)))
+        if hits:
+            parts.append((list(hits), self._from_cache(list(hits), list(hits.values()))))
+        return _in_order(parts, rows, {} if out is None else {plan.source.main_picture: out})
 
     def close(self) -> None:
         """Drop what was read ahead for this task and not used."""
         if readahead.active:
             readahead.active.forget(self._task.id)
 
-    def _look_up(self, index: int) -> tuple[Samples | None, list[CacheFile]]:
+    def _look_up(self, row: int) -> tuple[Samples | None, list[CacheFile]]:
         """The sample, if a cache holds it, and the nearer caches that have room for it."""
-        to_fill: list[CacheFile] = []
+        index, to_fill = int(self._run.indices[row]), list[CacheFile]()
         for cache in self._caches:
-            timers.switch("cache")
             if (samples := cache.get(index)) is not None:
                 self._plan.source.verify(index)
                 self.cache_hits += 1
@@ -82,11 +97,33 @@ class Reader:
                 to_fill.append(cache)
         return None, to_fill
 
-    def _decode(self, rows: slice, chain: Chain) -> Samples:
+    def _from_source(self, rows: Rows, out: Pixels | None = None) -> Samples:
+        chain = self._plan.whole_chain
+        return chain.apply(self._decode(rows, chain), functools.partial(self._run.draws, rows), out)
+
+    def _from_cache(self, rows: Rows, found: list[Samples], out: Pixels | None = None) -> Samples:
+        chain = self._plan.random_chain
+        return chain.apply(chain.joined(found), functools.partial(self._run.draws, rows), out)
+
+    def _cache_and_finish(
+        self, row: int, samples: Samples | None, to_fill: list[CacheFile]
+    ) -> Samples:
+        rows, chain = slice(row, row + 1), self._plan.fixed_chain
+        if samples is None:
+            draws_of = functools.partial(self._run.draws, rows)
+            samples = chain.apply(self._decode(rows, chain), draws_of)
+        timers.switch("cache")
+        for cache in to_fill:
+            cache.put(int(self._run.indices[row]), samples)
+        finished = self._from_cache(rows, [samples])
+        timers.switch("cache")
+        return finished
+
+    def _decode(self, rows: Rows, chain: Chain) -> Samples:
         source, fields = self._plan.source, self._plan.read
         timers.switch("decode")
         if source.is_random:
-            seed_everything(self._run.source_seed(rows.start))
+            seed_everything(self._run.source_seed(rows))
         read = source.read_encoded if chain.fused else source.read
         samples = read(self._run.indices[rows], fields)
         return {name: samples[name] for name in fields}
@@ -110,3 +147,18 @@ class Reader:
             else:
                 located.append(source.locate(index, self._plan.read))
         return cached + requests_for(located, source.kept)
+
+
+def _in_order(parts: list[tuple[list[int], Samples]], rows: slice, places: Samples) -> Samples:
+    """Puts samples that were made apart in their rows. `places` is where some are wanted."""
+    if len(parts) == 1:
+        return parts[0][1]
+    timers.switch("batch")
+    joined = {}
+    for name in set.intersection(*(set(samples) for _, samples in parts)):
+        like = parts[0][1][name]
+        shape = (rows.stop - rows.start, *like.shape[1:])
+        joined[name] = places[name] if name in places else np.empty(shape, like.dtype)
+        for own_rows, samples in parts:
+            joined[name][np.subtract(own_rows, rows.start)] = samples[name]
+    return joined

@@ -11,6 +11,8 @@ from batchwire_server.engine.memory.shared_objects import Handle
 from batchwire_server.engine.messages import Task
 from batchwire_server.sources import Source
 
+Rows = slice | list[int]
+
 _KEY_BYTES = 500
 
 
@@ -42,14 +44,14 @@ class Run:
         self.is_real = self.is_real[rows]
         self._draws.clear()
 
-    def draws(self, rows: slice, slot: int) -> Draws:
+    def draws(self, rows: Rows, slot: int) -> Draws:
         if slot not in self._draws:  # made for all rows at once, which is much faster
             self._draws[slot] = Draws(self.sampling.seed, slot, self.positions)
         return self._draws[slot][rows]
 
-    def source_seed(self, row: int) -> int:
-        """For a source that draws from the global generators."""
-        return int(hash_of(self.sampling.seed, Purpose.SOURCE, self.positions[row])[0])
+    def source_seed(self, rows: Rows) -> int:
+        """For a source that draws from the global generators, and so reads one row at a time."""
+        return int(hash_of(self.sampling.seed, Purpose.SOURCE, self.positions[rows])[0])
 
     def key(self, row: int) -> str:
         """The sample's name, short enough for a message."""

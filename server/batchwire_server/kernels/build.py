@@ -20,13 +20,15 @@ FLAGS = (
     "-Wall",
     "-Wextra",
 )
-AVX2_FLAGS = ("-mavx2", "-mbmi", "-mbmi2", "-mmovbe")
+_AVX2 = ("-mavx2", "-mbmi", "-mbmi2", "-mmovbe")
+_AVX512 = ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vbmi")
+X86_FLAGS = {"avx2.c": _AVX2, "avx512.c": (*_AVX2, *_AVX512)}
 
 
 def compile_objects(compiler: Sequence[str], machine: str, folder: Path) -> list[str]:
     objects = []
     for source in SOURCES:
-        wide = AVX2_FLAGS if source.name == "avx2.c" and machine == "x86_64" else ()
+        wide = X86_FLAGS.get(source.name, ()) if machine == "x86_64" else ()
         objects.append(str(folder / f"{source.stem}.o"))
         subprocess.run([*compiler, *FLAGS, *wide, "-c", source, "-o", objects[-1]], check=True)
     return objects

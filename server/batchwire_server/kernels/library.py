@@ -17,7 +17,7 @@ from pathlib import Path
 
 from batchwire_server.errors import SetupError
 
-VERSION = 2
+VERSION = 3
 FILTERS = {"bilinear": 0, "bicubic": 1}
 
 
@@ -25,8 +25,9 @@ class Status(enum.IntEnum):
     DONE = 0
     DONE_WITH_NEW_MARKS = 1
     DECLINED = 2
-    BAD_ARGUMENT = 3
-    NO_MEMORY = 4
+    DAMAGED = 3
+    BAD_ARGUMENT = 4
+    NO_MEMORY = 5
 
 
 class Picture(ctypes.Structure):

@@ -67,9 +67,21 @@ class Chain:
             samples = self._apply_fused(samples, draws_of, out if self.ends_the_picture else None)
         return apply_steps(self._rest, samples, draws_of)
 
+    def joined(self, samples: list[Samples]) -> Samples:
+        """Single samples as one input. The picture is not copied if the kernel can take a list."""
+        if len(samples) == 1:
+            return samples[0]
+        listed = self.picture if self.fused else None
+        return {
+            name: [each[name][0] for each in samples]
+            if name == listed
+            else np.concatenate([each[name] for each in samples])
+            for name in samples[0]
+        }
+
     def _apply_fused(self, samples: Samples, draws_of: DrawsOf, out: Pixels | None) -> Samples:
         given = samples[self.picture]
-        timers.switch("decode" if isinstance(given, list) else self.fused[0].name)
+        timers.switch("decode" if isinstance(given[0], Encoded) else self.fused[0].name)
         if not self.companions:
             return {**samples, self.picture: self._render(given, draws_of, out)}
         others = {name: value for name, value in samples.items() if name != self.picture}
@@ -97,7 +109,7 @@ class Chain:
             (framer.change, draws_of(slot).uniform(framer.draws).tolist())
             for slot, framer in self._framers
         ]
-        waiting: dict[int, tuple[BaselineJpeg, Framing]] = {}
+        waiting: dict[int, tuple[BaselineJpeg | Pixels, Framing]] = {}
         for row, each in enumerate(given):
             picture = self._opened(each)
             framing = Framing(*picture.shape[:2])
@@ -108,7 +120,7 @@ class Chain:
                 continue
             if out is None:
                 out = np.empty((len(given), *framing.size, picture.shape[2]), np.uint8)
-            if isinstance(picture, BaselineJpeg):
+            if isinstance(picture, BaselineJpeg) or picture is each:
                 waiting[row] = picture, framing
             else:  # at once, so that only one decoded picture is held at a time
                 stage = timers.switch(self.fused[0].name)
@@ -116,16 +128,20 @@ class Chain:
                 timers.switch(stage)
         assert out is not None
         if waiting:
-            self._render_jpegs(waiting, out)
+            self._render_together(waiting, out)
         return out
 
-    def _render_jpegs(self, waiting: dict[int, tuple[BaselineJpeg, Framing]], out: Pixels) -> None:
-        jpegs, framings = zip(*waiting.values(), strict=True)
-        statuses = render(jpegs, framings, out, list(waiting))
+    def _render_together(
+        self, waiting: dict[int, tuple[BaselineJpeg | Pixels, Framing]], out: Pixels
+    ) -> None:
+        pictures, framings = zip(*waiting.values(), strict=True)
+        statuses = render(pictures, framings, out, list(waiting))
         for (row, (jpeg, framing)), status in zip(waiting.items(), statuses, strict=True):
+            if not isinstance(jpeg, BaselineJpeg):
+                continue
             if status == Status.DONE_WITH_NEW_MARKS:
                 keep_marks(jpeg, self._marks)
-            elif status == Status.DECLINED:  # libjpeg decodes it, or names its damage
+            elif status != Status.DONE:  # libjpeg decodes it, or its damage is named
                 render([_pixels(jpeg)], [framing], out, [row])
 
     def _one_by_one(self, picture: BaselineJpeg | Pixels, row: int, draws_of: DrawsOf) -> Pixels:

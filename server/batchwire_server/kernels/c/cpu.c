@@ -5,38 +5,52 @@
 #include <cpuid.h>
 
 // Asked directly, since __builtin_cpu_supports wrongly says no when built by Zig.
-static bool has_avx2(void) {
+static bool has(unsigned registers, unsigned in_b, unsigned in_c) {
     unsigned a, b, c, d, saved_registers;
-    const unsigned first = bit_OSXSAVE | bit_AVX | bit_MOVBE, more = bit_AVX2 | bit_BMI | bit_BMI2;
+    const unsigned first = bit_OSXSAVE | bit_AVX | bit_MOVBE;
     if (!__get_cpuid(1, &a, &b, &c, &d) || (c & first) != first)
         return false;
     __asm__("xgetbv" : "=a"(saved_registers), "=d"(d) : "c"(0));
-    if ((saved_registers & 6) != 6) // the system does not keep the wide registers
+    if ((saved_registers & registers) != registers) // the system does not keep them
         return false;
-    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & more) == more;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & in_b) == in_b && (c & in_c) == in_c;
+}
+
+static bool has_avx2(void) { return has(0x06, bit_AVX2 | bit_BMI | bit_BMI2, 0); }
+
+// CPUs from before VBMI2 slow their clocks for AVX-512.
+static bool has_avx512(void) {
+    const unsigned parts = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
+    return has_avx2() && has(0xE6, parts, bit_AVX512VBMI | bit_AVX512VBMI2);
 }
 #endif
 
 const Routines *routines = &PORTABLE;
 
-static const Routines *fastest(void) {
-#if defined(__x86_64__)
-    return has_avx2() ? &AVX2 : &PORTABLE;
-#elif defined(__aarch64__)
-    return &NEON;
-#else
-    return &PORTABLE;
-#endif
-}
+// Those that this CPU can run, from the slowest to the fastest.
+static const Routines *usable[3] = {&PORTABLE};
+static int usable_count = 1;
 
-__attribute__((constructor)) static void choose_fastest(void) { routines = fastest(); }
+__attribute__((constructor)) static void choose_fastest(void) {
+#if defined(__x86_64__)
+    if (has_avx2())
+        usable[usable_count++] = &AVX2;
+    if (has_avx512())
+        usable[usable_count++] = &AVX512;
+#elif defined(__aarch64__)
+    usable[usable_count++] = &NEON;
+#endif
+    routines = usable[usable_count - 1];
+}
 
 const char *bw_instruction_set(void) { return routines->name; }
 
 int bw_choose_instruction_set(const char *name) {
-    const Routines *named = strcmp(name, PORTABLE.name) == 0 ? &PORTABLE : fastest();
-    if (strcmp(name, named->name) != 0)
-        return 0;
-    routines = named;
-    return 1;
+    for (int n = 0; n < usable_count; n++) {
+        if (strcmp(name, usable[n]->name) == 0) {
+            routines = usable[n];
+            return 1;
+        }
+    }
+    return 0;
 }

@@ -58,9 +58,9 @@ static size_t lay_out(Work *work, uint8_t *memory, bool is_first_reading) {
     const Header *header = decoder->header;
     int columns = work->end_column - decoder->first_column;
     size_t used = 0;
-    decoder->blocks_per_row = columns * header->components[0].across + 2;
+    decoder->blocks_per_row = columns * header->components[0].across + 4;
     work->ring_step = round_up(columns * header->mcu_width + SLACK);
-    work->rgb_step = round_up(work->box.width + SLACK / 2) | 64; // never a large power of two
+    work->rgb_step = round_up(work->box.width) | 64; // never a large power of two
     work->plane_step = work->rgb_step * work->box.height;
     for (int n = 0; n < header->count; n++) {
         size_t size = 2 * 128 * decoder->blocks_per_row * header->components[n].down;
@@ -79,7 +79,15 @@ static size_t lay_out(Work *work, uint8_t *memory, bool is_first_reading) {
     return used;
 }
 
-static void build_tables(Work *work) {
+static bool skips_any(const Work *work, bool is_first_reading) {
+    const Header *header = work->decoder.header;
+    if (!is_first_reading)
+        return work->decoder.first_column % header->mcus_per_mark != 0;
+    return work->first_row > 0 || work->end_row < header->mcu_rows ||
+           work->decoder.first_column > 0 || work->end_column < header->mcu_columns;
+}
+
+static void build_tables(Work *work, bool skips) {
     Decoder *decoder = &work->decoder;
     const Component *components = decoder->header->components;
     for (int n = 0; n < decoder->header->count; n++) {
@@ -91,6 +99,8 @@ static void build_tables(Work *work) {
         }
         build_table(&work->tables[2 * n], components[n].dc_table, false);
         build_table(&work->tables[2 * n + 1], components[n].ac_table, true);
+        if (skips)
+            build_leaps(&work->tables[2 * n + 1], components[n].ac_table);
         decoder->dc[n] = &work->tables[2 * n];
         decoder->ac[n] = &work->tables[2 * n + 1];
     }
@@ -149,38 +159,42 @@ static void finish_row(Work *work, int mcu_row, bool is_second) {
 }
 
 // Goes over the MCUs [from, to) of a row, and keeps those that the window needs.
-static bool pass_over(Work *work, Mark *at, int row, int from, int to) {
+static Status pass_over(Work *work, Mark *at, int row, int from, int to) {
     const Decoder *decoder = &work->decoder;
     if (row < work->first_row || row >= work->end_row)
         return routines->skip_mcus(decoder, at, row, from, to);
     int start = clamp(decoder->first_column, from, to), end = clamp(work->end_column, from, to);
-    return (from == start || routines->skip_mcus(decoder, at, row, from, start)) &&
-           (start == end || routines->read_mcus(decoder, at, row, start, end)) &&
-           (end == to || routines->skip_mcus(decoder, at, row, end, to));
+    Status status = from < start ? routines->skip_mcus(decoder, at, row, from, start) : DONE;
+    if (status == DONE && start < end)
+        status = routines->read_mcus(decoder, at, row, start, end);
+    if (status == DONE && end < to)
+        status = routines->skip_mcus(decoder, at, row, end, to);
+    return status;
 }
 
-static bool read_and_mark(Work *work) {
+static Status read_and_mark(Work *work) {
     const Header *header = work->decoder.header;
     Scan *scan = &work->decoder.scan;
     size_t restarts = count_restarts(header), number = 0;
     if (!unstuff(header, SIZE_MAX, restarts, scan) || scan->restart_count != restarts)
-        return false;
+        return DECLINED;
     Mark at = {0};
     for (int row = 0; row < header->mcu_rows; row++) {
         for (int column = 0; column < header->mcu_columns; column += header->mcus_per_mark) {
             put_mark(work->jpeg->marks, number++, at);
             int end = min(column + header->mcus_per_mark, header->mcu_columns);
-            if (!pass_over(work, &at, row, column, end))
-                return false;
+            Status status = pass_over(work, &at, row, column, end);
+            if (status != DONE)
+                return status;
         }
         if (row >= work->first_row && row < work->end_row)
             finish_row(work, row, false);
     }
     if ((at.bit + 7) / 8 != scan->size) // the data ran out, or some is left over
-        return false;
+        return DECLINED;
     put_mark(work->jpeg->marks, number, at);
     seal_marks(work->jpeg);
-    return true;
+    return DONE_WITH_NEW_MARKS;
 }
 
 // Leaves `at` at the window's first MCU in this row.
@@ -188,33 +202,34 @@ static bool enter_row(const Work *work, int row, Mark *at) {
     const Header *header = work->decoder.header;
     int column = work->decoder.first_column, before = column / header->mcus_per_mark;
     *at = get_mark(work->jpeg->marks, (size_t)row * header->marks_per_row + before);
-    return routines->skip_mcus(&work->decoder, at, row, before * header->mcus_per_mark, column);
+    int from = before * header->mcus_per_mark;
+    return routines->skip_mcus(&work->decoder, at, row, from, column) == DONE;
 }
 
-static bool read_from_marks(Work *work) {
+static Status read_from_marks(Work *work) {
     const Header *header = work->decoder.header;
     const uint8_t *marks = work->jpeg->marks;
     size_t wanted = get_mark(marks, (size_t)work->end_row * header->marks_per_row).bit / 8 + 1;
     if (!unstuff(header, wanted, SIZE_MAX, &work->decoder.scan))
-        return false;
+        return DECLINED;
     int from = work->decoder.first_column, to = work->end_column;
     for (int row = work->first_row; row < work->end_row; row++) {
         Mark at[2];
         if (!enter_row(work, row, &at[0]))
-            return false;
+            return DECLINED;
         if (header->restart_interval || row + 1 == work->end_row) {
-            if (!routines->read_mcus(&work->decoder, at, row, from, to))
-                return false;
+            if (routines->read_mcus(&work->decoder, at, row, from, to) != DONE)
+                return DECLINED;
             finish_row(work, row, false);
             continue;
         }
         if (!enter_row(work, row + 1, &at[1]) ||
-            !routines->read_two_rows(&work->decoder, at, from, to))
-            return false;
+            routines->read_two_rows(&work->decoder, at, from, to) != DONE)
+            return DECLINED;
         finish_row(work, row, false);
         finish_row(work, ++row, true);
     }
-    return true;
+    return DONE;
 }
 
 Status decode_window(const Jpeg *jpeg, const Header *header, Box box, Picture *window,
@@ -230,12 +245,15 @@ Status decode_window(const Jpeg *jpeg, const Header *header, Box box, Picture *w
     if (!(*memory = aligned_alloc(64, lay_out(&work, NULL, is_first_reading))))
         return NO_MEMORY;
     lay_out(&work, *memory, is_first_reading);
-    build_tables(&work);
-    if (!(is_first_reading ? read_and_mark(&work) : read_from_marks(&work)) || !work.is_in_range) {
+    build_tables(&work, skips_any(&work, is_first_reading));
+    Status status = is_first_reading ? read_and_mark(&work) : read_from_marks(&work);
+    if (status != DAMAGED && !work.is_in_range)
+        status = DECLINED;
+    if (status == DECLINED || status == DAMAGED) {
         free(*memory);
-        return DECLINED;
+        return status;
     }
     ptrdiff_t channel_step = header->count == 3 ? work.plane_step : 0;
     *window = (Picture){work.rgb, work.rgb_step, 1, channel_step, box.height, box.width, 3};
-    return is_first_reading ? DONE_WITH_NEW_MARKS : DONE;
+    return status;
 }

@@ -6,9 +6,9 @@
 
 typedef struct {
     const uint8_t *next;
-    uint64_t bits;   // the next ones, from the top
-    uint32_t count;  // of those, in its low 6 bits; the others are rubbish
-    uint32_t damage; // not 0 once something made no sense
+    uint64_t bits;  // the next ones, from the top
+    uint32_t count; // of those, in its low 6 bits; the others are rubbish
+    bool is_damaged;
 } Bits;
 
 // Leaves at least 56 bits, which is enough for five quick symbols.
@@ -33,6 +33,12 @@ INLINE size_t position(const Bits *bits, const Scan *scan) {
     return 8 * (size_t)(bits->next - scan->bytes) - (bits->count & 63);
 }
 
+// The entry's low byte is a number of bits.
+INLINE void use(Bits *bits, uint32_t entry) {
+    bits->bits <<= entry & 63;
+    bits->count -= entry;
+}
+
 INLINE uint32_t long_symbol(Bits *bits, const Table *table, uint32_t entry, bool is_ac) {
     refill(bits);
     int length = entry >> 16, symbol = (uint8_t)(entry >> 8);
@@ -42,7 +48,7 @@ INLINE uint32_t long_symbol(Bits *bits, const Table *table, uint32_t entry, bool
         for (int n = PEEK_BITS + 1; n <= 16; n++) // counted, since a search would mispredict
             length += top >= table->limit[n] ? 1 : 0;
         if (UNLIKELY(length > 16)) {
-            bits->damage = 1;
+            bits->is_damaged = true;
             return END_OF_BLOCK << 8;
         }
         symbol = table->symbols[(int)(top >> (16 - length)) + table->offset[length]];
@@ -63,37 +69,59 @@ INLINE uint32_t next_symbol(Bits *bits, const Table *table, bool is_ac) {
     uint32_t entry = table->quick[bits->bits >> (64 - PEEK_BITS)];
     if (UNLIKELY(!(uint8_t)entry))
         return long_symbol(bits, table, entry, is_ac);
-    bits->bits <<= entry & 63;
-    bits->count -= entry;
+    use(bits, entry);
     return entry;
 }
 
+// Takes one symbol, and says whether that ends the block.
 // The end of a block writes a 0 into block[64], which is a later block's DC or spare room.
-// Gives the coefficient's place, which is 63 or more after the last.
-INLINE size_t next_ac(Bits *bits, const Table *table, int16_t *block, size_t place, bool keep) {
-    uint32_t entry = next_symbol(bits, table, true);
-    place += (uint8_t)(entry >> 8);
+INLINE bool ends_with_next(Bits *bits, const Table *ac, int16_t *block, size_t *place, bool keep) {
+    uint32_t entry = next_symbol(bits, ac, true);
+    *place += (uint8_t)(entry >> 8);
     if (keep)
-        block[ZIGZAG[place]] = (int16_t)(entry >> 16);
-    return place;
+        block[ZIGZAG[*place]] = (int16_t)(entry >> 16);
+    if (*place < 63)
+        return false;
+    if (UNLIKELY(*place & 64) && entry >> 16) // zeros past the end are harmless, but not a value
+        bits->is_damaged = true;
+    return true;
 }
 
-INLINE void begin_block(Bits *bits, const Table *dc, int16_t *last_dc, int16_t *block, bool keep) {
+INLINE int16_t next_dc(Bits *bits, const Table *dc, int16_t *last) {
     refill(bits);
-    *last_dc = (int16_t)(*last_dc + (next_symbol(bits, dc, false) >> 16));
-    if (keep)
-        block[0] = *last_dc;
+    return *last = (int16_t)(*last + (next_symbol(bits, dc, false) >> 16));
 }
 
 // There must be bits for four symbols.
-INLINE void finish_block(Bits *bits, const Table *ac, int16_t *block, size_t place, bool keep) {
+INLINE void finish_block(Bits *bits, const Table *ac, int16_t *block, size_t place) {
     for (;; refill(bits)) {
 #pragma GCC unroll 4
-        for (int n = 0; n < 4; n++) {
-            if ((place = next_ac(bits, ac, block, place, keep)) >= 63) {
-                bits->damage |= place & 64; // a run of zeros went past the block's end
+        for (int n = 0; n < 4; n++)
+            if (ends_with_next(bits, ac, block, &place, true))
                 return;
+    }
+}
+
+// Leaps for as long as that stays short of the block's last coefficient.
+INLINE void skip_block(Bits *bits, const Table *ac) {
+    size_t place = 0;
+    for (;;) {
+        refill(bits);
+#pragma GCC unroll 3
+        for (int n = 0; n < 3; n++) {
+            uint32_t leap = ac->leaps[bits->bits >> (64 - LEAP_BITS)];
+            size_t after = place + (leap >> 8);
+            if (after >= 63) {
+                if (after % END_OF_BLOCK < 63) {
+                    use(bits, leap);
+                    return;
+                }
+                if (ends_with_next(bits, ac, NULL, &place, false))
+                    return;
+                break;
             }
+            use(bits, leap);
+            place = after;
         }
     }
 }
@@ -106,34 +134,63 @@ INLINE void finish_two_blocks(Bits *upper, Bits *lower, const Table *ac, int16_t
     for (;; refill(upper), refill(lower)) {
 #pragma GCC unroll 4
         for (int n = 0; n < 4; n++) {
-            if ((place = next_ac(upper, ac, block, place, true)) >= 63) {
+            if (ends_with_next(upper, ac, block, &place, true)) {
                 refill(lower);
-                finish_block(lower, ac, below, place_below, true);
+                finish_block(lower, ac, below, place_below);
                 return;
             }
-            if ((place_below = next_ac(lower, ac, below, place_below, true)) >= 63) {
+            if (ends_with_next(lower, ac, below, &place_below, true)) {
                 refill(upper);
-                finish_block(upper, ac, block, place, true);
+                finish_block(upper, ac, block, place);
                 return;
             }
         }
     }
 }
 
-// At a restart marker, the data goes on at the next byte, and DC values start from 0.
-INLINE void restart(Bits *bits, const Scan *scan, int16_t *dc, size_t number) {
+// At a restart marker, the data goes on at the next byte, and DC values start from 0. False if the
+// marker was elsewhere.
+INLINE bool restart(Bits *bits, const Scan *scan, int16_t *dc, size_t number) {
     size_t byte = (position(bits, scan) + 7) / 8;
-    if (scan->restarts && number < scan->restart_count && scan->restarts[number] != byte)
-        bits->damage = 1;
     seek(bits, scan, 8 * byte);
     dc[0] = dc[1] = dc[2] = 0;
+    return !scan->restarts || number >= scan->restart_count || scan->restarts[number] == byte;
 }
 
-INLINE bool next_mcus(const Decoder *decoder, Mark *at, int row, int from, int to, bool keep) {
+// `rows` is how many rows of MCUs are read side by side. With 0, one is passed over.
+INLINE void next_mcu(const Decoder *decoder, Bits *upper, Bits *lower, Mark *at, int column,
+                     int rows) {
+    for (int n = 0; n < decoder->header->count; n++) {
+        const Component *component = &decoder->header->components[n];
+        const Table *dc = decoder->dc[n], *ac = decoder->ac[n];
+        int across = component->across, down = component->down;
+        for (int y = 0; y < down; y++) {
+            int first = y * decoder->blocks_per_row + (column - decoder->first_column) * across;
+            for (int x = 0; x < across; x++) {
+                int16_t value = next_dc(upper, dc, &at[0].dc[n]);
+                if (rows == 0) {
+                    skip_block(upper, ac);
+                    continue;
+                }
+                int16_t *block = decoder->coefficients[n] + 64 * (first + x);
+                block[0] = value;
+                if (rows == 1) {
+                    finish_block(upper, ac, block, 0);
+                    continue;
+                }
+                int16_t *below = block + 64 * down * decoder->blocks_per_row;
+                below[0] = next_dc(lower, dc, &at[1].dc[n]);
+                finish_two_blocks(upper, lower, ac, block, below);
+            }
+        }
+    }
+}
+
+INLINE Status next_mcus(const Decoder *decoder, Mark *at, int row, int from, int to, int rows) {
     const Header *header = decoder->header;
     const Scan *scan = &decoder->scan;
     if (at->bit > 8 * scan->size)
-        return false;
+        return DECLINED;
     const uint8_t *last_safe = scan->bytes + scan->size + 8;
     int interval = header->restart_interval, row_start = row * header->mcu_columns;
     int next_restart = interval ? from + interval - (row_start + from) % interval : -1;
@@ -141,61 +198,41 @@ INLINE bool next_mcus(const Decoder *decoder, Mark *at, int row, int from, int t
     seek(&bits, scan, at->bit);
     for (int column = from; column < to; column++) {
         if (UNLIKELY(bits.next > last_safe))
-            return false;
-        for (int n = 0; n < header->count; n++) {
-            int across = header->components[n].across, down = header->components[n].down;
-            for (int y = 0; y < down; y++) {
-                int first = y * decoder->blocks_per_row + (column - decoder->first_column) * across;
-                for (int x = 0; x < across; x++) {
-                    int16_t *block = keep ? decoder->coefficients[n] + 64 * (first + x) : NULL;
-                    begin_block(&bits, decoder->dc[n], &at->dc[n], block, keep);
-                    finish_block(&bits, decoder->ac[n], block, 0, keep);
-                }
-            }
-        }
+            return DECLINED;
+        next_mcu(decoder, &bits, NULL, at, column, rows);
+        if (UNLIKELY(bits.is_damaged))
+            return DAMAGED;
         if (UNLIKELY(column + 1 == next_restart)) {
-            restart(&bits, scan, at->dc, (row_start + column) / interval);
+            if (!restart(&bits, scan, at->dc, (row_start + column) / interval))
+                return DECLINED;
             next_restart += interval;
         }
     }
     at->bit = position(&bits, scan);
-    return !bits.damage;
+    return DONE;
 }
 
-static bool skip_mcus(const Decoder *decoder, Mark *at, int row, int from, int to) {
-    return next_mcus(decoder, at, row, from, to, false);
+static Status skip_mcus(const Decoder *decoder, Mark *at, int row, int from, int to) {
+    return next_mcus(decoder, at, row, from, to, 0);
 }
 
-static bool read_mcus(const Decoder *decoder, Mark *at, int row, int from, int to) {
-    return next_mcus(decoder, at, row, from, to, true);
+static Status read_mcus(const Decoder *decoder, Mark *at, int row, int from, int to) {
+    return next_mcus(decoder, at, row, from, to, 1);
 }
 
 // For a scan that has been checked and has no restarts.
-static bool read_two_rows(const Decoder *decoder, Mark *at, int from, int to) {
-    const Header *header = decoder->header;
+static Status read_two_rows(const Decoder *decoder, Mark *at, int from, int to) {
     const Scan *scan = &decoder->scan;
     if (at[0].bit > 8 * scan->size || at[1].bit > 8 * scan->size)
-        return false;
+        return DECLINED;
     const uint8_t *last_safe = scan->bytes + scan->size + 8;
     Bits upper = {0}, lower = {0};
     seek(&upper, scan, at[0].bit);
     seek(&lower, scan, at[1].bit);
     for (int column = from; column < to; column++) {
         if (UNLIKELY(upper.next > last_safe || lower.next > last_safe))
-            return false;
-        for (int n = 0; n < header->count; n++) {
-            int across = header->components[n].across, down = header->components[n].down;
-            for (int y = 0; y < down; y++) {
-                int first = y * decoder->blocks_per_row + (column - decoder->first_column) * across;
-                for (int x = 0; x < across; x++) {
-                    int16_t *block = decoder->coefficients[n] + 64 * (first + x);
-                    int16_t *below = block + 64 * down * decoder->blocks_per_row;
-                    begin_block(&upper, decoder->dc[n], &at[0].dc[n], block, true);
-                    begin_block(&lower, decoder->dc[n], &at[1].dc[n], below, true);
-                    finish_two_blocks(&upper, &lower, decoder->ac[n], block, below);
-                }
-            }
-        }
+            return DECLINED;
+        next_mcu(decoder, &upper, &lower, at, column, 2);
     }
-    return true;
+    return DONE;
 }

@@ -37,6 +37,42 @@ void build_table(Table *table, const uint8_t *definition, bool is_ac) {
     memset(entry, 0, (table->quick + (1 << PEEK_BITS) - entry) * sizeof *entry);
 }
 
+static void fill_leaps(uint16_t *entry, const uint16_t *end, int used, int passed) {
+    uint16_t leap = used ? passed << 8 | used : 63 << 8;
+    while (entry < end)
+        *entry++ = leap;
+}
+
+// Fills the entries that begin with the same symbols, which take `used` bits. Only the code of a
+// leap's last symbol need be in sight, as its value does not matter.
+static void extend_leaps(uint16_t *entry, const uint8_t *definition, int used, int passed) {
+    const uint8_t *symbol = definition + 16;
+    const uint16_t *end = entry + (1 << (LEAP_BITS - used));
+    for (int length = 1; used + length <= LEAP_BITS; length++) {
+        int span = 1 << (LEAP_BITS - used - length);
+        for (int n = 0; n < definition[length - 1]; n++, symbol++, entry += span) {
+            int size = *symbol & 15, now_used = used + length + size;
+            int now_passed = passed + (*symbol >> 4) + 1;
+            if (now_used > LONGEST_LEAP || now_passed >= 63) {
+                fill_leaps(entry, entry + span, used, passed);
+            } else if (size == 0 && *symbol != SIXTEEN_ZEROS) {
+                fill_leaps(entry, entry + span, now_used, passed + END_OF_BLOCK);
+            } else if (now_used >= LEAP_BITS) {
+                fill_leaps(entry, entry + span, now_used, now_passed);
+            } else {
+                extend_leaps(entry, definition, now_used, now_passed);
+                for (int done = span >> size; done < span; done *= 2) // the same for every value
+                    memcpy(entry + done, entry, done * sizeof *entry);
+            }
+        }
+    }
+    fill_leaps(entry, end, used, passed);
+}
+
+void build_leaps(Table *table, const uint8_t *definition) {
+    extend_leaps(table->leaps, definition, 0, 0);
+}
+
 bool unstuff(const Header *header, size_t wanted, size_t most_restarts, Scan *scan) {
     const uint8_t *at = header->scan;
     size_t size = 0, restarts = 0;

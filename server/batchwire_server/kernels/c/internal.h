@@ -42,6 +42,8 @@ bool parse_header(const uint8_t *data, size_t size, Header *header);
 
 enum {
     PEEK_BITS = 11,
+    LEAP_BITS = 11,
+    LONGEST_LEAP = 18,  // in bits, so that three need one refill
     END_OF_BLOCK = 128, // as a number of coefficients passed
     // An MCU has at most 6 blocks of 64 symbols of 31 bits. So one check an MCU keeps reads inside.
     SCAN_PADDING = 2048,
@@ -54,6 +56,9 @@ typedef struct {
     uint32_t limit[17]; // by length, the first 16 bits that begin a longer code
     int32_t offset[17]; // by length, from a code to its symbol
     uint8_t symbols[256];
+    // For passing over several AC symbols at once. By the next bits: coefficients passed << 8 |
+    // bits used. Where not even one symbol is known, it passes too many for any block.
+    uint16_t leaps[1 << LEAP_BITS];
 } Table;
 
 // The entropy-coded data without stuffed bytes and restart markers, so that reading needs no test.
@@ -65,6 +70,7 @@ typedef struct {
 } Scan;
 
 void build_table(Table *table, const uint8_t *definition, bool is_ac);
+void build_leaps(Table *table, const uint8_t *definition);
 // Stops once it has `wanted` bytes. False if it meets a marker that is out of place.
 bool unstuff(const Header *header, size_t wanted, size_t most_restarts, Scan *scan);
 
@@ -125,7 +131,7 @@ bool goes_down_first(const Job *job);
 Status blend_picture(const Picture *source, const Blending *rows, const Blending *columns,
                      bool down_first, uint8_t *out);
 
-// ---- portable.c, avx2.c and neon.c
+// ---- portable.c, avx2.c, avx512.c and neon.c
 
 // See kernel.h.
 typedef struct {
@@ -135,32 +141,34 @@ typedef struct {
     Status (*blur)(const Stack *in, const Bell *down, const Bell *across, uint8_t *out);
 } Recolouring;
 
+typedef void Transpose(const uint8_t *in, ptrdiff_t in_step, size_t rows, size_t columns,
+                       uint8_t *out, ptrdiff_t out_step);
+
 // Each set gives the same results to the last bit, whatever the input.
 typedef struct {
     const char *name;
-    // Moves `at` over the MCUs [from, to) of a row. False if the data is damaged.
-    bool (*skip_mcus)(const Decoder *decoder, Mark *at, int row, int from, int to);
-    bool (*read_mcus)(const Decoder *decoder, Mark *at, int row, int from, int to);
-    bool (*read_two_rows)(const Decoder *decoder, Mark *at, int from, int to);
-    // Leaves the coefficients 0. It may do one block more than asked. False if a value between
+    // Moves `at` over the MCUs [from, to) of a row. Gives DONE, DECLINED or DAMAGED.
+    Status (*skip_mcus)(const Decoder *decoder, Mark *at, int row, int from, int to);
+    Status (*read_mcus)(const Decoder *decoder, Mark *at, int row, int from, int to);
+    Status (*read_two_rows)(const Decoder *decoder, Mark *at, int from, int to);
+    // Leaves the coefficients 0. It may do three blocks more than asked. False if a value between
     // the passes reaches DCT_LIMIT.
     bool (*inverse_dct)(int16_t *blocks, int count, const int16_t *quantiser, uint8_t *out,
                         ptrdiff_t out_step);
     // Doubles a row of chroma. `sums` has room for count + 2.
     void (*widen)(const uint8_t *near, const uint8_t *far, int count, bool is_also_taller,
                   int16_t *sums, uint8_t *out);
-    // It may do up to 31 pixels more than asked.
+    // It may do up to 63 pixels more than asked.
     void (*to_rgb)(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int count, uint8_t *rgb,
                    ptrdiff_t plane_step);
-    // out[i] is the weighted sum of in[i + k * step]. It may read one row more, with weight 0.
+    // out[i] is the weighted sum of in[i + k * step].
     void (*blend)(const uint8_t *in, ptrdiff_t step, Tap tap, const int16_t *weights, size_t length,
                   uint8_t *out);
-    void (*transpose)(const uint8_t *in, ptrdiff_t in_step, size_t rows, size_t columns,
-                      uint8_t *out, ptrdiff_t out_step);
+    Transpose *transpose;
     const Recolouring *recolouring;
 } Routines;
 
-extern const Routines PORTABLE, AVX2, NEON;
+extern const Routines PORTABLE, AVX2, AVX512, NEON;
 extern const Routines *routines;
 
 // The inverse DCT is libjpeg's exact integer one, multiplied out. Row n of each table makes the

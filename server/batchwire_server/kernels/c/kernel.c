@@ -1,6 +1,8 @@
 // Running jobs: turning a photo upright, and decoding no more of it than the resizing looks at.
 #include "internal.h"
 
+enum { MOST_PREFETCHED = 1 << 20 };
+
 typedef struct {
     bool swaps_axes, mirrors_columns, mirrors_rows; // in that order
 } Turn;
@@ -67,11 +69,24 @@ static Status blend_jpeg(const Job *job, const Header *header, Box stored, const
     return blending == DONE ? decoding : blending;
 }
 
+// A cached picture comes from main memory. Blending would wait for each of its short rows in turn.
+// These are real loads, as the CPU drops hints for pages that it has not looked up.
+static void prefetch(const Picture *part) {
+    ptrdiff_t row_bytes = part->width * part->column_step;
+    if (part->column_step != part->channels || part->channel_step != 1 ||
+        row_bytes * part->height > MOST_PREFETCHED)
+        return;
+    for (int y = 0; y < part->height; y++)
+        for (ptrdiff_t x = 0; x < row_bytes; x += 64)
+            (void)*(const volatile uint8_t *)(part->data + y * part->row_step + x);
+}
+
 static Status blend_part(const Job *job, Box box, const Blending *rows, const Blending *columns) {
     Picture part = job->picture;
     part.data += box.top * part.row_step + box.left * part.column_step;
     part.height = box.height;
     part.width = box.width;
+    prefetch(&part);
     return blend_picture(&part, rows, columns, goes_down_first(job), job->out);
 }
 

@@ -8,7 +8,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 // Goes up when this file, the marks' format or any pixel changes.
-enum { KERNEL_VERSION = 2 };
+enum { KERNEL_VERSION = 3 };
 
 typedef enum { BILINEAR, BICUBIC } Filter;
 
@@ -16,6 +16,7 @@ typedef enum {
     DONE,
     DONE_WITH_NEW_MARKS,
     DECLINED, // an unusual or damaged JPEG, which is left to libjpeg-turbo
+    DAMAGED,  // its scan holds what no encoder writes, and libjpeg-turbo may pass over that
     BAD_ARGUMENT,
     NO_MEMORY,
 } Status;

@@ -4,6 +4,7 @@
 
 #include "entropy.h"
 #include "recolour.h"
+#include "tiles.h"
 #include "widen.h"
 
 // One pass over four columns.
@@ -93,7 +94,7 @@ static void blend(const uint8_t *in, ptrdiff_t step, Tap tap, const int16_t *wei
     }
     int32x4_t half = vdupq_n_s32(1 << (tap.shift - 1)), right = vdupq_n_s32(-tap.shift);
     for (size_t next = 0; next < length; next += 16) {
-        size_t x = next < length - 16 ? next : length - 16; // the last overlaps the one before
+        size_t x = kept_inside(next, 16, length);
         int32x4_t sums[4] = {half, half, half, half};
         for (int k = 0; k < tap.count; k++) {
             for (int n = 0; n < 2; n++) {
@@ -111,7 +112,8 @@ static void blend(const uint8_t *in, ptrdiff_t step, Tap tap, const int16_t *wei
 }
 
 // 16 rows of 16 bytes.
-INLINE void transpose_tile(const uint8_t *in, ptrdiff_t in_step, uint8_t *out, ptrdiff_t out_step) {
+static inline void transpose_tile(const uint8_t *in, ptrdiff_t in_step, uint8_t *out,
+                                  ptrdiff_t out_step) {
     uint8x16_t rows[16], mixed[16];
     for (int y = 0; y < 16; y++)
         rows[y] = vld1q_u8(in + y * in_step);
@@ -130,17 +132,8 @@ INLINE void transpose_tile(const uint8_t *in, ptrdiff_t in_step, uint8_t *out, p
 
 static void transpose(const uint8_t *in, ptrdiff_t in_step, size_t rows, size_t columns,
                       uint8_t *out, ptrdiff_t out_step) {
-    if (rows < 16 || columns < 16) {
-        PORTABLE.transpose(in, in_step, rows, columns, out, out_step);
-        return;
-    }
-    for (size_t next_x = 0; next_x < columns; next_x += 16) {
-        ptrdiff_t x = next_x < columns - 16 ? next_x : columns - 16;
-        for (size_t next_y = 0; next_y < rows; next_y += 16) {
-            ptrdiff_t y = next_y < rows - 16 ? next_y : rows - 16;
-            transpose_tile(in + y * in_step + x, in_step, out + x * out_step + y, out_step);
-        }
-    }
+    Tile tile = {16, 16, transpose_tile, PORTABLE.transpose};
+    transpose_by_tiles(tile, in, in_step, rows, columns, out, out_step);
 }
 
 const Routines NEON = {"NEON", skip_mcus, read_mcus, read_two_rows, inverse_dct,

@@ -63,7 +63,7 @@ static void blend(const uint8_t *in, ptrdiff_t step, Tap tap, const int16_t *wei
             sums[x] = 1 << (tap.shift - 1);
         for (int k = 0; k < tap.count; k++)
             for (size_t x = 0; x < count; x++)
-                sums[x] += weights[k] * in[k * step + start + x];
+                sums[x] += weights[k] * (in + k * step)[start + x];
         for (size_t x = 0; x < count; x++)
             out[start + x] = clamp(sums[x] >> tap.shift, 0, 255);
     }

@@ -1,4 +1,4 @@
-// Antialiased resizing as Pillow does it: across first, to 8 bits, and then down.
+// Antialiased resizing as Pillow does it: along one axis, to 8 bits, and then along the other.
 //
 // Blending whole rows suits vector instructions. So for the pass across, a strip of rows is turned
 // on its side, blended, and turned back. The order in which it is blended also does a flip.
@@ -80,16 +80,17 @@ Status plan_blending(const Axis *axis, int source_length, Filter filter, Blendin
 }
 
 // Makes each of the result's rows, of `length` bytes, from the rows at `in`.
-static void blend_rows(const uint8_t *in, size_t length, const Blending *blending, uint8_t *out) {
+static void blend_rows(const uint8_t *in, ptrdiff_t step, size_t length, const Blending *blending,
+                       uint8_t *out) {
     for (size_t n = 0; n < (size_t)blending->size; n++) {
         uint8_t *row = out + (blending->flip ? blending->size - 1 - n : n) * length;
         if (blending->is_copy) {
-            memcpy(row, in + n * length, length);
+            memcpy(row, in + (ptrdiff_t)n * step, length);
             continue;
         }
         Tap tap = blending->taps[n];
         const int16_t *weights = blending->weights + n * blending->weights_step;
-        routines->blend(in + tap.first * length, length, tap, weights, length, row);
+        routines->blend(in + tap.first * step, step, tap, weights, length, row);
     }
 }
 
@@ -137,7 +138,8 @@ static void blend_across(Picture source, const Blending *columns, uint8_t *strip
         const uint8_t *result = strip;
         load_strip(&source, top, rows, strip);
         if (!columns->is_copy || columns->flip) {
-            blend_rows(strip, source.channels * STRIP_ROWS, columns, blended);
+            size_t column_bytes = source.channels * STRIP_ROWS;
+            blend_rows(strip, column_bytes, column_bytes, columns, blended);
             result = blended;
         }
         routines->transpose(result, STRIP_ROWS, row_bytes, rows, out + top * out_step, out_step);
@@ -147,9 +149,8 @@ static void blend_across(Picture source, const Blending *columns, uint8_t *strip
 static Status blend_across_and_down(const Picture *source, const Blending *rows,
                                     const Blending *columns, uint8_t *out) {
     size_t channels = source->channels, row_bytes = columns->size * channels;
-    // One more column and one more row, as blending may read them.
-    size_t strip_bytes = (source->width + 1) * channels * STRIP_ROWS;
-    size_t between_bytes = rows->is_copy ? 0 : (source->height + 1) * row_bytes;
+    size_t strip_bytes = source->width * channels * STRIP_ROWS;
+    size_t between_bytes = rows->is_copy ? 0 : source->height * row_bytes;
     size_t total = strip_bytes + row_bytes * STRIP_ROWS + between_bytes;
     uint8_t *strip = aligned_alloc(64, (total + 63) / 64 * 64);
     if (!strip)
@@ -157,7 +158,7 @@ static Status blend_across_and_down(const Picture *source, const Blending *rows,
     uint8_t *blended = strip + strip_bytes, *between = blended + row_bytes * STRIP_ROWS;
     if (!rows->is_copy) {
         blend_across(*source, columns, strip, blended, between, row_bytes);
-        blend_rows(between, row_bytes, rows, out);
+        blend_rows(between, row_bytes, row_bytes, rows, out);
     } else if (rows->flip) {
         uint8_t *last = out + (rows->size - 1) * row_bytes;
         blend_across(*source, columns, strip, blended, last, -(ptrdiff_t)row_bytes);
@@ -169,25 +170,51 @@ static Status blend_across_and_down(const Picture *source, const Blending *rows,
 }
 
 // The bicubic filter overshoots and is clipped between the passes, so their order can change a
-// pixel by 30 levels. This is Pillow 13's choice. For the bilinear filter it makes no odds.
+// pixel by 30 levels, and must be Pillow 13's. For the bilinear filter it only changes the
+// rounding, so the slower pass, which is across, gets the fewer rows.
 bool goes_down_first(const Job *job) {
     int64_t fewer_rows = (int64_t)job->rows.length - job->rows.resized;
     int64_t fewer_columns = (int64_t)job->columns.length - job->columns.resized;
-    return job->filter == BICUBIC && fewer_rows > 0 && fewer_rows > 2 * fewer_columns;
+    return fewer_rows > 0 && (job->filter == BILINEAR || fewer_rows > 2 * fewer_columns);
+}
+
+// The pass down, into the memory of `lower`, whose steps it sets.
+static Status blend_down(const Picture *source, const Blending *rows, Picture *lower) {
+    uint8_t *out = (uint8_t *)lower->data;
+    ptrdiff_t width = source->width, channels = source->channels;
+    if (source->column_step == 1) { // each channel is a plane
+        lower->row_step = width;
+        lower->column_step = 1;
+        lower->channel_step = width * rows->size;
+        for (int n = 0; n < channels; n++)
+            blend_rows(source->data + n * source->channel_step, source->row_step, width, rows,
+                       out + n * lower->channel_step);
+        return DONE;
+    }
+    lower->row_step = width * channels;
+    lower->column_step = channels;
+    lower->channel_step = 1;
+    if (source->column_step == channels && source->channel_step == 1) {
+        blend_rows(source->data, source->row_step, width * channels, rows, out);
+        return DONE;
+    }
+    Blending same_columns = {.size = width, .is_copy = true};
+    return blend_across_and_down(source, rows, &same_columns, out);
 }
 
 Status blend_picture(const Picture *source, const Blending *rows, const Blending *columns,
                      bool down_first, uint8_t *out) {
     if (!down_first)
         return blend_across_and_down(source, rows, columns, out);
-    ptrdiff_t channels = source->channels, row_bytes = source->width * channels;
-    uint8_t *between = malloc(rows->size * row_bytes);
+    uint8_t *between = malloc((size_t)rows->size * source->width * source->channels);
     if (!between)
         return NO_MEMORY;
+    Picture lower = {.data = between,
+                     .height = rows->size,
+                     .width = source->width,
+                     .channels = source->channels};
     Blending same_rows = {.size = rows->size, .is_copy = true};
-    Blending same_columns = {.size = source->width, .is_copy = true};
-    Picture lower = {between, row_bytes, channels, 1, rows->size, source->width, channels};
-    Status status = blend_across_and_down(source, rows, &same_columns, between);
+    Status status = blend_down(source, rows, &lower);
     if (status == DONE)
         status = blend_across_and_down(&lower, &same_rows, columns, out);
     free(between);

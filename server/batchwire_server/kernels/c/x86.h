@@ -1,0 +1,169 @@
+// The routines that AVX2 and AVX-512 share. Both work on lanes of 16 bytes, two or four at once.
+// The file that includes this says what a Vector is, and how lanes are loaded and stored.
+#pragma once
+
+#include "entropy.h"
+#include "tiles.h"
+#include "widen.h"
+
+#define ZERO WIDE(set1_epi32)(0)
+
+enum { VECTOR_BYTES = sizeof(Vector), LANES = VECTOR_BYTES / 16 };
+
+INLINE Vector load(const void *at) {
+    Vector value;
+    memcpy(&value, at, VECTOR_BYTES);
+    return value;
+}
+
+INLINE void store(void *at, Vector value) { memcpy(at, &value, VECTOR_BYTES); }
+INLINE Vector add(Vector a, Vector b) { return WIDE(add_epi32)(a, b); }
+
+// For pairs of 16-bit values (a, b): a * first + b * second, in 32 bits.
+INLINE Vector dot(Vector pairs, int first, int second) {
+    return WIDE(madd_epi16)(pairs, WIDE(set1_epi32)((uint32_t)second << 16 | (uint16_t)first));
+}
+
+// One pass over four columns of each block. The arguments are those rows, interleaved.
+INLINE void dct_half(Vector rows04, Vector rows26, Vector rows13, Vector rows57, int shift,
+                     Vector *out) {
+    Vector half = WIDE(set1_epi32)(1 << (shift - 1)), even[4];
+    for (int n = 0; n < 2; n++) {
+        Vector outer = add(dot(rows04, DCT_EVEN[n][0], DCT_EVEN[n][2]), half);
+        Vector inner = dot(rows26, DCT_EVEN[n][1], DCT_EVEN[n][3]);
+        even[n] = add(outer, inner);
+        even[3 - n] = WIDE(sub_epi32)(outer, inner);
+    }
+    for (int n = 0; n < 4; n++) {
+        const int16_t *factors = DCT_ODD[n];
+        Vector odd = add(dot(rows13, factors[0], factors[1]), dot(rows57, factors[2], factors[3]));
+        out[n] = WIDE(srai_epi32)(add(even[n], odd), shift);
+        out[7 - n] = WIDE(srai_epi32)(WIDE(sub_epi32)(even[n], odd), shift);
+    }
+}
+
+// Transforms each column, and leaves it as a row.
+INLINE void dct_pass(Vector *r, int shift) {
+    Vector low[8], high[8], mixed[8];
+    dct_half(WIDE(unpacklo_epi16)(r[0], r[4]), WIDE(unpacklo_epi16)(r[2], r[6]),
+             WIDE(unpacklo_epi16)(r[1], r[3]), WIDE(unpacklo_epi16)(r[5], r[7]), shift, low);
+    dct_half(WIDE(unpackhi_epi16)(r[0], r[4]), WIDE(unpackhi_epi16)(r[2], r[6]),
+             WIDE(unpackhi_epi16)(r[1], r[3]), WIDE(unpackhi_epi16)(r[5], r[7]), shift, high);
+    for (int n = 0; n < 8; n++)
+        r[n] = WIDE(packs_epi32)(low[n], high[n]);
+    for (int round = 0; round < 3; round++) { // three perfect shuffles make a transposition
+        for (int n = 0; n < 4; n++) {
+            mixed[2 * n] = WIDE(unpacklo_epi16)(r[n], r[n + 4]);
+            mixed[2 * n + 1] = WIDE(unpackhi_epi16)(r[n], r[n + 4]);
+        }
+        for (int n = 0; n < 8; n++)
+            r[n] = mixed[n];
+    }
+}
+
+// One block in each lane.
+static bool inverse_dct(int16_t *blocks, int count, const int16_t *quantiser, uint8_t *out,
+                        ptrdiff_t out_step) {
+    Vector seen = ZERO;
+    for (; count > 0; count -= LANES, blocks += 64 * LANES, out += 8 * LANES) {
+        Vector rows[8];
+        for (int y = 0; y < 8; y++)
+            rows[y] = WIDE(mullo_epi16)(load_lanes(blocks + 8 * y, 128),
+                                        load_repeated(quantiser + 8 * y));
+        for (int n = 0; n < 8; n++)
+            store(blocks + 8 * LANES * n, ZERO);
+        dct_pass(rows, DCT_FIRST_SHIFT);
+        for (int y = 0; y < 8; y++)
+            seen |= WIDE(abs_epi16)(rows[y]);
+        dct_pass(rows, DCT_SECOND_SHIFT);
+        for (int y = 0; y < 8; y += 2) {
+            Vector bytes = WIDE(packs_epi16)(rows[y], rows[y + 1]) ^ WIDE(set1_epi8)(-128);
+            store_lane_halves(out + y * out_step, out + (y + 1) * out_step, bytes);
+        }
+    }
+    return is_zero(seen & WIDE(set1_epi16)(-DCT_LIMIT));
+}
+
+// The pixels are 16-bit values.
+INLINE void convert(Vector y, Vector cb, Vector cr, Vector *rgb) {
+    Vector middle = WIDE(set1_epi16)(128), half = WIDE(set1_epi32)(1 << 15);
+    Vector u = WIDE(sub_epi16)(cb, middle), v = WIDE(sub_epi16)(cr, middle);
+    Vector low = add(dot(WIDE(unpacklo_epi16)(u, v), GREEN_CB, GREEN_CR), half);
+    Vector high = add(dot(WIDE(unpackhi_epi16)(u, v), GREEN_CB, GREEN_CR), half);
+    Vector red = WIDE(mulhrs_epi16)(v, WIDE(set1_epi16)(RED_CR));
+    Vector green = WIDE(packs_epi32)(WIDE(srai_epi32)(low, 16), WIDE(srai_epi32)(high, 16));
+    Vector blue = WIDE(mulhrs_epi16)(u, WIDE(set1_epi16)(BLUE_CB));
+    rgb[0] = WIDE(add_epi16)(WIDE(add_epi16)(y, v), red);
+    rgb[1] = WIDE(add_epi16)(WIDE(sub_epi16)(y, v), green);
+    rgb[2] = WIDE(add_epi16)(WIDE(add_epi16)(y, WIDE(add_epi16)(u, u)), blue);
+}
+
+INLINE Vector low_bytes(Vector v) { return WIDE(unpacklo_epi8)(v, ZERO); }
+INLINE Vector high_bytes(Vector v) { return WIDE(unpackhi_epi8)(v, ZERO); }
+
+static void to_rgb(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int count, uint8_t *rgb,
+                   ptrdiff_t plane_step) {
+    for (int x = 0; x < count; x += VECTOR_BYTES) {
+        Vector luma = load(y + x), u = load(cb + x), v = load(cr + x), low[3], high[3];
+        convert(low_bytes(luma), low_bytes(u), low_bytes(v), low);
+        convert(high_bytes(luma), high_bytes(u), high_bytes(v), high);
+        for (int n = 0; n < 3; n++)
+            store(rgb + n * plane_step + x, WIDE(packus_epi16)(low[n], high[n]));
+    }
+}
+
+static void blend(const uint8_t *in, ptrdiff_t step, Tap tap, const int16_t *weights, size_t length,
+                  uint8_t *out) {
+    if (length < VECTOR_BYTES) {
+        NARROWER.blend(in, step, tap, weights, length, out);
+        return;
+    }
+    Vector half = WIDE(set1_epi32)(1 << (tap.shift - 1)), shift = WIDE(set1_epi32)(tap.shift);
+    for (size_t next = 0; next < length; next += VECTOR_BYTES) {
+        size_t x = kept_inside(next, VECTOR_BYTES, length);
+        Vector sums[4] = {half, half, half, half};
+        for (int k = 0; k < tap.count; k += 2) {
+            int32_t two_weights; // a last row without a partner has itself, with weight 0
+            memcpy(&two_weights, weights + k, 4);
+            Vector factors = WIDE(set1_epi32)(two_weights);
+            Vector first = load(in + k * step + x);
+            Vector second = load(in + min(k + 1, tap.count - 1) * step + x);
+            Vector low = WIDE(unpacklo_epi8)(first, second);
+            Vector high = WIDE(unpackhi_epi8)(first, second);
+            Vector pairs[4] = {low_bytes(low), high_bytes(low), low_bytes(high), high_bytes(high)};
+            for (int n = 0; n < 4; n++)
+                sums[n] = add(sums[n], WIDE(madd_epi16)(pairs[n], factors));
+        }
+        for (int n = 0; n < 4; n++)
+            sums[n] = WIDE(srav_epi32)(sums[n], shift);
+        store(out + x, WIDE(packus_epi16)(WIDE(packs_epi32)(sums[0], sums[1]),
+                                          WIDE(packs_epi32)(sums[2], sums[3])));
+    }
+}
+
+// 32 rows of half a vector.
+static inline void transpose_tile(const uint8_t *in, ptrdiff_t in_step, uint8_t *out,
+                                  ptrdiff_t out_step) {
+    Vector rows[16], mixed[16];
+#pragma GCC unroll 16
+    for (int y = 0; y < 16; y++)
+        rows[y] = load_halves(in + y * in_step, in + (y + 16) * in_step);
+#pragma GCC unroll 4
+    for (int round = 0; round < 4; round++) {
+        for (int n = 0; n < 8; n++) {
+            mixed[2 * n] = WIDE(unpacklo_epi8)(rows[n], rows[n + 8]);
+            mixed[2 * n + 1] = WIDE(unpackhi_epi8)(rows[n], rows[n + 8]);
+        }
+        for (int n = 0; n < 16; n++)
+            rows[n] = mixed[n];
+    }
+#pragma GCC unroll 16
+    for (int x = 0; x < 16; x++)
+        store_columns(out + x * out_step, 16 * out_step, rows[x]);
+}
+
+static void transpose(const uint8_t *in, ptrdiff_t in_step, size_t rows, size_t columns,
+                      uint8_t *out, ptrdiff_t out_step) {
+    Tile tile = {32, VECTOR_BYTES / 2, transpose_tile, NARROWER.transpose};
+    transpose_by_tiles(tile, in, in_step, rows, columns, out, out_step);
+}
