@@ -46,7 +46,7 @@ PIPELINES = {
         "RandomApply([GaussianBlur(23)], 0.5)"
     ),
 }
-MANY, FEW = 8_000, 2_400  # names for the photos; the few must fit the cache
+MANY, FEW = 12_000, 2_400  # names for the photos; the few must fit the cache
 
 
 class Contest:

@@ -191,15 +191,14 @@ INLINE Status next_mcus(const Decoder *decoder, Mark *at, int row, int from, int
     const Scan *scan = &decoder->scan;
     if (at->bit > 8 * scan->size)
         return DECLINED;
-    const uint8_t *last_safe = scan->bytes + scan->size + 8;
     int interval = header->restart_interval, row_start = row * header->mcu_columns;
     int next_restart = interval ? from + interval - (row_start + from) % interval : -1;
     Bits bits = {0};
     seek(&bits, scan, at->bit);
     for (int column = from; column < to; column++) {
-        if (UNLIKELY(bits.next > last_safe))
-            return DECLINED;
         next_mcu(decoder, &bits, NULL, at, column, rows);
+        if (UNLIKELY(position(&bits, scan) > 8 * scan->size)) // the data ran out
+            return DECLINED;
         if (UNLIKELY(bits.is_damaged))
             return DAMAGED;
         if (UNLIKELY(column + 1 == next_restart)) {
