@@ -3,6 +3,8 @@
 import io
 
 import numpy as np
+import pyarrow
+from pyarrow import feather
 
 import writers
 from batchwire import transforms as T
@@ -15,7 +17,7 @@ PHOTOS = [CROP, [T.Resize(20), T.CenterCrop(16), T.ColorJitter(0.4)]]
 SMALL = [[T.RandomCrop(6, padding=1), T.RandomHorizontalFlip()], [T.Resize((5, 5))]]
 PIPELINES = {
     **dict.fromkeys(["image-folder", "image-list", "image-table", "segmentation"], PHOTOS),
-    **dict.fromkeys(["webdataset", "parquet", "tfrecord", "python", "demo"], PHOTOS),
+    **dict.fromkeys(["webdataset", "parquet", "arrow", "tfrecord", "python", "demo"], PHOTOS),
     **dict.fromkeys(["caffe", "leveldb", "cifar", "idx", "arrays", "flying-chairs"], SMALL),
     **dict.fromkeys(["moving-mnist", "kth", "bair"], SMALL),
     **dict.fromkeys(["raw", "deepspeech", "text", "tokens"], ([],)),
@@ -58,6 +60,9 @@ def _write_pictures(root):
         writers.write_tar(root / f"webdataset/shard-{shard}.tar", members)
         columns = {"image": [photo(n) for n in part], "label": list(part)}
         writers.write_parquet(root / f"parquet/train-{shard}.parquet", columns)
+        feather.write_feather(
+            pyarrow.table(columns), write(root / f"arrow/train-{shard}.arrow", "")
+        )
         examples = (writers.example({"image": photo(n), "label": np.array([n])}) for n in part)
         write(root / f"tfrecord/train-{shard}.tfrecord", b"".join(map(writers.tfrecord, examples)))
 

@@ -1,5 +1,8 @@
 """Doing what a refusal says."""
 
+import argparse
+import contextlib
+import io
 import tempfile
 from pathlib import Path
 
@@ -7,7 +10,9 @@ import numpy as np
 import pytest
 
 from batchwire._core.text import printable
+from batchwire_server.commands import inspect
 from batchwire_server.errors import SetupError
+from batchwire_server.storage import mapping
 from opening import opened
 
 
@@ -32,3 +37,27 @@ def labels(source):
     if "label" not in source.schema:
         return None
     return source.read(np.arange(len(source)), ["label"])["label"].tolist()
+
+
+def inspected(*arguments):
+    """What `batchwire-server inspect` prints."""
+    parser = argparse.ArgumentParser()
+    inspect.define(parser)
+    parsed = parser.parse_args(list(map(str, arguments)))
+    # The command forbids mapping files for the rest of its process.
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        patch.setattr(mapping, "forbid", lambda: None)
+        parsed.run(parsed)
+    return printed.getvalue()
+
+
+def pinned(path):
+    """The splits that the configuration printed by `inspect` gives."""
+    return pasted("with this line: " + inspected(path).rpartition("\nConfiguration\n")[2])
+
+
+def fingerprints(sources):
+    return {name: (source.fingerprint, source.schema) for name, source in sources.items()}

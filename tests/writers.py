@@ -28,15 +28,19 @@ def write(path, data):
     return path
 
 
+def _toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{k} = {_toml(v)}" for k, v in value.items()) + "}"
+    return json.dumps(value, default=str)
+
+
 def configure(folder, **datasets):
     """Write a configuration with a table of keys for each dataset."""
     lines = []
     for name, keys in datasets.items():
         lines.append(f"[datasets.{name}]")
         for key, value in keys.items():
-            entries = value.items() if isinstance(value, dict) else [("", value)]
-            for inner, item in entries:
-                lines.append(f"{key}.{inner}".rstrip(".") + f" = {json.dumps(item, default=str)}")
+            lines.append(f"{key} = {_toml(value)}")
     (folder / "config.toml").write_text("\n".join(lines))
     return folder / "config.toml"
 

@@ -41,6 +41,8 @@ class Dataset:
     """Equal for copies that hold the same bytes."""
     code_digest: str = ""
     """Covers the server's own code that the job uses, if any."""
+    other_classes: dict[str, list[str]] = field(default_factory=dict, repr=False)
+    """By field, for further fields that have class names of their own."""
 
     def __len__(self) -> int:
         return self.samples
@@ -158,6 +160,9 @@ def _disagreement(first: Description, answers: Mapping[str, Description]) -> str
 
 def _description(name: str, responses: list[pb.DescribeDatasetResponse]) -> Description:
     split = responses[0].split
+    other_classes: dict[str, list[str]] = {}
+    for part in (each.other_classes for each in responses if each.HasField("other_classes")):
+        other_classes.setdefault(part.field, []).extend(part.names)
     dataset = Dataset(
         name=name,
         split=split.name,
@@ -168,5 +173,6 @@ def _description(name: str, responses: list[pb.DescribeDatasetResponse]) -> Desc
         classes=[each for response in responses for each in response.classes],
         content_digest=split.content_digest,
         code_digest=split.code_digest,
+        other_classes=other_classes,
     )
     return Description(dataset, split.subset_samples)

@@ -115,10 +115,10 @@ def test_the_public_webdataset_and_tfrecord_files(serve):
     )
     assert digits["image"][..., 0].sum() == 2_165_096
     assert read_all(server, "compressed")["text"].tolist() == ["hello\n", "world\n", "gzip\n"]
-    packed = server.loader("mpdata", shuffle=False, batch_size=100, ragged=["mp"]).batch(0)["mp"]
-    assert (len(packed), packed[99].tobytes()) == (
+    unpacked = read_all(server, "mpdata")["mp"]
+    assert (len(unpacked), unpacked[99]) == (
         100,
-        b"\x82\xa1xc\xa1y\xcd" + (9801).to_bytes(2, "big"),
+        '{"x": 99, "y": 9801}',
     )
     examples = read_all(server, "tfrecord")
     assert examples["image_class"][:10].tolist() == [9, 3, 6, 1, 8, 2, 2, 3, 5, 7]
@@ -283,7 +283,7 @@ def test_a_misspelt_name_in_kinds_is_refused(tmp_path):
 def test_many_archives_of_points_and_labels_are_not_joined_as_rows(tmp_path):
     for number in range(40):
         np.savez(tmp_path / f"{number}.npz", points=np.zeros((9, 3)), labels=np.arange(9))
-    with pytest.raises(SetupError, match=r"one sample or many.*first_axis"):
+    with pytest.raises(SetupError, match=r"one sample or many.*each_file"):
         opened(tmp_path)
 
 

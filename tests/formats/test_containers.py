@@ -1,15 +1,23 @@
 """Nothing in a container is dropped or retyped without a word."""
 
+import bz2
 import datetime
 import decimal
+import io
 import json
+import lzma
 import re
+import tarfile
+import zlib
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tifffile
 
+from batchwire import transforms as T
 from batchwire_server.errors import BadSample, Refused
 from batchwire_server.state import State
 from harness import noise
@@ -130,7 +138,7 @@ def test_a_dot_in_a_stem_is_named(tmp_path, place):
     members = {f"{s}.{e}": data for s in stems for e, data in (("png", PNG), ("cls", b"1"))}
     message = refused(write_tar(tmp_path / "a.tar", members))
     assert "'take 2.0.png' has a dot in its stem" in message
-    assert len(pasted(message)["train"]) == 20
+    assert column(pasted(message)["train"], "label") == [1] * 20
 
 
 def test_dots_in_all_stems_are_named(tmp_path):
@@ -138,9 +146,13 @@ def test_dots_in_all_stems_are_named(tmp_path):
     assert "'0_jpg.rf.0.png' has a dot" in refused(write_tar(tmp_path / "a.tar", members))
 
 
-def test_a_samples_members_must_be_adjacent(tmp_path):
-    members = {f"{n}.{e}": data for e, data in (("png", PNG), ("cls", b"1")) for n in range(8)}
-    assert "0.png and 0.cls are not adjacent" in refused(write_tar(tmp_path / "a.tar", members))
+def test_a_samples_members_may_lie_apart(tmp_path):
+    members = {f"{n}.png": picture(noise(4, 6, n)) for n in range(8)}
+    source = opened(
+        write_tar(tmp_path / "a.tar", members | {f"{n}.cls": b"%d" % n for n in range(8)[::-1]})
+    )["train"]
+    assert column(source, "label") == list(range(8))
+    assert column(source, "image") == [noise(4, 6, n).tolist() for n in range(8)]
 
 
 def test_members_without_an_ending_are_told_of(tmp_path, caplog):
@@ -252,20 +264,164 @@ def test_partitions_are_columns(tmp_path):
         assert len({source.key(n) for n in range(3)}) == 3
 
 
-@pytest.mark.parametrize("ending", ["npy", "npz"])
-def test_one_array_file_for_each_sample_is_refused(tmp_path, ending):
-    for number in range(3):
-        if ending == "npy":
-            np.save(tmp_path / f"scan_{number}", np.ones((8, 12)))
-        else:
-            np.savez(tmp_path / f"scan_{number}", image=np.ones((8, 12)), label=np.ones((8, 12)))
-    assert "One file for each sample cannot be served" in refused(tmp_path)
-    assert len(pasted(refused(tmp_path))["train"]) == {"npy": 8, "npz": 24}[ending]
+@CONTAINERS
+def test_native_pixels_are_kept_in_containers(tmp_path, container):
+    bands = np.arange(4 * 6 * 5, dtype=np.uint16).reshape(4, 6, 5) * 500
+    tifffile.imwrite(file := io.BytesIO(), bands, photometric="minisblack", planarconfig="contig")
+    name = "tif" if container == "webdataset" else "image"
+    source = pasted(refused(write_rows(tmp_path, container, [{name: file.getvalue()}])))["train"]
+    assert np.array_equal(run_job(source, [T.RandomHorizontalFlip(1)])["image"], bands[:, ::-1])
+    with pytest.raises(Refused, match="1 / 65535"):
+        run_job(source, [T.ToFloat()])
 
 
-def test_shards_of_arrays_and_numbered_fields_are_served(tmp_path):
-    for number in range(2):
-        write(tmp_path / f"fields/x{number}.npy", npy(np.ones((5, 3))))
-        np.savez(write(tmp_path / f"shards/{number}.npz", ""), x=np.ones((5, 3)), y=np.ones(5))
-    write(tmp_path / "fields/y.npy", npy(np.ones(5)))
-    assert [len(opened(tmp_path / name)["train"]) for name in ("fields", "shards")] == [5, 10]
+@CONTAINERS
+def test_a_missing_value_stands_for_what_the_key_says(tmp_path, container):
+    path = write_rows(tmp_path, container, [{"a": b"x", "b": b"y"}, {"a": b"x"}, {"a": b"x"}])
+    source = opened(configure(tmp_path, d={"path": path, "missing": {"b": ""}}))["train"]
+    assert [run_job(source, index=n)["b"] for n in range(3)] == ["y", "", ""]
+    assert "missing.b" in refused(configure(tmp_path, d={"path": path, "missing": {"b": 0}}))
+
+
+def test_nulls_and_uneven_lists_are_filled_only_on_request(tmp_path):
+    columns = {
+        "n": [1, None],
+        "f": [[0.5, None], None],
+        "p": [[[1], [2]], [[3, 4], [5], None]],
+        "no": [None] * 2,
+    }
+    path = write_parquet(tmp_path / "a.parquet", columns)
+    source = opened(configure(tmp_path, d={"path": path, "missing": {"n": -1, "f": 9, "p": 0}}))[
+        "train"
+    ]
+    assert [column(source, name) for name in source.schema] == [
+        [1, -1],
+        [[0.5, 9], []],
+        [[[1], [2]], [[3, 4], [5, 0], [0, 0]]],
+    ]
+    assert "missing.n" in refused(
+        configure(tmp_path, d={"path": path, "fields": ["n"], "missing": {"n": 0.5}})
+    )
+
+
+def test_sparks_folders_and_names_are_one_dataset_but_a_delta_table_is_refused(tmp_path):
+    jobs = ("3f2a9c1e-7b4d-4e8a-9c3b-5d6e7f8a9b0c", "aa11bb22-cdef-4abc-8def-0123456789ab")
+    for split in ("train", "test"):
+        write(tmp_path / f"{split}.parquet/_SUCCESS", "")
+        for n, job in enumerate(jobs):
+            write_parquet(
+                tmp_path / f"{split}.parquet/part-0000{n}-{job}-c000.snappy.parquet", {"x": [n]}
+            )
+    assert {name: column(each, "x") for name, each in opened(tmp_path).items()} == {
+        "test": [0, 1],
+        "train": [0, 1],
+    }
+    assert column(opened(tmp_path / "test.parquet")["train"], "x") == [0, 1]
+    write(tmp_path / "test.parquet/_delta_log/0.json", "{}")
+    assert "Delta Lake" in refused(tmp_path / "test.parquet")
+
+
+def write_arrow(path, numbers, new=pa.ipc.new_stream):
+    features = {"label": {"names": ["a", "b", "c"]}, "fine": {"names": ["x", "y"]}}
+    images = [{"bytes": picture(FRAMES[n]), "path": None} for n in numbers]
+    table = pa.table(
+        {"image": images, "label": numbers, "fine": [1] * len(numbers)},
+        metadata={"huggingface": json.dumps({"info": {"features": features}})},
+    )
+    with new(write(path, ""), table.schema) as writer:
+        writer.write_table(table, 1)
+    return path
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])
+def test_arrow_files_are_served_whole_or_refused(tmp_path, new):
+    path = write_arrow(tmp_path / "a.arrow", [2, 0], new)
+    source = opened(path)["train"]
+    assert (column(source, "label"), column(source, "image")[0]) == ([2, 0], FRAMES[2].tolist())
+    assert (source.classes, source.other_classes) == (["a", "b", "c"], {"fine": ["x", "y"]})
+    content = path.read_bytes()
+    for size in range(0, len(content), 8):
+        assert "not a whole Arrow file" in refused(
+            write(tmp_path / f"{size}.arrow", content[:size])
+        )
+
+
+def test_a_saved_dataset_is_the_files_that_it_lists(tmp_path):
+    write(tmp_path / "dataset_dict.json", json.dumps({"splits": ["train", "unsupervised"]}))
+    for split in ("train", "unsupervised"):
+        for name, numbers in (
+            ("data-1", [0]),
+            ("data-0", [1, 2]),
+            ("cache-f00", [0]),
+            ("old", [0]),
+        ):
+            write_arrow(tmp_path / split / f"{name}.arrow", numbers)
+        listed = [{"filename": f"data-{n}.arrow"} for n in range(2)]
+        write(tmp_path / split / "state.json", json.dumps({"_data_files": listed}))
+    served = {name: column(each, "label") for name, each in opened(tmp_path).items()}
+    assert served == {"train": [1, 2, 0], "unsupervised": [1, 2, 0]}
+    (tmp_path / "train/data-1.arrow").unlink()
+    assert "lists data-1.arrow, which is not there" in refused(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["a.tfrecord", "a.record", "a.record-00000-of-00001", "a.tfrecord.zz"]
+)
+def test_records_may_be_compressed_with_zlib(tmp_path, name):
+    content = zlib.compress(b"".join(tfrecord(example({"label": np.array([n])})) for n in range(3)))
+    assert column(opened(write(tmp_path / name, content).parent)["train"], "label") == [0, 1, 2]
+    assert "cut short" in refused(write(tmp_path / name, content[:-2]))
+
+
+@pytest.mark.parametrize("length", [0x9C78, 0x088B1F])
+def test_a_record_whose_length_looks_like_a_compression_is_plain(tmp_path, length):
+    overhead = len(example({"raw": bytes(length)})) - length
+    path = write(tmp_path / "a.tfrecord", tfrecord(example({"raw": bytes(length - overhead)})))
+    assert int.from_bytes(path.read_bytes()[:8], "little") == length
+    assert sample(opened(path)["train"], 0)["raw"].size == length - overhead
+
+
+def test_raw_bytes_get_their_type_from_a_key(tmp_path):
+    values = np.float32([[0.5, 1.5, 2], [3, 4, -5]])
+    path = write_records(tmp_path / "a.tfrecord", [({"raw": values.tobytes()},)])
+    source = pasted(refused(configure(tmp_path, d={"path": path, "shapes": {"raw": [2, 3]}})))[
+        "train"
+    ]
+    assert source.schema["raw"].dtype == "float32" and column(source, "raw") == [values.tolist()]
+
+
+@pytest.mark.parametrize("compression", ["", "bz2", "xz"])
+def test_shards_are_read_as_the_webdataset_library_writes_them(tmp_path, compression):
+    np.savez_compressed(archive := io.BytesIO(), v=np.float32([1, 2]))
+    members = {
+        "__meta__/a.json": b"{}",
+        "0.json": json.dumps({"tag": 3, "size": {"wh": [4, 5]}, "by": "me"}).encode(),
+        "0.mp": msgspec.msgpack.encode({"x": [1.5]}),
+        "0.cls2": b"7",
+        "0.id": b"n01",
+        "0.npz": archive.getvalue(),
+    }
+    path = write_tar(tmp_path / "a.tar", members)
+    if compression:
+        packed = {"bz2": bz2, "xz": lzma}[compression].compress(path.read_bytes())
+        path = write(tmp_path / f"a.tar.{compression}", packed)
+    source = opened(path)["train"]
+    assert {name: column(source, name)[0] for name in source.schema} == {
+        "json": members["0.json"].decode(),
+        "mp": '{"x": [1.5]}',
+        "cls2": 7,
+        "id": "n01",
+        "npz.v": [1, 2],
+    }
+    fields = ["json.tag", "json.size.wh", "json.by", "mp.x"]
+    source = opened(configure(tmp_path, d={"path": path, "fields": fields}))["train"]
+    assert [column(source, name)[0] for name in fields] == [3, [4, 5], "me", [1.5]]
+
+
+def test_a_member_that_tar_stored_once_is_in_both_samples(tmp_path):
+    write(tmp_path / "0.txt", "same")
+    (tmp_path / "1.txt").hardlink_to(tmp_path / "0.txt")
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        for name in ("0.txt", "1.txt"):
+            archive.add(tmp_path / name, name)
+    assert column(opened(tmp_path / "a.tar")["train"], "text") == ["same", "same"]

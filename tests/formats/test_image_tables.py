@@ -40,7 +40,6 @@ def format_of(path):
         (["a b", "b a"], "several labels"),
         (["16 0", "7 1 2"], "several labels"),
         (["Drama|War", "Comedy|Drama"], "several labels"),
-        (['"[0, 1]"', "[1]"], "several labels"),
         ([f"A drawing of {n} boats." for n in range(4)], "looks like a caption"),
         (["none", "1_mask.png"], "names an image"),
     ],
@@ -74,7 +73,7 @@ def test_ordinary_names_of_classes_are_not_refused(folder, cells):
 )
 def test_captions_and_ids_are_no_classes_unless_named_as_the_labels(folder, column, cells):
     path = table(folder, f"file,{column}", cells)
-    assert labels(pasted(refused(path))["train"]) is None
+    assert labels((opened(path) if column == "text" else pasted(refused(path)))["train"]) is None
     named = configure(folder, d={"path": path, "label_column": column})
     assert opened(named)["train"].classes == sorted(cells)
 
@@ -90,14 +89,17 @@ def test_an_id_is_a_label_only_if_images_share_it(folder):
     [
         ("t.csv", "file,label\n0.png\n1.png,cat\n", "line 2: expected a class"),
         ("t.jsonl", '{"file": "0.png"}\n{"file": "1.png", "label": 1}', "line 1: expected a class"),
-        ("t.jsonl", json.dumps({"file": "0.png", "label": [0, 1]}), "several labels"),
-        ("t.csv", "file,a,b\n0.png,0,1\n1.png,1,0\n", "one-hot columns are not read"),
+        (
+            "t.jsonl",
+            json.dumps({"file": "0.png", "label": [0.5, 1]}),
+            "a list of names or integers",
+        ),
         ("t.csv", "file,label\n0.png,a\n0.png,b\n0.png,b\n", "3 times with different classes"),
         ("t.csv", "file,label,xmin\n0.png,a,1\n0.png,a,5\n", "2 times with different boxes"),
-        ("t.csv", "file,label\n0.png,caf\u00e9\n1.png,cafe\u0301\n", "one class"),
+        ("t.csv", "file,label\n0.png,Cat\n1.png,cat\n", "one class"),
         ("t.csv", "file,label,Label\n0.png,a,b\n", "two columns have the same name"),
         ("t.csv", "file,label\n0.png,\n1.png,\n", "line 2: expected a class"),
-        ("t.csv", "file,label\n9.heic,a\n0.png,a\n", "looks like a row"),
+        ("t.csv", "file,label\n9.cr2,a\n0.png,a\n", "looks like a row"),
         ("t.csv", "file,label\nelse.png,a\n", "Set root_folder"),
         ("t.txt", "images/0.png 4 0\nimages/1.png 0\n", "more than one label"),
         ("t.txt", "images/0.png\t1,0\n", "more than one label"),
@@ -138,14 +140,12 @@ def test_a_column_of_numbered_splits_is_not_guessed_at(folder):
 
 
 @pytest.mark.parametrize("heading", ["id,label\n", "Our photos\n\nid;label\n", ""])
-def test_bare_ids_need_only_their_extension(folder, heading):
+def test_bare_ids_get_their_images_extension(folder, heading):
     text = heading + "10,0\n11,1\n".replace(",", ";" if ";" in heading else ",")
     path = write(folder / "train.csv", text)
-    assert labels(pasted(refused(path))["train"]) == [0, 1]
-    assert labels(opened(configure(folder, d={"path": path, "extension": ".png"}))["train"]) == [
-        0,
-        1,
-    ]
+    for served in (path, configure(folder, d={"path": path, "extension": ".png"})):
+        assert labels(opened(served)["train"]) == [0, 1]
+    assert labels(pasted(refused(folder))["train"]) == [0, 1]  # it lists only 2 of the 24
 
 
 def test_a_first_id_with_no_image_does_not_pass_for_the_header(folder):

@@ -12,7 +12,7 @@ from batchwire_server.storage import view
 from batchwire_server.storage.local import LocalFiles
 from harness import noise, refusal, save
 from opening import configure, opened, reading_forbidden, sample
-from pasting import labels, pasted, refused
+from pasting import fingerprints, labels, pasted, pinned, refused
 from writers import write, write_parquet
 
 MASK = np.tile(np.repeat(np.uint8([0, 2]), 8), (12, 1))
@@ -46,24 +46,10 @@ UNREADABLE = {
     "boxes among the images": (["{}.jpg"], {"{}.xml": "<annotation/>"}, "0.xml goes with 0.jpg"),
     "captions in shards": (["00/{}.jpg", "01/1{}.jpg"], {"00/{}.txt": "a cat"}, "annotations"),
     "coco": (["train/{}.jpg"], {"annotations/train.json": COCO}, "train.json annotates"),
-    "cityscapes": (
-        ["leftImg8bit/train/a/{}_leftImg8bit.png", "!gtFine/train/a/{}_gtFine_labelIds.png"],
-        {},
-        "masks",
-    ),
-    "masks by their pixels": (["a/{}.jpg", "!b/{}.png"], {}, "b/0.png goes with"),
-    "masks with the same stem": (["{}.jpg", "!{}.png"], {}, "0.png goes with"),
     "masks in each class": (["a/images/{}.png", "!a/masks/m{}.png", "b/{}.png"], {}, "masks"),
-    "depth": (["{}.color.jpg", "{}.depth.png"], {}, "0.depth.png goes with"),
     "a class of documents": (PETS, {"docs/notes.md": ""}, "docs would be a class"),
     "splits in classes": (["a/train/{}.png", "a/test/{}.png", "b/{}.png"], {}, "test and train"),
     "thumbnails": (["run/{}.jpg", "walk/{}.jpg"], {"run/{}.mp4": "", "walk/{}.mp4": ""}, ".mp4"),
-    "accents": (["caf\u00e9/{}.png", "cafe\u0301/{}.png"], {}, "encoded two ways"),
-    "one-hot": (
-        ["train/{}.jpg"],
-        {"train/_classes.csv": rows("filename, a, b\n", "{n}.jpg, {odd}, 1\n")},
-        "one-hot columns are not read",
-    ),
 }
 
 
@@ -95,6 +81,43 @@ READABLE = {
         {},
         {"train": [0] * 8 + [1] * 8, "test": [1] * 8},
     ),
+    "other split names": (
+        ["train/a/{}.png", "train/b/{}.png", "eval/b/{}.png", "test/unknown/{}.png"],
+        {},
+        {"train": [0] * 8 + [1] * 8, "eval": [1] * 8, "test": None},
+    ),
+    "wrappers in split names": (
+        [
+            "seg_train/seg_train/a/{}.png",
+            "seg_train/seg_train/b/{}.png",
+            "seg_test/seg_test/b/{}.png",
+        ],
+        {},
+        {"train": [0] * 8 + [1] * 8, "test": [1] * 8},
+    ),
+    "accents": (
+        [
+            "train/caf\u00e9/{}.png",
+            "train/cafe\u0301/{}.png",
+            "train/th\u00e9/{}.png",
+            "val/the\u0301/{}.png",
+        ],
+        {},
+        {"train": [0] * 16 + [1] * 8, "val": [1] * 8},
+    ),
+    "ids and labels beside train and test": (
+        ["train/a{}.jpg", "test/b{}.jpg"],
+        {
+            "labels.csv": rows("id,breed\n", "a{n},{pet}\n"),
+            "sample_submission.csv": rows("id,cat\n", "b{n},0\n"),
+        },
+        {"train": EVEN, "test": None},
+    ),
+    "a table of a few": (
+        ["{}.png"],
+        {"x.csv": rows("file,label\n", "{n}.png,{odd}\n", range(3))},
+        {"train": ODD[:3]},
+    ),
     "flat split names": (["train2017/{}.png", "val2017/{}.png"], {}, {"train": None, "val": None}),
     "table": (
         ["images/{}.png"],
@@ -110,7 +133,7 @@ READABLE = {
     "bare ids": (
         ["train_images/0{}.png", "test_images/1{}.png"],
         {"train.csv": rows("id_code,grade\n", "0{n},{odd}\n")},
-        {"train": ODD},
+        {"train": ODD, "test": None},
     ),
     "folders that are not the classes": (
         ["part1/{}.png", "part2/1{}.png"],
@@ -144,15 +167,41 @@ READABLE = {
 }
 
 
+AMBIGUOUS = {
+    "folders that are not the classes",
+    "lists that divide the classes",
+    "a table of a few",
+}
+
+
 @pytest.mark.parametrize("layout", READABLE)
-def test_where_a_reader_exists_the_proposed_line_gives_the_right_labels(tmp_path, layout):
+def test_a_plain_layout_is_served_and_for_an_ambiguous_one_a_line_is_proposed(tmp_path, layout):
     patterns, texts, expected = READABLE[layout]
-    message = refused(build(tmp_path / 'odd\\\n/my "data"', *patterns, **texts))
-    assert {name: labels(source) for name, source in pasted(message).items()} == expected
+    root = build(tmp_path / 'odd\\\n/my "data"', *patterns, **texts)
+    sources = pasted(refused(root)) if layout in AMBIGUOUS else opened(root)
+    assert {name: labels(source) for name, source in sources.items()} == expected
+    if layout not in AMBIGUOUS:
+        assert fingerprints(pinned(root)) == fingerprints(sources)
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        ("a/{}.jpg", "!b/{}.png"),
+        ("{}.jpg", "!{}.png"),
+        ("{}.color.jpg", "!{}.depth.png"),
+        ("{}_sat.jpg", "!{}_seg.png"),
+        ("a/train/{}.jpg", "!b/train/{}.png"),
+    ],
+)
+def test_pairs_that_may_be_masks_are_proposed(tmp_path, patterns):
+    assert np.array_equal(
+        sample(pasted(refused(build(tmp_path, *patterns)))["train"], 7)["mask"], MASK
+    )
 
 
 def test_the_command_prints_a_line_that_can_be_pasted(tmp_path):
-    sources = pasted(refusal(build(tmp_path, "train/{}.jpg", "!train/{}_mask.png")))
+    sources = pasted(refusal(build(tmp_path, "train/{}.jpg", "!train/{}.png")))
     assert len(sources["train"]) == 8
     assert np.array_equal(sample(sources["train"], 7)["mask"], MASK)
 

@@ -58,7 +58,11 @@ def test_what_would_be_lost_is_named_and_the_proposed_line_accepts_it(tmp_path, 
     write(tmp_path / 'my "scans"/a/1.tif', content)
     message = refused(tmp_path / 'my "scans"')
     assert "a/1.tif" in message and cause in message and 'pixels = "rgb8"' in message
-    assert sample(pasted(message)["train"], 1)["image"].shape == (8, 12, 3)
+    crushed = opened(configure(tmp_path, d={"path": 'my "scans"', "pixels": "rgb8"}))
+    assert sample(crushed["train"], 1)["image"].shape == (8, 12, 3)
+    (tmp_path / 'my "scans"/a/0.png').unlink()
+    kept = sample(pasted(message)["train"], 0)["image"]
+    assert kept.shape[-3:-1] == (8, 12) and (kept.max() > 2000 or kept.size > 8 * 12 * 3)
 
 
 @pytest.mark.parametrize("kind", WHOLE)
@@ -73,10 +77,10 @@ def test_one_dark_image_among_bright_ones_is_not_refused(tmp_path):
     assert len(opened(tmp_path)["train"]) == 2
 
 
-def test_no_line_is_proposed_for_bands_that_cannot_be_decoded(tmp_path):
+def test_rgb8_is_not_proposed_for_bands_that_it_cannot_decode(tmp_path):
     write(tmp_path / "0.tif", encoded(Image.new("L", (4, 4)), "TIFF", tiffinfo={277: 13}))
     message = refused(tmp_path)
-    assert "13 bands" in message and "rgb8" not in message
+    assert "13 bands" in message and '"rgb8"' not in message and 'pixels = "native"' in message
 
 
 @pytest.mark.parametrize("path", ["images", "list.txt", "labels.csv", "."])

@@ -7,7 +7,7 @@ from PIL import Image
 from batchwire_server.errors import BadSample
 from harness import noise, save
 from opening import configure, opened, reading_forbidden, sample
-from pasting import refused
+from pasting import pasted, refused
 from writers import write
 
 HALVES = np.tile(np.repeat(np.uint8([0, 1]), 3), (4, 1))
@@ -42,6 +42,11 @@ def save_with_palette(path, indices, palette):
         ("images/town/{}.jpg", "masks/town/{}.png"),
         ("train/{}.png", "trainannot/{}.png"),
         ("train/{}.jpg", "train_masks/{}_mask.png"),
+        ("train/{}.jpg", "train/{}_mask.png"),
+        ("case_{0}/{0}.tif", "case_{0}/{0}_mask.tif"),
+        ("img_dir/train/{}.jpg", "ann_dir/train/{}.png"),
+        ("img_dir/{}.jpg", "ann_dir/{}.png"),
+        ("kit/2012/JPEGImages/{}.jpg", "kit/2012/SegmentationClass/{}.png"),
     ],
 )
 def test_masks_are_found_in_the_usual_places(tmp_path, images, masks):
@@ -96,7 +101,9 @@ def test_a_mask_drawn_in_alpha_is_never_all_background(tmp_path, channels):
     with pytest.raises(BadSample, match="alpha"):
         sample(opened(tmp_path)["train"], 1)
     save(pixels, tmp_path / "masks/0.png")
-    assert "alpha" in refused(tmp_path)
+    message = refused(tmp_path)
+    assert "alpha" in message
+    assert np.array_equal(sample(pasted(message)["train"], 1)["mask"], HALVES * 255)
     save(np.dstack([HALVES * 255] * channels), tmp_path / "masks/0.png")
     assert np.array_equal(sample(opened(tmp_path)["train"], 0)["mask"], HALVES * 255)
 
@@ -109,7 +116,10 @@ def test_palettes_that_differ_are_refused_also_past_the_probed_masks(tmp_path):
     with pytest.raises(BadSample, match="palettes differ"):
         sample(opened(tmp_path)["train"], 1)
     save_with_palette(tmp_path / "masks/02.png", 1 - HALVES, [255, 0, 0, 0, 0, 0])
-    assert "02.png: the masks' palettes differ" in refused(tmp_path)
+    message = refused(tmp_path)
+    assert "02.png: the masks' palettes differ" in message
+    by_colour = pasted(message)["train"]
+    assert all(np.array_equal(sample(by_colour, n)["mask"], HALVES) for n in range(3))
     source = opened(configure(tmp_path, d={"path": ".", "mask_palettes": "ignore"}))["train"]
     assert np.array_equal(sample(source, 2)["mask"], 1 - HALVES)
 
@@ -118,3 +128,110 @@ def test_a_second_start_opens_no_image_or_mask(tmp_path):
     first = opened(build(tmp_path, "images/{}.png", "masks/{}.png"))["train"]
     with reading_forbidden():
         assert opened(tmp_path)["train"].schema == first.schema
+
+
+@pytest.mark.parametrize(
+    ("images", "masks", "keys"),
+    [
+        ("x/{}.jpg", "y/{}.png", {"images": "x", "masks": "y"}),
+        ("x/train/{}.jpg", "y/train/{}.png", {"images": "x", "masks": "y"}),
+        ("train/x/{}.jpg", "train/y/{}.png", {"images": "x", "masks": "y"}),
+        ("x_training/{}.jpg", "y/training/{}.png", {"images": "x_{split}", "masks": "y/{split}"}),
+        ("{}.jpg", "truth/{}.png", {"images": ".", "masks": "truth"}),
+        ("{}_sat.jpg", "{}_road.png", {"image_ending": "_sat", "mask_ending": "_road"}),
+        ("{}.jpg", "{}.png", {"mask_ending": ".png"}),
+    ],
+)
+def test_any_folders_or_endings_can_be_named(tmp_path, images, masks, keys):
+    build(tmp_path / "d", images, masks)
+    assert mask_values(opened(configure(tmp_path, d={"path": "d", **keys}))) == {"train": [1, 2, 3]}
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"images": "x"}, "give both"),
+        ({"images": "x", "masks": "z"}, "masks: it has no folder 'z'"),
+        ({"images": "z/{split}", "masks": "y/{split}"}, "images: it has no folder"),
+        ({"images": "x", "masks": "y"}, "set image_ending and mask_ending"),
+        ({"images": "x", "masks": "y", "mask_ending": "_q"}, "no image that ends in '_q', but has"),
+        ({"mask_values": {"white": 1}}, "expected a stored number"),
+    ],
+)
+def test_keys_that_fit_no_files_are_named(tmp_path, keys, cause):
+    build(tmp_path, "x/{}.jpg", "y/{}_p.png")
+    assert cause in refused(configure(tmp_path, d={"path": ".", **keys}))
+
+
+def test_a_second_mask_among_the_images_is_not_passed_over(tmp_path):
+    save(HALVES, build(tmp_path, "{}.png", "{}_mask.png") / "1_mask_1.png")
+    assert "two masks for one image: 1_mask.png and 1_mask_1.png" in refused(tmp_path)
+
+
+def test_cityscapes_gives_its_label_ids_and_no_test_masks(tmp_path):
+    for split in ("train", "val", "test"):
+        images, masks = (
+            f"leftImg8bit/{split}/ulm/u{{}}_leftImg8bit.png",
+            f"gtFine/{split}/ulm/u{{}}_gtFine",
+        )
+        build(tmp_path, images, masks + "_labelIds.png")
+        build(tmp_path, masks + "_color.png", masks + "_instanceIds.png")
+    assert mask_values(opened(tmp_path)) == {"test": [0] * 3, "train": [1, 2, 3], "val": [1, 2, 3]}
+    mapped = configure(
+        tmp_path, d={"path": ".", "mask_values": {"2": 7, "0": 0}, "mask_others": 255}
+    )
+    assert mask_values(opened(mapped))["val"] == [255, 7, 255]
+
+
+COLOURS = np.uint8([[0, 0, 0], [128, 64, 128], [0, 0, 192]])
+
+
+@pytest.mark.parametrize(
+    ("images", "masks", "name", "text"),
+    [
+        (
+            "train",
+            "train_labels",
+            "class_dict.csv",
+            "name,r,g,b\nSky,0,0,192\nRoad, 128, 64, 128\nVoid,0,0,0\n",
+        ),
+        (
+            "701_StillsRaw_full",
+            "LabeledApproved_full",
+            "label_colors.txt",
+            "0 0 192\tSky\r\n128 64 128\t\tRoad\r\n0 0 0\tVoid",
+        ),
+    ],
+)
+def test_camvids_colours_become_the_classes_in_its_file(tmp_path, images, masks, name, text):
+    build(tmp_path, images + "/a{}.png", None, [0])
+    save(COLOURS[HALVES + 1], tmp_path / masks / "a0_L.png")
+    write(tmp_path / name, text)
+    source = opened(tmp_path)["train"]
+    assert source.classes == ["Sky", "Road", "Void"]
+    assert np.array_equal(sample(source, 0)["mask"], 1 - HALVES)
+    write(tmp_path / name, text.replace("128", "300", 1))
+    assert f"{name}, line" in refused(tmp_path)
+
+
+def test_the_proposed_palette_has_the_colours_of_every_mask_of_every_split(tmp_path):
+    for split in ("train", "val"):
+        build(tmp_path, split + "/images/{:02}.png", None, range(64))
+        for n in range(64):
+            is_rare = (split, n) == ("val", 1)
+            save(COLOURS[HALVES * (2 if is_rare else 1)], tmp_path / f"{split}/masks/{n:02}.png")
+    sources = pasted(refused(tmp_path))
+    assert np.array_equal(sample(sources["train"], 1)["mask"], HALVES * 2)
+    assert np.array_equal(sample(sources["val"], 1)["mask"], HALVES)
+    keys = {"path": ".", "palette": COLOURS[:2].tolist()}
+    with pytest.raises(BadSample, match=r"colour \[0, 0, 192\]"):
+        sample(opened(configure(tmp_path, d=keys))["val"], 1)
+    ignoring = opened(configure(tmp_path, d={**keys, "mask_others": -1}))["val"]
+    assert np.array_equal(sample(ignoring, 1)["mask"], -HALVES.astype(int))
+
+
+def test_a_map_of_values_keeps_those_it_does_not_list_and_is_in_the_fingerprint(tmp_path):
+    build(tmp_path, "images/{}.png", "masks/{}.png")
+    mapped = opened(configure(tmp_path, d={"path": ".", "mask_values": {"1": 2, "2": 1000}}))
+    assert mask_values(mapped) == {"train": [2, 1000, 3]}
+    assert mapped["train"].fingerprint != opened(tmp_path)["train"].fingerprint

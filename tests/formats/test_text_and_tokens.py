@@ -90,7 +90,7 @@ YOLO = "0 0.481 0.634 0.690 0.713\r\n45 0.3 0.5 1e-3 0.2"
         ({"notes.txt": PROSE, "data.h5": "x"}, "", "data.h5 beside notes.txt"),
         ({"LICENSE.TXT": PROSE, "19/198/0.flac": "x"}, "", "0.flac beside LICENSE.TXT"),
         ({"about.txt": PROSE, "clips/0.mp3": "x"}, "", "0.mp3 beside about.txt"),
-        ({"about.txt": PROSE, "data.arrow": PROSE * 2}, "", "more other data than text"),
+        ({"about.txt": PROSE, "data.h5": PROSE * 2}, "", "more other data than text"),
         ({"scores.txt": PROSE, "train/pos/0.txt": "Good."}, "", "train/pos/0.txt beside"),
         ({"a.txt": bytes(range(256))}, "a.txt", "binary data"),
         ({"a.txt": bytes(range(1, 99))}, "", "binary data"),

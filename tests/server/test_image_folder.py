@@ -52,11 +52,11 @@ def test_litter_changes_nothing(tmp_path):
 def test_a_flat_folder_has_no_labels_and_what_is_passed_over_is_counted(serve, tmp_path):
     write_images(tmp_path, {".": 3})
     (tmp_path / "notes").mkdir()
-    for name in ("a.txt", "notes/b.TXT", "c.heic", "LICENSE"):
+    for name in ("a.txt", "notes/b.TXT", "c.cr2", "LICENSE"):
         (tmp_path / name).touch()
     server = serve(tmp_path)
     assert list(server.loader(tmp_path.name).batch(0)) == ["image"]
-    for part in ("splits train (3)", "passed over 4 files", "2 .txt", "1 .heic", "1 no extension"):
+    for part in ("splits train (3)", "passed over 4 files", "2 .txt", "1 .cr2", "1 no extension"):
         assert part in server.log
 
 

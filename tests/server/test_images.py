@@ -160,7 +160,7 @@ def test_16_bit_grey_is_scaled_over_the_full_range(kind):
 
 
 def test_samples_without_a_fixed_range_are_refused_not_clipped():
-    with pytest.raises(BadSample, match="floating-point"):
+    with pytest.raises(BadSample, match="no fixed range"):
         decode_rgb(encoded(Image.new("F", (4, 4), 0.5), "TIFF"))
 
 

@@ -10,6 +10,7 @@ from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.state import State
 from batchwire_server.storage.containers.arrow_values import flat
 from batchwire_server.storage.containers.parquet_copy import Unpacker, open_columns, read_summary
+from batchwire_server.storage.containers.row_readers import ParquetReader
 from harness import run_python
 from opening import configure, opened, sample
 from state.folders import MIB, disk_use
@@ -18,8 +19,9 @@ from writers import write_parquet
 PEAK_OF_UNPACKING = """
 import io, sys, pyarrow
 from batchwire_server.storage.containers.parquet_copy import Unpacker
+from batchwire_server.storage.containers.row_readers import ParquetReader
 with open(sys.argv[1], "rb") as file:
-    Unpacker(file, ()).write(copy := io.BytesIO())
+    Unpacker(ParquetReader(file), ()).write(copy := io.BytesIO())
 print(pyarrow.default_memory_pool().max_memory(), copy.tell())
 """
 
@@ -68,7 +70,7 @@ def test_a_copy_holds_what_arrow_reads_from_the_file(tmp_path, wanted, group_row
     table = flat(pq.ParquetFile(tmp_path / "a.parquet").read())
     names = [name for name in table.column_names if name in wanted or not wanted]
     with open(tmp_path / "a.parquet", "rb") as file, open(tmp_path / "copy", "wb") as target:
-        Unpacker(file, wanted).write(target)
+        Unpacker(ParquetReader(file), wanted).write(target)
     copy = (tmp_path / "copy").read_bytes()
     assert len(copy) < 3 * MIB
     schema, summary = read_summary(copy)

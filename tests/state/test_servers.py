@@ -39,7 +39,7 @@ def test_a_shard_that_unpacks_past_the_budget_is_named_and_leaves_nothing(tmp_pa
     assert re.search(
         rf"unpacking {shard}: .*--state-size \(10.0 MiB\).*Raise --state-size", message
     )
-    assert [path.name.split(".")[0] for path in tmp_path.glob("state/cache/*")] == ["gzipped"]
+    assert [path.name.split(".")[0] for path in tmp_path.glob("state/cache/*")] == ["compression"]
 
 
 def test_the_copies_of_renamed_data_make_way(serve, tmp_path):

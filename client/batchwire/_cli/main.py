@@ -59,6 +59,11 @@ def _describe(arguments: argparse.Namespace) -> None:
         rows += [[f"class {label}", name] for label, name in enumerate(shown)]
         if len(shown) < len(dataset.classes):
             rows.append(["...", f"{len(dataset.classes):,} classes; --classes lists them all"])
+        for name, classes in dataset.other_classes.items():
+            shown = classes if arguments.classes else classes[:_CLASSES_SHOWN]
+            rows += [[f"{name} {label}", each] for label, each in enumerate(shown)]
+            if len(shown) < len(classes):
+                rows.append(["...", f"{len(classes):,} classes of {name}"])
         _print_table(rows, indent="  ")
 
 

@@ -126,7 +126,8 @@ class Field:
 
     def __str__(self) -> str:
         axes = ", ".join("?" if length is None else str(length) for length in self.shape)
-        values = f" {self.range[0]:g}..{self.range[1]:g}" if self.range else ""
+        is_bounded = self.range and math.isfinite(self.range[1])
+        values = f" {self.range[0]:g}..{self.range[1]:g}" if self.range and is_bounded else ""
         widened = ", widened to int64" if self.widens else ""
         return f"{self.dtype} ({axes}){values}{widened}"
 

@@ -59,6 +59,10 @@ class Conversion:
             else:
                 self._channels_first()
 
+    @property
+    def _is_wide_integer(self) -> bool:
+        return "int" in self.field.dtype and bool(self.field.range and self.field.range[1] > 255)
+
     def _append(self, operation: np.ufunc, values: Sequence[float]) -> None:
         self._operations.append((operation, np.array(values, np.float32)))
         bounds = self.field.range
@@ -74,6 +78,16 @@ class Conversion:
             raise ValueError(
                 f"{self._name!r} is already {self.field}, and would be divided by 255 again. "
                 "Remove this step."
+            )
+        if step == ToFloat() and bounds and bounds[1] > 255:
+            example = (
+                f"1 / {bounds[1]:.0f} for the type's whole range, or "
+                if self._is_wide_integer
+                else ""
+            )
+            raise ValueError(
+                f"it divides by 255, but {self._name!r} is {self.field}. Give the scale that fits "
+                f"the data: {example}1 to keep the values."
             )
         self._append(np.multiply, [step.scale])
 
@@ -95,6 +109,11 @@ class Conversion:
                     "Divide them by 255, or put ToFloat(scale=1) before this step."
                 )
             self._to_float(ToFloat())
+        elif self._is_wide_integer and 0 < max(mean) < 1 and max(std) < 1:
+            raise ValueError(
+                f"mean and std seem to be for 0..1, but {self._name!r} is {self.field}. Give them "
+                "in its own units, or put ToFloat with a scale before this step."
+            )
         self._append(np.subtract, mean)
         self._append(np.divide, std)
 

@@ -116,12 +116,22 @@ class DescribeDatasetRequest(_message.Message):
     def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., functions: _Optional[_Iterable[str]] = ..., limit: _Optional[int] = ..., subset: _Optional[_Union[KeySubset, _Mapping]] = ..., fingerprint: _Optional[str] = ..., content_digest: _Optional[str] = ..., current_only: bool = ...) -> None: ...
 
 class DescribeDatasetResponse(_message.Message):
-    __slots__ = ("split", "classes")
+    __slots__ = ("split", "classes", "other_classes")
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
+    OTHER_CLASSES_FIELD_NUMBER: _ClassVar[int]
     split: Split
     classes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, split: _Optional[_Union[Split, _Mapping]] = ..., classes: _Optional[_Iterable[str]] = ...) -> None: ...
+    other_classes: ClassNames
+    def __init__(self, split: _Optional[_Union[Split, _Mapping]] = ..., classes: _Optional[_Iterable[str]] = ..., other_classes: _Optional[_Union[ClassNames, _Mapping]] = ...) -> None: ...
+
+class ClassNames(_message.Message):
+    __slots__ = ("field", "names")
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    field: str
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, field: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Split(_message.Message):
     __slots__ = ("name", "format", "samples", "fingerprint", "fields", "content_digest", "code_digest", "subset_samples")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,9 @@ from batchwire_server.core import tables
 from batchwire_server.core.code_versions import Code
 from batchwire_server.core.limits import MAX_CONFIG_BYTES
 from batchwire_server.errors import SetupError, cannot_read
-from batchwire_server.formats import can_read, find_format, recognise
+from batchwire_server.formats import can_read, find_format, recognise, unwrapped
+from batchwire_server.formats.layouts.named import layout_at
+from batchwire_server.formats.signs import SIGNS
 from batchwire_server.sources import Format, Splits
 from batchwire_server.sources.proposals import NeedsKeys, location, one_or_all
 from batchwire_server.storage import locations
@@ -35,6 +37,8 @@ class DatasetConfig:
     splits: Splits
     code: Code = field(default_factory=Code)
     access: Access = field(default_factory=Access)
+    reasons: tuple[str, ...] = ()
+    """How its format and place were arrived at."""
 
     @property
     def all_paths(self) -> list[Location]:
@@ -54,21 +58,27 @@ class _File:
     datasets: dict[str, Any] = field(default_factory=dict)
 
 
-def with_configuration(dataset: DatasetConfig, refusal: NeedsKeys) -> SetupError:
-    """The refusal, ending in the dataset's whole configuration with the keys that it lacks."""
-    chosen = find_format(refusal.keys.get("format", dataset.format.name))
+def keys_of(dataset: DatasetConfig, more: Mapping[str, Any]) -> dict[str, Any]:
+    """The dataset's whole configuration with these further keys, less those at their defaults."""
+    chosen = find_format(more.get("format", dataset.format.name))
     # Naming a format that was only recognised would turn off its look for other layouts.
-    is_named = "format" in refusal.keys or chosen is dataset.format
+    is_named = "format" in more or chosen is dataset.format
     keys: dict[str, Any] = {"format": chosen.name} if is_named else {}
-    if chosen.has_paths and not refusal.keys.keys() & {"path", "splits"}:
+    if chosen.has_paths and not more.keys() & {"path", "splits"}:
         keys |= location(dataset.splits) if dataset.splits else {"path": one_or_all(dataset.paths)}
+    keys |= {key: more[key] for key in ("path", "splits") if key in more}
     for key in fields(chosen.settings):
         default = key.default if key.default_factory is MISSING else key.default_factory()
-        if (value := getattr(dataset.settings, key.name, default)) != default:
+        if (value := more.get(key.name, getattr(dataset.settings, key.name, default))) != default:
             keys[key.name] = value
     if storage := {name: value for name, value in vars(dataset.access).items() if value}:
         keys["storage"] = storage
-    return refusal.for_dataset(dataset.name, {**keys, **refusal.keys})
+    return keys
+
+
+def with_configuration(dataset: DatasetConfig, refusal: NeedsKeys) -> SetupError:
+    """The refusal, ending in the configuration that would be accepted."""
+    return refusal.for_dataset(dataset.name, keys_of(dataset, refusal.keys))
 
 
 def load(paths: Sequence[str | Path]) -> dict[str, DatasetConfig]:
@@ -161,10 +171,18 @@ def _dataset(name: str, entry: Any, base: Path) -> DatasetConfig:
         key: _paths(f"splits.{key}", value, base, access) for key, value in named_splits.items()
     }
     rest = {key: value for key, value in entry.items() if key not in _COMMON_KEYS}
-    if "format" in entry:
-        data_format = find_format(str(entry["format"]))
+    named = find_format(str(entry["format"])) if "format" in entry else None
+    reasons = ["the configuration names the format"] if named else []
+    if len(paths) == 1 and not splits:
+        paths, keys, found = _as_laid_out(paths[0], named)
+        splits, reasons = keys.pop("splits", {}), reasons + found
+        named = find_format(keys.pop("format")) if keys else named
+        rest = keys | rest
+    if named:
+        data_format = named
     elif paths or splits:
         data_format = recognise((paths or next(iter(splits.values())))[0], rest)
+        reasons.append(f"it has {SIGNS.get(data_format.name, 'what that format looks for')}")
     elif rest:
         raise ValueError(unknown_name("key", next(iter(rest)), _COMMON_KEYS))
     else:
@@ -172,12 +190,31 @@ def _dataset(name: str, entry: Any, base: Path) -> DatasetConfig:
     settings = _settings(rest, data_format, base, access)
     if bool(paths) == bool(splits):
         raise ValueError("give either `path` or `splits`")
-    dataset = DatasetConfig(name, data_format, settings, paths, splits, access=access)
+    dataset = DatasetConfig(
+        name, data_format, settings, paths, splits, access=access, reasons=tuple(reasons)
+    )
     if not all(can_read(data_format, path) for path in dataset.all_paths):
         raise ValueError(f"the format {data_format.name} reads only local files")
     if "storage" in entry and not dataset.is_remote:
         raise ValueError("storage is for paths that start with s3://, gs:// or az://")
     return dataset
+
+
+def _as_laid_out(
+    path: Location, named: Format[Any] | None
+) -> tuple[list[Location], dict[str, Any], list[str]]:
+    """The paths and keys that a wrapper or a well-known layout stands for, and the reasons."""
+    try:
+        root = path if named else unwrapped(path)
+        reasons = [] if root == path else [f"{path} only wraps {root}"]
+        layout = layout_at(root)
+        if not layout or (named and named.name != layout.format):
+            return [root], {}, reasons
+        keys = layout.keys_at(root)
+    except OSError as error:
+        raise cannot_read(path, error) from None
+    reasons.append(f"it has {' and '.join(layout.signs)}, as {layout.name} does")
+    return [] if "splits" in keys else [root], keys, reasons
 
 
 def _access(table: Any) -> Access:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from batchwire._core.draws import hash_of
-from batchwire_server.core.arrays import Parts, fingerprint
+from batchwire_server.core.arrays import Indices, Parts, fingerprint
 from batchwire_server.core.parallel import in_ranges, parallel_map
 from batchwire_server.errors import BadSample
 from batchwire_server.sources.base import RecordStore, Source, Stored
@@ -34,11 +34,14 @@ class _Joined:
         self._stored = [each.whole if isinstance(each, StoredFile) else each for each in stored]
         sizes = [s.sizes if isinstance(s, FileTable) else [s.size] for s in self._stored]
         self._owners = Parts([len(each) for each in sizes])
-        self.sizes = np.concatenate([np.zeros(0, np.int64), *sizes])
-        self._files = Parts(self.sizes)
+        self._files = Parts(np.concatenate([np.zeros(0, np.int64), *sizes]))
 
     def __len__(self) -> int:
         return len(self._files)
+
+    @property
+    def sizes(self) -> Indices:
+        return np.diff(self._files.starts)
 
     def digest(self, stretch: range) -> str:
         hashed = hashlib.sha256()

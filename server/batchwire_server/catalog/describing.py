@@ -1,6 +1,9 @@
 """What a trainer is told about a split before its job begins."""
 
+from collections.abc import Iterator, Sequence
+
 from batchwire._core.fields import schema_to_wire
+from batchwire._core.text import shorten
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.jobs import has_fingerprint
 from batchwire_server.catalog.splits import ServedSplit
@@ -8,13 +11,15 @@ from batchwire_server.core.code_reading import code_digest
 from batchwire_server.pipeline.recipe import apply_options
 from batchwire_server.sources import Source
 
+_CLASSES_PER_MESSAGE = 2000
+
 
 def describe(split: ServedSplit, request: pb.DescribeDatasetRequest) -> tuple[pb.Split, Source]:
     source = apply_options(split.source, request.selection.options_json)
     is_known = has_fingerprint(source, request.fingerprint)
     described = pb.Split(
         name=split.name,
-        format=split.config.format.name,
+        format=split.format,
         samples=len(source),
         fingerprint=request.fingerprint if is_known else source.fingerprint,
         fields=schema_to_wire(source.schema),
@@ -25,3 +30,16 @@ def describe(split: ServedSplit, request: pb.DescribeDatasetRequest) -> tuple[pb
         members = split.subsets.members(source, request.limit, request.subset)
         described.subset_samples = len(members.values)
     return described, source
+
+
+def class_messages(source: Source) -> Iterator[pb.DescribeDatasetResponse]:
+    for names in _in_messages(source.classes):
+        yield pb.DescribeDatasetResponse(classes=names)
+    for field, classes in source.other_classes.items():
+        for names in _in_messages(classes):
+            yield pb.DescribeDatasetResponse(other_classes=pb.ClassNames(field=field, names=names))
+
+
+def _in_messages(classes: Sequence[str]) -> Iterator[list[str]]:
+    for start in range(0, len(classes), _CLASSES_PER_MESSAGE):
+        yield [shorten(name, 1000) for name in classes[start : start + _CLASSES_PER_MESSAGE]]

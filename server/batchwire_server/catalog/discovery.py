@@ -5,15 +5,17 @@ from pathlib import Path
 from batchwire_server.catalog import config
 from batchwire_server.catalog.config import DatasetConfig
 from batchwire_server.errors import SetupError, cannot_read
-from batchwire_server.formats import mask_pairs, recognise
+from batchwire_server.formats import recognise
+from batchwire_server.formats.layouts.named import layout_at
+from batchwire_server.formats.masks import folders as mask_folders
 from batchwire_server.sources.splits import split_named, split_within, splits_by_name
 from batchwire_server.storage import files
 
 CONFIG_NAME = "batchwire.toml"
 _PARTS = {
-    *mask_pairs.IMAGE_FOLDERS,
-    *mask_pairs.MASK_FOLDERS,
-    *mask_pairs.DOUBTFUL_MASK_FOLDERS,
+    *mask_folders.IMAGE_FOLDERS,
+    *mask_folders.MASK_FOLDERS,
+    *mask_folders.DOUBTFUL_MASK_FOLDERS,
     *("imagesets", "segmentationobject", "leftimg8bit", "gtfine"),
 }
 
@@ -62,7 +64,7 @@ def _is_part(name: str) -> bool:
 
 
 def _is_one_dataset(root: Path, folders: list[Path]) -> bool:
-    if any(split_named(folder.name) == "train" for folder in folders):
+    if layout_at(root) or any(split_named(folder.name) == "train" for folder in folders):
         return True
     own = _format_of(root)
     if _are_parts_of_one(root, folders, own):

@@ -52,8 +52,9 @@ class Catalog:
         return served if now == before else self._share(config, opened)
 
     def _share(self, config: DatasetConfig, opened: OpenedDataset) -> ServedSplits:
+        """It takes the sources out of `opened`, so that a large index is not held twice."""
         objects, state = self._objects, opened.state
-        handles = {name: objects.put(source) for name, source in opened.sources.items()}
+        handles = {name: objects.put(opened.sources.pop(name)) for name in list(opened.sources)}
         # The mapped sources, so that the server keeps no second copy.
         sources: dict[str, Source] = {name: objects.get(each) for name, each in handles.items()}
         training = next(iter(sources)) if len(sources) == 1 else "train"

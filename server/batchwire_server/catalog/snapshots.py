@@ -19,6 +19,7 @@ from batchwire_server.core.arrays import fingerprint
 from batchwire_server.errors import SetupError
 from batchwire_server.state import State, written_atomically
 from batchwire_server.storage.base import Folder, Kind
+from batchwire_server.storage.held import Held
 from batchwire_server.storage.locations import Location, resolved
 from batchwire_server.storage.view import Answers
 
@@ -60,7 +61,10 @@ class Snapshot:
         try:
             with zipfile.ZipFile(self.file) as archive:
                 found = json.loads(archive.read("listings.json"))
-                lists = {path: archive.read(f"lists/{n}") for n, path in enumerate(found["lists"])}
+                lists = {}
+                for number, path in enumerate(found["lists"]):
+                    with archive.open(f"lists/{number}") as member:
+                        lists[path] = Held(member)
             kinds = {path: Kind(kind) for path, kind in found["kinds"].items()}
             folders = {
                 path: Folder(files, inside, identity and tuple(identity))
@@ -155,7 +159,8 @@ def _write(target: IO[bytes], header: dict[str, Any], answers: Answers) -> None:
         archive.writestr("snapshot.json", json.dumps(header))
         archive.writestr("listings.json", json.dumps(listings))
         for number, content in enumerate(answers.lists.values()):
-            archive.writestr(f"lists/{number}", content)
+            with archive.open(f"lists/{number}", "w", force_zip64=True) as member:
+                member.writelines(content.blocks())
 
 
 def _header(file: Path, quietly: bool = False) -> Snapshot | None:

@@ -53,6 +53,10 @@ class ServedSplit:
     subsets: KeySubsets
 
     @property
+    def format(self) -> str:
+        return str(self.source.found_keys.get("format", self.config.format.name))
+
+    @property
     def label(self) -> str:
         return f"{self.config.name}/{self.name}"
 
@@ -69,4 +73,4 @@ def summary(splits: ServedSplits) -> str:
         names = ", ".join(shorten(name, 40) for name in classes[:_CLASSES_SHOWN])
         more = len(classes) - _CLASSES_SHOWN
         parts.append(f"classes {names}" + (f" and {more:,} more" if more > 0 else ""))
-    return f"{first.config.name} as {first.config.format.name}: {'; '.join(parts)}"
+    return f"{first.config.name} as {first.format}: {'; '.join(parts)}"

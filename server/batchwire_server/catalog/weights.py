@@ -1,34 +1,17 @@
 """Turning a job's weights into a table that workers draw from."""
 
-import functools
-
 import numpy as np
 
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.identity import Identity
+from batchwire_server.catalog.labels import UNREADABLE, read_labels
 from batchwire_server.catalog.shared_arrays import SharedArray, SharedArrays
 from batchwire_server.core.arrays import Indices, fingerprint
-from batchwire_server.core.parallel import in_ranges, in_threads, parallel_map
 from batchwire_server.engine.memory.shared_objects import SharedObjects
-from batchwire_server.errors import BadSample, Refused
+from batchwire_server.errors import Refused
 from batchwire_server.pipeline.sampling import Subset
 from batchwire_server.sources.base import Source
 from batchwire_server.state import Arrays, State
-
-_UNREADABLE = np.iinfo(np.int64).min
-
-
-def _read_labels(source: Source, indices: range) -> Indices:
-    """All at once if the source allows it and none is bad, and else one by one."""
-    try:
-        if len(indices) == 1 or not source.one_at_a_time:
-            return np.asarray(source.read(np.array(indices), ["label"])["label"], np.int64)
-    except BadSample:
-        if len(indices) == 1:
-            return np.array([_UNREADABLE])
-    singles = [range(index, index + 1) for index in indices]
-    spread = in_threads if source.is_remote else map
-    return np.concatenate([*spread(functools.partial(_read_labels, source), singles)])
 
 
 class WeightTables:
@@ -62,7 +45,7 @@ class WeightTables:
             self._labels(source)[members], return_inverse=True, return_counts=True
         )
         if wanted.balanced:
-            each = np.where(labels == _UNREADABLE, 1 / counts.max(), 1 / counts)
+            each = np.where(labels == UNREADABLE, 1 / counts.max(), 1 / counts)
         else:
             each = np.array([wanted.by_label.get(label, 1.0) for label in labels.tolist()])
         return np.asarray(each[group], np.float64)
@@ -75,11 +58,7 @@ class WeightTables:
             )
 
         def compute() -> Arrays:
-            read, parts = functools.partial(_read_labels, source), in_ranges(len(source), 1024)
-            found = parallel_map(
-                read, parts, "reading labels", "parts", isolated=source.runs_user_code
-            )
-            return {"labels": np.concatenate(list(found))}
+            return {"labels": read_labels(source)}
 
         subject = [self._identity.place, source.fingerprint]
         return self._state.remember("labels", subject, self._identity.local, compute)["labels"]

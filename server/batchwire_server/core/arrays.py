@@ -34,7 +34,8 @@ class Parts:
     """Numbers the samples of several files, one after the other."""
 
     def __init__(self, lengths: Sequence[int] | Indices) -> None:
-        self.starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+        self.starts = np.zeros(len(lengths) + 1, np.int64)
+        np.cumsum(lengths, dtype=np.int64, out=self.starts[1:])
 
     def __len__(self) -> int:
         return int(self.starts[-1])

@@ -85,8 +85,19 @@ def _begin(function: Callable[[Any], Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _call(item: Any) -> Any:
-    return _function(item)
+def _call(items: Sequence[Any]) -> list[Any]:
+    return list(map(_function, items))
+
+
+def _in_pool(pool: ProcessPoolExecutor, items: Sequence[Any], cpus: int) -> Iterator[Any]:
+    """Unlike the pool's own `map`, it lets no results pile up ahead of a slower caller."""
+    started: deque[Future[list[Any]]] = deque()
+    for part in in_ranges(len(items), max(1, len(items) // (256 * cpus))):
+        if len(started) == 8 * cpus:
+            yield from started.popleft().result()
+        started.append(pool.submit(_call, items[part.start : part.stop]))
+    while started:
+        yield from started.popleft().result()
 
 
 def _in_this_process(
@@ -125,7 +136,7 @@ def parallel_map(
             return
         pool = ProcessPoolExecutor(min(cpus, len(rest)), spawning(), _begin, (function,))
         try:
-            for result in pool.map(_call, rest, chunksize=max(1, len(rest) // (64 * cpus))):
+            for result in _in_pool(pool, rest, cpus):
                 yield result
                 bar.update()
         except BrokenProcessPool:

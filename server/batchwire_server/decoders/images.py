@@ -1,7 +1,6 @@
 """Decoding image files. Content decides the format, not the name."""
 
 import io
-import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,28 +13,22 @@ from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 from batchwire_server.decoders import orientation as orientations
 from batchwire_server.decoders.baseline import Encoded, decode_whole, open_baseline
 from batchwire_server.decoders.jpeg_damage import find_damage
+from batchwire_server.decoders.opening import is_heic, open_image
+from batchwire_server.decoders.rgb8 import has_no_fixed_range, what_is_cut
 from batchwire_server.decoders.sizes import check_size
 from batchwire_server.errors import BadSample
 from batchwire_server.kernels import recolouring
 
 Pixels = NDArray[np.uint8]
 
-IMAGE_EXTENSIONS = frozenset(
-    {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png"}
-    | {".pnm", ".ppm", ".tif", ".tiff", ".webp"}
-)
-# Pillow knows more, but some of those run other programs on the file.
-PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+_KEEP_THEM = 'To keep its values as they are stored, set pixels = "native".'
 _FINGERPRINTED_KEYS = ("exif", "masks_drawn_on", "mask_fill", "fields", "kinds", "shapes")
-
-Image.MAX_IMAGE_PIXELS = None  # check_size is the guard
-warnings.filterwarnings("ignore", module=r"PIL\.")  # about damaged metadata, which is ignored
 
 
 @dataclass(frozen=True)
 class ImageSettings:
     exif: Literal["apply", "ignore"] = "apply"
-    pixels: Literal["rgb8"] | None = None
+    pixels: Literal["rgb8", "native"] | None = None
     """Unset, a split is refused if 8-bit RGB would crush or cut its images."""
 
     def fingerprinted(self) -> dict[str, Any]:
@@ -82,8 +75,10 @@ def decode_like_opencv(data: bytes, channels: int | None, upright: bool = False)
 
 
 def is_image(data: bytes) -> bool:
+    if is_heic(data) or what_is_cut(data) or has_no_fixed_range(data):  # whatever is installed
+        return True
     try:
-        with Image.open(io.BytesIO(data), formats=PILLOW_FORMATS):
+        with open_image(data):
             return True
     except Exception:  # Pillow's parsers raise many kinds
         return False
@@ -92,7 +87,7 @@ def is_image(data: bytes) -> bool:
 def stored_orientation(data: bytes) -> tuple[int, tuple[int, int]]:
     """The orientation, and the (height, width) before it is applied."""
     try:
-        with Image.open(io.BytesIO(data), formats=PILLOW_FORMATS) as image:
+        with open_image(data) as image:
             if not isinstance(image, TiffImagePlugin.TiffImageFile):
                 check_size(*image.size)
                 return orientations.of_image(image, data), (image.height, image.width)
@@ -149,7 +144,7 @@ def _decode_with_pillow(data: bytes) -> tuple[Pixels, int]:
     if not data:
         raise BadSample("the file is empty")
     try:
-        with Image.open(io.BytesIO(data), formats=PILLOW_FORMATS) as image:
+        with open_image(data) as image:
             check_size(*image.size)
             if not isinstance(image, TiffImagePlugin.TiffImageFile):
                 return _to_rgb(image, 16), orientations.of_image(image, data)
@@ -159,6 +154,8 @@ def _decode_with_pillow(data: bytes) -> tuple[Pixels, int]:
             undo = {6: 8, 8: 6}.get(orientation, orientation)
             return turn_upright(_to_rgb(image, bits), undo), orientation
     except UnidentifiedImageError:
+        if lost := what_is_cut(data):
+            raise BadSample(f"it has {lost}, and is no 8-bit RGB. {_KEEP_THEM}") from None
         raise BadSample(f"not an image in a known format: it starts with {data[:12]!r}") from None
     except (BadSample, MemoryError):
         raise
@@ -171,5 +168,7 @@ def _to_rgb(image: Image.Image, bits: int) -> Pixels:
         grey = (np.asarray(image) >> (bits - 8)).astype(np.uint8)  # convert() would clip
         return np.repeat(grey[..., None], 3, axis=2)
     if image.mode in ("I", "F"):
-        raise BadSample("its samples are signed, 32-bit or floating-point, with no fixed range")
+        raise BadSample(
+            f"its values are signed, 32-bit or floats, with no fixed range. {_KEEP_THEM}"
+        )
     return np.asarray(image.convert("RGB"))

@@ -7,15 +7,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from batchwire_server.decoders.images import ImageSettings, stored_orientation, turn_upright
+from batchwire_server.decoders.mask_labels import AS_STORED, MASK_FORMATS, Labelling
 from batchwire_server.decoders.sizes import check_size
 from batchwire_server.errors import BadSample
 
-_FORMATS = ("PNG", "BMP", "GIF", "PPM", "TIFF")
 _MOST_COLOURS, _LEAST_FLAT = 32, 0.85
-_LOSSLESS = "a mask must be a whole, lossless image, such as a PNG"
 
 
 @dataclass(frozen=True)
@@ -26,35 +25,9 @@ class MaskSettings(ImageSettings):
     """The label of padding and of rotated-in corners."""
 
 
-def _labels(data: bytes) -> NDArray[Any]:
-    try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
-            check_size(*image.size)
-            if image.format == "TIFF" and image.getexif().get(0x0112, 1) != 1:
-                raise BadSample("a TIFF mask must be stored upright")
-            labels = np.asarray(image)  # a palette's indices, not its colours
-    except (BadSample, MemoryError):
-        raise
-    except UnidentifiedImageError:
-        raise BadSample(f"{_LOSSLESS}, but it starts with {data[:12]!r}") from None
-    except Exception as error:  # Pillow's decoders raise many kinds
-        raise BadSample(f"{_LOSSLESS}: {error}") from None
-    if labels.ndim == 3:
-        if labels.shape[2] in (2, 4) and np.ptp(labels[..., -1]) and not np.ptp(labels[..., 0]):
-            raise BadSample(
-                "the mask is drawn in its alpha channel; save it with a class number for each pixel"
-            )
-        if labels.shape[2] > 2 and (labels[..., :3] != labels[..., :1]).any():
-            raise BadSample("the mask is in colour; save it with a class number for each pixel")
-        labels = labels[..., 0]
-    if labels.dtype.kind == "f":
-        raise BadSample("the mask holds floats, not class numbers")
-    return labels.astype(np.uint8) if labels.dtype == bool else labels
-
-
 def palette_colours(data: bytes) -> dict[int, str]:
     """The colour of each index that a sound mask uses; none if it has no palette."""
-    with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+    with Image.open(io.BytesIO(data), formats=MASK_FORMATS) as image:
         if image.mode != "P":
             return {}
         palette = bytes(image.getpalette() or [])
@@ -65,7 +38,7 @@ def palette_colours(data: bytes) -> dict[int, str]:
 def looks_like_mask(data: bytes) -> bool:
     """Lossless, and made of flat regions in a few colours."""
     try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+        with Image.open(io.BytesIO(data), formats=MASK_FORMATS) as image:
             check_size(*image.size)
             if image.convert("RGBA").getcolors(_MOST_COLOURS) is None:
                 return False
@@ -76,10 +49,13 @@ def looks_like_mask(data: bytes) -> bool:
 
 
 def decode_mask(
-    data: bytes, image: tuple[int, tuple[int, int]] | None, settings: MaskSettings
+    data: bytes,
+    image: tuple[int, tuple[int, int]] | None,
+    settings: MaskSettings,
+    labelling: Labelling = AS_STORED,
 ) -> NDArray[Any]:
     """`image` is its image's orientation and stored (height, width). It turns as the image does."""
-    return laid_on_image(_labels(data), stored_orientation(data)[0], image, settings)
+    return laid_on_image(labelling.decode(data), stored_orientation(data)[0], image, settings)
 
 
 def laid_on_image(

@@ -3,16 +3,20 @@
 import io
 from collections.abc import Iterator
 
-from PIL import Image, TiffImagePlugin
+from PIL import TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 
-from batchwire_server.decoders.images import PILLOW_FORMATS
+from batchwire_server.decoders.opening import open_image
 
 _MOST_PAGES = 64
 _OVERVIEW_OR_MASK = 0b101  # in a page's NewSubfileType
 _ALPHA = (1, 2)  # in its ExtraSamples
 _BANDS = {2: 3, 5: 4, 6: 3, 8: 3}  # by PhotometricInterpretation: RGB, CMYK, YCbCr and LAB
 _RGB = 2
+
+
+def is_tiff(data: bytes) -> bool:
+    return data.startswith(tuple(TiffImagePlugin.PREFIXES))
 
 
 def _tiff_pages(data: bytes) -> Iterator[TiffImagePlugin.ImageFileDirectory_v2]:
@@ -33,7 +37,7 @@ def _tiff_pages(data: bytes) -> Iterator[TiffImagePlugin.ImageFileDirectory_v2]:
 
 def what_is_cut(data: bytes) -> str:
     """Such as "13 bands", or "" if the whole picture is kept."""
-    if not data.startswith(tuple(TiffImagePlugin.PREFIXES)):
+    if not is_tiff(data):
         return ""
     try:
         first, *others = _tiff_pages(data)
@@ -52,11 +56,22 @@ def what_is_cut(data: bytes) -> str:
     return ""
 
 
+def has_no_fixed_range(data: bytes) -> bool:
+    """A TIFF of floats, or of signed or 32-bit integers."""
+    if not is_tiff(data):
+        return False
+    try:
+        first = next(_tiff_pages(data))
+        return bool(first.get(Tag.SampleFormat, (1,))[0] != 1 or first[Tag.BitsPerSample][0] > 16)
+    except Exception:  # as above
+        return False
+
+
 def has_16_bits(data: bytes) -> bool:
     if data.startswith(b"\xff\xd8"):
         return False
     try:
-        with Image.open(io.BytesIO(data), formats=PILLOW_FORMATS) as image:
+        with open_image(data) as image:
             if isinstance(image, TiffImagePlugin.TiffImageFile):
                 return bool(image.tag_v2.get(Tag.BitsPerSample, (1,))[0] == 16)
             if image.format == "PNG":

@@ -1,14 +1,14 @@
 """Decoding a picture to the values that it stores, such as 16-bit depth or a palette's indices."""
 
-import io
 from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, TiffImagePlugin
+from PIL import TiffImagePlugin
 
-from batchwire_server.decoders.images import PILLOW_FORMATS, decode_rgb
+from batchwire_server.decoders.images import decode_rgb
+from batchwire_server.decoders.opening import open_image
 from batchwire_server.decoders.rgb8 import has_16_bits, what_is_cut
 from batchwire_server.decoders.sizes import check_size
 from batchwire_server.errors import BadSample
@@ -19,9 +19,9 @@ _ORIENTATION = 0x0112
 def decode_stored(data: bytes) -> NDArray[Any]:
     """(H, W) or (H, W, C), not turned by its orientation."""
     if lost := what_is_cut(data):
-        raise BadSample(f"it has {lost}, which cannot all be decoded; save it as a .npy array")
+        raise BadSample(f'it has {lost}, which only an image with pixels = "native" keeps')
     try:
-        with Image.open(io.BytesIO(data), formats=PILLOW_FORMATS) as image:
+        with open_image(data) as image:
             check_size(*image.size)
             if image.format in ("JPEG", "MPO"):  # Pillow would hide damage
                 pixels = decode_rgb(data, upright=False)

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
+from batchwire._core.fields import Schema
 from batchwire._core.span import Span
 from batchwire._core.text import byte_size
 from batchwire_server.core.failures import Failed, Fault, failed
@@ -71,13 +72,13 @@ class Computation:
         self,
         job: Job,
         span: Span,
-        names: list[str],
+        schema: Schema,
         store: Store,
         on_end: Callable[[Computation], None],
     ) -> None:
-        """`names` are the batch's fields, in wire order."""
+        """`schema` has the batch's fields, in wire order."""
         self.job, self.span, self.state = job, span, State.WAITING
-        self._names, self._store, self._on_end = names, store, on_end
+        self._schema, self._store, self._on_end = schema, store, on_end
         self.subscribers: list[Request] = []
         self.block: Block | None = None
         self.queued: deque[Piece] = deque()
@@ -176,12 +177,12 @@ class Computation:
 
     def _join(self, runs: list[Done]) -> Result | Failed:
         tensors = []
-        for name in self._names:
+        for name, each in self._schema.items():
             columns = [run.columns[name] for run in runs]
             shape = columns[0].shape[1:]
             for run, column in zip(runs, columns, strict=True):
                 if column.shape[1:] != shape:
-                    unequal = UnequalShapes(name, shape, column.shape[1:])
+                    unequal = UnequalShapes(name, each, shape, column.shape[1:])
                     cause = unequal.explain(runs[0].first_key, run.first_key)
                     return failed(Fault.UNEQUAL_SHAPES, f"{self.job.label}: {cause}")
             regions = itertools.chain((c.table for c in columns), (c.values for c in columns))

@@ -6,26 +6,41 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire._core.fields import Collation
+from batchwire._core.fields import Collation, Field
 from batchwire_server.core.arrays import Samples
 from batchwire_server.engine.memory.mappings import round_up
 from batchwire_server.engine.messages import Column, Region
 from batchwire_server.pipeline.collation import collate, needs_whole_batch
 from batchwire_server.pipeline.planner import Plan
+from batchwire_server.transforms.canvas import height_axis
 
 _ALIGNMENT = 64
 
 
 class UnequalShapes(Exception):
-    def __init__(self, field: str, shape: tuple[int, ...], other_shape: tuple[int, ...]) -> None:
-        self.field, self.shapes = field, (shape, other_shape)
+    def __init__(self, name: str, field: Field, *shapes: tuple[int, ...]) -> None:
+        self._name, self._field, self._shapes = name, field, shapes
 
     def explain(self, key: str, other_key: str) -> str:
+        (shape, other_shape), as_list = self._shapes, f"ragged=[{self._name!r}] to get a list"
+        if self._field.traits.is_on_grid and _only_size_differs(self._field, *self._shapes):
+            advice = (
+                f"Add a resize and a crop, such as Resize(256), CenterCrop(224), or pass {as_list}"
+            )
+        elif self._field.kind == "audio":
+            advice = f"Recordings differ in length, so pass {as_list}, or add Spectrogram() to pad"
+        else:
+            advice = f"Pass {as_list}, or leave it out of `fields`"
         return (
-            f"the samples of a batch differ in shape: {self.field!r} is {self.shapes[0]} in "
-            f"{key} and {self.shapes[1]} in {other_key}. Add a resize and a crop, such as "
-            f"Resize(256), CenterCrop(224), or pass ragged=[{self.field!r}] to get a list."
+            f"the samples of a batch differ in shape: {self._name!r} is {shape} in {key} and "
+            f"{other_shape} in {other_key}. {advice}."
         )
+
+
+def _only_size_differs(field: Field, shape: tuple[int, ...], other_shape: tuple[int, ...]) -> bool:
+    """No resize changes the number of frames, pages or bands."""
+    at = height_axis(field)
+    return (shape[:at], shape[at + 2 :]) == (other_shape[:at], other_shape[at + 2 :])
 
 
 def fixed_sizes(plan: Plan) -> dict[str, int]:
@@ -102,7 +117,7 @@ class RunWriter:
             return
         may_differ = name in self._plan.ragged or needs_whole_batch(self._plan.schema[name])
         if held and not may_differ and held[0].shape != value.shape[1:]:
-            raise UnequalShapes(name, held[0].shape, value.shape[1:])
+            raise UnequalShapes(name, self._plan.schema[name], held[0].shape, value.shape[1:])
         self._held_bytes += value.nbytes
         if self._held_bytes > self._region.size:  # only the size matters now
             held.extend(np.broadcast_to(value.dtype.type(), value.shape))

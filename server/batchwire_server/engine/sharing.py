@@ -55,8 +55,8 @@ class Sharing:
     def create(self, request: Request) -> Computation:
         """A new computation, which others may join."""
         stream = request.stream
-        names = list(stream.plan.schema)
-        computation = Computation(stream.job, request.span, names, self._store, self._forget)
+        schema = stream.plan.schema
+        computation = Computation(stream.job, request.span, schema, self._store, self._forget)
         request.subscribe(computation)
         if self._enabled:
             self._computations[stream.job, request.span] = computation

@@ -1,5 +1,6 @@
 """The formats, by name. A new one is a file here and a line in FORMATS."""
 
+import contextlib
 import functools
 import importlib.metadata
 from collections.abc import Collection
@@ -7,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from batchwire._core.text import unknown_name
+from batchwire_server.decoders.opening import IMAGE_EXTENSIONS
 from batchwire_server.errors import SetupError, as_seen, cannot_read
-from batchwire_server.formats import table_files
 from batchwire_server.formats.arrays import ArraysFormat
+from batchwire_server.formats.arrow import ArrowFormat
 from batchwire_server.formats.bair import BairFormat
 from batchwire_server.formats.caffe import CaffeFormat
 from batchwire_server.formats.cifar import CifarFormat
@@ -22,12 +24,14 @@ from batchwire_server.formats.image_list import ImageListFormat, is_list
 from batchwire_server.formats.image_table import ImageTableFormat
 from batchwire_server.formats.kth import KthFormat
 from batchwire_server.formats.layouts.guard import GuardedImageFolder
+from batchwire_server.formats.layouts.named import inside_wrappers, layout_at
 from batchwire_server.formats.moving_mnist import MovingMnistFormat
 from batchwire_server.formats.parquet import ParquetFormat
 from batchwire_server.formats.python import PythonFormat
 from batchwire_server.formats.raw import RawFormat
 from batchwire_server.formats.segmentation import SegmentationFormat
 from batchwire_server.formats.speech import SpeechFormat
+from batchwire_server.formats.tables import finding
 from batchwire_server.formats.text import TextFormat
 from batchwire_server.formats.tfrecord import TFRecordFormat
 from batchwire_server.formats.tokens import TokensFormat
@@ -37,7 +41,7 @@ from batchwire_server.sources.proposals import toml
 from batchwire_server.storage import files
 from batchwire_server.storage.locations import Location
 
-__all__ = ["FORMATS", "can_read", "find_format", "recognise"]
+__all__ = ["FORMATS", "can_read", "find_format", "recognise", "unwrapped"]
 
 # In the order in which they are tried on a path: many layouts also hold some image or text.
 FORMATS: list[Format[Any]] = [
@@ -56,6 +60,7 @@ FORMATS: list[Format[Any]] = [
     SegmentationFormat(),
     GuardedImageFolder(lambda: FORMATS),
     ParquetFormat(),
+    ArrowFormat(),
     WebDatasetFormat(),
     TFRecordFormat(),
     ArraysFormat(),
@@ -65,7 +70,12 @@ FORMATS: list[Format[Any]] = [
     DemoFormat(),
 ]
 _AS_NAMED = [ImageFolderFormat()]  # a configuration that names the format is obeyed
-_TABLE_KEYS = {"extension", "file_column", "label_column", "split_column", "labels"}
+_TABLE_KEYS = {"extension", "file_column", "label_column", "split_column", "labels"} | {
+    *("targets", "search_folders", "decimal_mark")
+}
+_MASK_KEYS = {"images", "masks", "image_ending", "mask_ending", "mask_channel"} | {
+    *("palette", "palette_file", "mask_values", "mask_others")
+}
 
 
 @functools.cache
@@ -98,8 +108,10 @@ def can_read(known: Format[Any], path: Location) -> bool:
 
 def _told_by_keys(path: Location, keys: Collection[str]) -> Format[Any] | None:
     """A table does not show what it is if it lists bare ids, or images that lie elsewhere."""
-    if _TABLE_KEYS.intersection(keys) and files.contents(path, *table_files.TABLES):
+    if _TABLE_KEYS.intersection(keys) and files.contents(path, *finding.TABLES):
         return find_format("image-table")
+    if _MASK_KEYS.intersection(keys):
+        return find_format("segmentation")
     return find_format("image-list") if "root_folder" in keys and is_list(path) else None
 
 
@@ -121,3 +133,15 @@ def recognise(path: Location, keys: Collection[str] = ()) -> Format[Any]:
         f"Write a .toml file with [datasets.NAME], path = {toml(path)} and a format: "
         f"{', '.join(sorted(known.name for known in _all_formats()))}."
     )
+
+
+def unwrapped(path: Location) -> Location:
+    """Where the data begins, if it was unpacked into a folder of its own."""
+    inside = inside_wrappers(path)
+    for folder in [path, *inside] if inside else ():
+        with contextlib.suppress(SetupError):
+            if layout_at(folder) or not isinstance(recognise(folder), GuardedImageFolder):
+                return folder
+    # A lone folder that holds images itself is a class.
+    holders = [each for each in inside if not files.contents(each, *IMAGE_EXTENSIONS)]
+    return holders[-1] if holders and files.holds(path, IMAGE_EXTENSIONS) else path

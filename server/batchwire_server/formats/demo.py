@@ -4,9 +4,8 @@ import contextlib
 import tempfile
 from pathlib import Path
 
-from batchwire_server.decoders.images import ImageSettings
 from batchwire_server.formats.demo_shapes import write_shapes
-from batchwire_server.formats.image_folder import ImageFolderFormat
+from batchwire_server.formats.image_folder import FolderSettings, ImageFolderFormat
 from batchwire_server.sources.base import Source
 from batchwire_server.state import State
 from batchwire_server.storage.locations import Location
@@ -19,7 +18,7 @@ class DemoFormat(ImageFolderFormat):
         return False
 
     def open_paths(
-        self, paths: list[Location], settings: ImageSettings, state: State
+        self, paths: list[Location], settings: FolderSettings, state: State
     ) -> dict[str, Source]:
         shapes = state.folder / "cache/shapes"
         if not shapes.exists():

@@ -12,7 +12,7 @@ from batchwire_server.sources.named_files import NamedFilesFormat
 from batchwire_server.sources.records import Records
 from batchwire_server.state import State
 from batchwire_server.storage import files
-from batchwire_server.storage.copies import gunzipped
+from batchwire_server.storage.copies import decompressed
 from batchwire_server.storage.locations import Location
 from batchwire_server.storage.remembering import remember_about
 from batchwire_server.storage.stored import StoredFile
@@ -34,7 +34,7 @@ def _header(file: StoredFile) -> tuple[str, list[int]]:
 
 
 def _open(path: Location, state: State) -> StoredArray:
-    (file,) = gunzipped([path], state)
+    (file,) = decompressed([path], state)
     dtype, shape = remember_about(state, "idx", [file], lambda: _header(file))
     array = StoredArray(file, np.dtype(dtype), tuple(shape), 4 + 4 * len(shape))
     if file.size > array.part.end:

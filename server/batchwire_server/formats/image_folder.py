@@ -2,11 +2,13 @@
 
 import logging
 from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 
 from batchwire._core.text import unknown_name
-from batchwire_server.decoders.images import IMAGE_EXTENSIONS, ImageSettings
+from batchwire_server.decoders.images import ImageSettings
+from batchwire_server.decoders.opening import IMAGE_EXTENSIONS
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.image_files import ImageFiles
@@ -17,13 +19,16 @@ from batchwire_server.sources.image_trees import (
     report_passed_over,
     scan,
 )
-from batchwire_server.sources.pixels import check_image_files
+from batchwire_server.sources.labels import class_names, composed, numbering
 from batchwire_server.sources.proposals import NeedsKeys, location
-from batchwire_server.sources.splits import split_named
+from batchwire_server.sources.splits import split_named, split_within
 from batchwire_server.state import State
 from batchwire_server.storage import files
 from batchwire_server.storage.file_table import FileTable
 from batchwire_server.storage.locations import Location
+
+_OTHER_NAMES = {"eval": "eval", "evaluation": "eval", "holdout": "holdout", "validate": "val"}
+_STAND_INS = ("images", "unknown", "unlabeled", "unlabelled", "test", "test_images")
 
 log = logging.getLogger(__name__)
 
@@ -31,16 +36,21 @@ Trees = dict[str, list[Tree]]
 """By split."""
 
 
-class ImageFolderFormat(Format[ImageSettings]):
+@dataclass(frozen=True)
+class FolderSettings(ImageSettings):
+    ignore_extensions: tuple[str, ...] = ()
+
+
+class ImageFolderFormat(Format[FolderSettings]):
     """Serves the images that it finds. `layouts` guards it where no configuration names it."""
 
     name = "image-folder"
-    settings = ImageSettings
+    settings = FolderSettings
 
     def recognises(self, path: Location) -> bool:
         return files.is_folder(path) and files.holds(path, IMAGE_EXTENSIONS)
 
-    def find_splits(self, path: Location, settings: ImageSettings) -> Splits:
+    def find_splits(self, path: Location, settings: FolderSettings) -> Splits:
         folders = files.subfolders(path)
         named = [folder for folder in folders if split_named(folder.name)]
         if not named:
@@ -59,55 +69,91 @@ class ImageFolderFormat(Format[ImageSettings]):
                 location(splits),
             )
         for folder in others:
+            if (name := _split_by_another_name(folder, splits)) and name not in splits:
+                splits[name] = [folder]
+                continue
             log.warning("%s is not served: name it under `splits` in a configuration", folder)
-        report_passed_over(path, other_files(path, "", files.names_in(path)), Counter())
         return splits
 
-    def open(self, splits: Splits, settings: ImageSettings, state: State) -> dict[str, Source]:
-        return sources_of(scan_splits(splits), settings, state)
+    def open_paths(
+        self, paths: list[Location], settings: FolderSettings, state: State
+    ) -> dict[str, Source]:
+        splits = self.splits_at(paths, settings)
+        return self.open_trees(paths, scan_splits(splits, settings), settings, state)
+
+    def open(self, splits: Splits, settings: FolderSettings, state: State) -> dict[str, Source]:
+        return self.open_trees([], scan_splits(splits, settings), settings, state)
+
+    def open_trees(
+        self, paths: list[Location], trees: Trees, settings: FolderSettings, state: State
+    ) -> dict[str, Source]:
+        """`paths` are where the splits were found; none if a configuration names them."""
+        roots = {tree.root: tree for split in trees.values() for tree in split}
+        for tree in roots.values():
+            report_passed_over(tree.root, tree.others, tree.passed_over)
+        for path in (each for each in paths if each not in roots):
+            report_passed_over(path, other_files(path, "", files.names_in(path)), Counter())
+        classes = classes_of(trees)
+        return {
+            name: _source(split, classes, settings, state, is_test=name == "test")
+            for name, split in trees.items()
+        }
+
+
+def _split_by_another_name(folder: Location, splits: Splits) -> str | None:
+    """Such as `test_images` or `eval`, if the training split has all its classes."""
+    found = split_within(folder.name)
+    name = found[0] if found and not found[1] else _OTHER_NAMES.get(folder.name.lower())
+    if not name or "train" not in splits:
+        return None
+    known = {each.name for path in splits["train"] for each in files.subfolders(path)}
+    own = [each.name for each in files.subfolders(folder)]
+    return name if known.issuperset(own) or _is_a_stand_in(own) else None
+
+
+def _is_a_stand_in(class_folders: list[str]) -> bool:
+    """People put unlabelled images into one folder, as torchvision's ImageFolder needs a class."""
+    return len(class_folders) == 1 and class_folders[0].lower() in _STAND_INS
 
 
 def _has_classes(path: Location) -> bool:
     return any(files.holds(folder, IMAGE_EXTENSIONS) for folder in files.subfolders(path))
 
 
-def scan_splits(splits: Splits) -> Trees:
-    return {name: [scan(path) for path in paths] for name, paths in splits.items()}
+def scan_splits(splits: Splits, settings: FolderSettings) -> Trees:
+    ignored = {"." + each.lower().lstrip(".") for each in settings.ignore_extensions}
+    return {name: [scan(path, ignored) for path in paths] for name, paths in splits.items()}
 
 
 def classes_of(trees: Trees) -> list[str]:
     deciding = trees.get("train", [])
     if not any(tree.class_folders for tree in deciding):
         deciding = [tree for split in trees.values() for tree in split]
-    # Sorted as text, as torchvision does, so that its pretrained models' labels hold.
-    return sorted({name for tree in deciding for name in tree.class_folders})
-
-
-def sources_of(trees: Trees, settings: ImageSettings, state: State) -> dict[str, Source]:
-    classes = classes_of(trees)
-    return {name: _source(split, classes, settings, state) for name, split in trees.items()}
+    return class_names(name for tree in deciding for name in tree.class_folders)
 
 
 def _source(
-    trees: list[Tree], classes: list[str], settings: ImageSettings, state: State
+    trees: list[Tree], classes: list[str], settings: FolderSettings, state: State, is_test: bool
 ) -> ImageFiles:
     listings = [listing for tree in trees for listing in tree.listings]
     table = FileTable(listings)
-    check_image_files(table, settings, state)
+    label_of = numbering(classes)
     flat = [tree.root for tree in trees if not tree.class_folders]
+    if is_test and all(_is_a_stand_in(tree.class_folders) for tree in trees):
+        flat = [tree.root for tree in trees if tree.class_folders[0] not in label_of]
     if len(flat) == len(trees):
-        return ImageFiles(table, None, (), settings)
+        return ImageFiles(table, None, (), settings, state)
     if flat:
         raise SetupError(f"{flat[0]} has no class folders, but is joined with paths that do")
-    label_of = {name: label for label, name in enumerate(classes)}
     labels = []
     for listing in listings:
         name = class_of(listing)
-        if name not in label_of:
+        if composed(name) not in label_of:
             raise SetupError(
                 f"{listing.root / name} is not in the train split: "
                 + unknown_name("class", name, classes)
             )
-        labels.append(label_of[name])
+        labels.append(label_of[composed(name)])
     counts = [len(listing.names) for listing in listings]
-    return ImageFiles(table, np.repeat(np.array(labels, np.int64), counts), classes, settings)
+    of_files = np.repeat(np.array(labels, np.int64), counts)
+    return ImageFiles(table, of_files, classes, settings, state)

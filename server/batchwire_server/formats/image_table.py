@@ -1,58 +1,72 @@
-"""A CSV or JSON Lines table of file names and labels."""
+"""A table that names an image in each row, and whose other columns are what is known of it."""
 
+import functools
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
 
-import numpy as np
-
-from batchwire._core.text import shorten, unknown_name
-from batchwire_server.decoders.images import IMAGE_EXTENSIONS
+from batchwire_server.decoders.opening import IMAGE_EXTENSIONS
 from batchwire_server.errors import SetupError
-from batchwire_server.formats import table_files
-from batchwire_server.formats.table_rows import ImageRows, TableSettings, read_rows
-from batchwire_server.sources import columns, image_trees, labels
+from batchwire_server.formats.tables import finding
+from batchwire_server.formats.tables.joining import Part, folder_part, join_parts, table_part
+from batchwire_server.formats.tables.rows import FileRows, read_rows
+from batchwire_server.formats.tables.settings import TableSettings
 from batchwire_server.sources.base import Format, Source, Splits
-from batchwire_server.sources.image_files import ImageFiles
-from batchwire_server.sources.pixels import check_image_files
-from batchwire_server.sources.proposals import NeedsKeys
-from batchwire_server.sources.splits import split_named, splits_by_name
+from batchwire_server.sources.splits import split_named, split_within, splits_by_name
 from batchwire_server.state import State
 from batchwire_server.storage import files
-from batchwire_server.storage.file_table import FileTable, Listing
 from batchwire_server.storage.locations import Location
 
 _MOST_LISTS = 64
-_OVERRULE = 'If each row is a sample and each different cell a class, set labels = "classes".'
-
-
-@dataclass(frozen=True)
-class _Part:
-    """What one table or folder adds to a split."""
-
-    origin: Location
-    listings: list[Listing]
-    labels: list[str]
+_ONE_FOR_A_FOLDER = ("metadata", "_classes")  # Hugging Face's and Roboflow's
 
 
 def _tables(path: Location) -> list[Location]:
-    return list(filter(table_files.names_images, files.contents(path, *table_files.TABLES)))
+    found = [each for each in files.contents(path, *finding.TABLES) if finding.names_images(each)]
+    if files.is_folder(path):
+        found = [each for each in found if not finding.is_submission(each)]
+    return found + files.named(path, "metadata.parquet".__eq__)
 
 
 def _lists(path: Location) -> list[Location]:
-    found = files.contents(path, *table_files.LISTS)
-    return list(filter(table_files.names_images, found[:_MOST_LISTS]))
+    return list(filter(finding.names_images, files.contents(path, *finding.LISTS)[:_MOST_LISTS]))
+
+
+def _of_bare_ids(path: Location, settings: TableSettings) -> list[Location]:
+    found = files.contents(path, *finding.TABLES)[:_MOST_LISTS]
+    found = [each for each in found if not finding.is_submission(each)]
+    return [
+        each for each in found if finding.missing_extension(each, settings.root_folder)
+    ] or found
 
 
 def _is_usual(table: Location) -> bool:
-    return table.stem.lower() in ("metadata", "labels") or bool(split_named(table.stem))
+    return table.stem.lower() in (*_ONE_FOR_A_FOLDER, "labels") or bool(split_named(table.stem))
 
 
 def _in_splits(path: Location) -> Splits:
-    named = (
-        ((split_named(f.name), f) for f in files.subfolders(path)) if files.is_folder(path) else ()
-    )
-    found = ((name, [t for t in _tables(f) if t.stem == "metadata"]) for name, f in named if name)
-    return {name: tables for name, tables in found if tables}
+    """A table in each split's folder. A split without one is its folder."""
+    folders = files.subfolders(path) if files.is_folder(path) else []
+    named = {name: folder for folder in folders if (name := split_named(folder.name))}
+    tables = {n: [t for t in _tables(f) if t.stem in _ONE_FOR_A_FOLDER] for n, f in named.items()}
+    if not any(tables.values()):
+        return {}
+    filled = (name for name in named if tables[name] or files.holds(named[name], IMAGE_EXTENSIONS))
+    return {name: tables[name] or [named[name]] for name in filled}
+
+
+def _folders_without_tables(path: Location, tables: Iterable[FileRows]) -> dict[str, Location]:
+    """By split. Competitions give their test images with no table."""
+    folders = files.subfolders(path) if files.is_folder(path) else []
+    for rows in tables:
+        for table in rows.splits.values() or [rows.table]:
+            first = rows.root / table.columns[rows.file_column][0]
+            folders = [each for each in folders if each not in first.parents]
+    named = [
+        (found[0], each) for each in folders if (found := split_within(each.name)) and not found[1]
+    ]
+    named = [(name, each) for name, each in named if files.holds(each, IMAGE_EXTENSIONS)]
+    counts = Counter(name for name, _ in named)
+    return {name: each for name, each in named if counts[name] == 1 and name != "train"}
 
 
 class ImageTableFormat(Format[TableSettings]):
@@ -63,138 +77,47 @@ class ImageTableFormat(Format[TableSettings]):
         """In a folder of classes, a table is as likely to be notes."""
         if not files.is_folder(path):
             is_csv = files.extension(path.name) in (".csv", ".tsv")
-            return table_files.names_images(path) or (
-                is_csv and bool(table_files.missing_extension(path))
+            return bool(
+                _tables(path) or _lists(path) or (is_csv and finding.missing_extension(path))
             )
         if any(map(_is_usual, _tables(path))) or _in_splits(path):
             return True
         return bool(_lists(path)) and not files.holds(path, IMAGE_EXTENSIONS)
 
     def find_splits(self, path: Location, settings: TableSettings) -> Splits:
-        found = _tables(path) or _lists(path) or files.contents(path, *table_files.TABLES)
-        return _in_splits(path) or splits_by_name(found or [path], path)
+        return _in_splits(path) or splits_by_name(
+            _tables(path) or _lists(path) or _of_bare_ids(path, settings) or [path], path
+        )
 
     def open_paths(
         self, paths: list[Location], settings: TableSettings, state: State
     ) -> dict[str, Source]:
         """A table's own column of splits comes before its name."""
-        parts: dict[str, list[_Part]] = {}
-        tables = []
+        parts: dict[str, list[Part]] = {}
         for path in paths:
+            tables = []
             for name, found in self.find_splits(path, settings).items():
-                for table in found:
-                    tables.append(rows := read_rows(table, settings))
-                    for split in dict.fromkeys(rows.splits or [name]):
-                        parts.setdefault(split, []).append(_part(rows, split))
-        return _sources(parts, tables, settings, state)
+                for each in found:
+                    if files.is_folder(each) and each != path:
+                        parts.setdefault(name, []).append(folder_part(each, settings))
+                        continue
+                    tables.append(rows := read_rows(each, settings))
+                    for split in rows.splits or [name]:
+                        parts.setdefault(split, []).append(table_part(rows, split))
+            for name, folder in _folders_without_tables(path, tables).items():
+                if name not in parts and not settings.search_folders:
+                    parts[name] = [folder_part(folder, settings, is_labelled=False)]
+        return join_parts(parts, settings, state)
 
     def open(self, splits: Splits, settings: TableSettings, state: State) -> dict[str, Source]:
         """A split may also be a folder, which holds its table or is laid out as `image-folder`."""
-        parts: dict[str, list[_Part]] = {name: [] for name in splits}
-        tables = []
+        parts: dict[str, list[Part]] = {name: [] for name in splits}
+        read = functools.cache(functools.partial(read_rows, settings=settings))
         for name, paths in splits.items():
             for path in paths:
                 found = list(filter(_is_usual, _tables(path))) if files.is_folder(path) else [path]
                 if len(found) > 1:
                     raise SetupError(f"{path} holds several tables. Name one under `splits`.")
-                if found:
-                    tables.append(rows := read_rows(found[0], settings))
-                    parts[name].append(_part(rows, name))
-                else:
-                    parts[name].append(_folder_part(path, settings))
-        return _sources(parts, tables, settings, state)
-
-
-def _part(rows: ImageRows, split: str) -> _Part:
-    path, names, cells = rows.table.path, rows.names, rows.labels
-    if rows.splits:
-        if split not in rows.splits:
-            raise NeedsKeys(
-                f"{path}: {unknown_name('split', split, sorted(set(rows.splits)))} "
-                "To serve all its rows in each split that names it",
-                {"split_column": ""},
-            )
-        chosen = [row for row, each in enumerate(rows.splits) if each == split]
-        names = [names[row] for row in chosen]
-        cells = [cells[row] for row in chosen] if cells else []
-    return _Part(path, files.look_up_listed(path, rows.root, names), cells)
-
-
-def _folder_part(path: Location, settings: TableSettings) -> _Part:
-    tree = image_trees.scan(path)
-    if not tree.class_folders or settings.labels == "none":
-        return _Part(path, tree.listings, [])
-    cells = [image_trees.class_of(listing) for listing in tree.listings for _ in listing.names]
-    return _Part(path, tree.listings, cells)
-
-
-def _sources(
-    parts: dict[str, list[_Part]], tables: list[ImageRows], settings: TableSettings, state: State
-) -> dict[str, Source]:
-    words = {name: {c for part in each for c in part.labels} for name, each in parts.items()}
-    everything = set().union(*words.values())
-    classes: list[str] = []
-    if not all(map(columns.INTEGER.fullmatch, everything)):
-        classes = sorted(words.get("train") or everything)
-    if settings.labels is None:
-        _check_spelling(classes, next(iter(parts.values()))[0].origin)
-        _check_values(tables, settings)
-        for rows in tables:
-            _check_repeats(rows)
-    label_of = {name: label for label, name in enumerate(classes)}
-    sources: dict[str, Source] = {}
-    for name, each in parts.items():
-        table = FileTable([listing for part in each for listing in part.listings])
-        check_image_files(table, settings, state)
-        cells = [cell for part in each for cell in part.labels]
-        if cells and len(cells) < len(table):
-            raise SetupError(f"{each[0].origin} is joined with a table that has no labels")
-        if classes and (unknown := sorted(words[name] - label_of.keys())):
-            raise SetupError(f"{each[0].origin}: {unknown_name('class', unknown[0], classes)}")
-        numbers = [label_of[cell] if classes else int(cell.partition(".")[0]) for cell in cells]
-        sources[name] = ImageFiles(
-            table, np.array(numbers, np.int64) if cells else None, classes, settings
-        )
-    return sources
-
-
-def _check_spelling(classes: list[str], path: Location) -> None:
-    if twice := labels.spelt_twice(classes, ignore_case=True):
-        raise SetupError(f"{path}: are {twice[0]!a} and {twice[1]!a} one class? Spell them alike.")
-
-
-def _check_values(tables: list[ImageRows], settings: TableSettings) -> None:
-    counts = Counter(cell for rows in tables for cell in rows.labels)
-    if doubt := labels.doubt_about(counts):
-        value, cause = doubt
-        rows = next(rows for rows in tables if value in rows.labels)
-        place = rows.table.place(rows.labels.index(value))
-        raise SetupError(f"{place}: {shorten(value, 100)!r} {cause}. {_OVERRULE}")
-    if labels.look_like_ids(counts) and not settings.label_column:
-        rows = next(rows for rows in tables if rows.labels)
-        if rows.label_column not in columns.LABELS:
-            raise NeedsKeys(
-                f"{rows.table.path}: no two rows agree in {rows.label_column!r}, so it looks like "
-                "ids. If they are labels, name it as label_column. To serve the images alone",
-                {"labels": "none"},
-            )
-
-
-def _check_repeats(rows: ImageRows) -> None:
-    """A row for each box or label. Rows that are plain repeats are samples, as for weighting."""
-    if not rows.labels or len(set(rows.names)) == len(rows.names):
-        return
-    boxes = [cells for name, cells in rows.table.columns.items() if columns.is_box(name)]
-    first_row: dict[str, int] = {}
-    for row, name in enumerate(rows.names):
-        first = first_row.setdefault(name, row)
-        if rows.labels[first] != rows.labels[row]:
-            different = "classes"
-        elif any(cells[first] != cells[row] for cells in boxes):
-            different = "boxes"
-        else:
-            continue
-        raise SetupError(
-            f"{rows.table.place(row)}: {name} is listed {rows.names.count(name):,} times with "
-            f"different {different}, and a row for each box or label is not read. {_OVERRULE}"
-        )
+                part = table_part(read(found[0]), name) if found else folder_part(path, settings)
+                parts[name].append(part)
+        return join_parts(parts, settings, state)

@@ -9,7 +9,8 @@ import numpy as np
 from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Indices, Parts, Samples, fingerprint
 from batchwire_server.core.parallel import in_threads, parallel_map
-from batchwire_server.decoders.images import IMAGE_EXTENSIONS, Pixels, decode_rgb, to_grey
+from batchwire_server.decoders.images import Pixels, decode_rgb, to_grey
+from batchwire_server.decoders.opening import IMAGE_EXTENSIONS
 from batchwire_server.decoders.video import frame_checksums, read_frames
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Count, Format, NoKeys, Source, Splits, Stored

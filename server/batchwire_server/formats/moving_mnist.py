@@ -21,6 +21,8 @@ from batchwire_server.storage.containers.npy import npz_names, open_npy, open_np
 from batchwire_server.storage.locations import Location
 from batchwire_server.storage.remembering import remember_about
 
+_MOST_LOOKED_INTO = 32
+
 
 @dataclass(frozen=True)
 class MovingOptions:
@@ -163,6 +165,10 @@ class MovingMnistFormat(NamedFilesFormat[NoKeys]):
     name = "moving-mnist"
     aliases = ("mnist",)
     settings = NoKeys
+
+    def recognises(self, path: Location) -> bool:
+        """A folder may hold a million other archives, one for each sample."""
+        return any(map(_is_moving_mnist, files.contents(path, ".npz", ".npy")[:_MOST_LOOKED_INTO]))
 
     def data_files(self, path: Location) -> list[Location]:
         return list(filter(_is_moving_mnist, files.contents(path, ".npz", ".npy")))

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Collection, Sequence
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 import msgspec
 
@@ -21,7 +21,8 @@ from batchwire_server.formats.parquet_columns import (
     surveys_of,
 )
 from batchwire_server.sources.base import Source, Splits
-from batchwire_server.sources.features import FeatureSettings, FeatureSource
+from batchwire_server.sources.feature_settings import FeatureSettings
+from batchwire_server.sources.features import FeatureSource
 from batchwire_server.sources.probes import Survey
 from batchwire_server.sources.shards import ContainerFormat
 from batchwire_server.sources.splits import split_named
@@ -30,11 +31,14 @@ from batchwire_server.storage import copies, files, mapping
 from batchwire_server.storage.bulk import probes
 from batchwire_server.storage.containers.arrow_values import arrow, cell
 from batchwire_server.storage.containers.parquet_copy import Unpacker, open_columns, read_summary
+from batchwire_server.storage.containers.row_readers import ArrowReader, ParquetReader
 from batchwire_server.storage.locations import Location
 from batchwire_server.storage.stored import ByteRange, StoredFile
 
 
-def _unpack(state: State, wanted: Sequence[str], path: Location) -> StoredFile:
+def _unpack(
+    kind: "type[ParquetFormat]", state: State, wanted: Sequence[str], path: Location
+) -> StoredFile:
     file = files.stored(path)
 
     def write(target: IO[bytes]) -> None:
@@ -44,7 +48,7 @@ def _unpack(state: State, wanted: Sequence[str], path: Location) -> StoredFile:
     def convert(opened: IO[bytes], target: IO[bytes]) -> None:
         unpacker = None
         try:
-            unpacker = Unpacker(opened, wanted)
+            unpacker = Unpacker(kind.reader(opened), wanted)
             check_names(path, unpacker.schema.names)
             unpacker.write(target)
         except (arrow().ArrowException, OSError, UnicodeError) as error:
@@ -52,7 +56,7 @@ def _unpack(state: State, wanted: Sequence[str], path: Location) -> StoredFile:
                 raise
             number = unpacker.rows_done if unpacker else 0
             raise SetupError(
-                f"{path}, from row {number:,}: not a whole Parquet file: {error}"
+                f"{path}, from row {number:,}: not a whole {kind.name.title()} file: {error}"
             ) from None
 
     return copies.made_from(file, f"columns {sorted(wanted)}", state, write, "unpacking")
@@ -96,6 +100,7 @@ class Rows(FeatureSource):
             ]
         )
         self.classes = self.class_names.get("label") or ()
+        self.other_classes = {n: c for n, c in self.class_names.items() if c and n != "label"}
         surveys = surveys_of(paths, contents, settings.fields)
         self._partitions = partition_columns(paths, surveys, settings.fields)
         surveys |= {name: Survey(len(self)) for name in self._partitions}
@@ -123,21 +128,30 @@ class Rows(FeatureSource):
         with timers.reading():
             if reader := _reader(self._files[file], frozenset(names)):
                 rows = reader.get_batch(number)
-                values = {name: cell(name, rows.column(name), row) for name in rows.schema.names}
+                values = {
+                    name: cell(name, rows.column(name), row, self._settings.missing.get(name))
+                    for name in rows.schema.names
+                }
         return values | {name: each[file] for name, each in self._partitions.items()}
 
 
 class ParquetFormat(ContainerFormat):
     name = "parquet"
-    endings = (".parquet", ".pq")
+    endings: ClassVar[tuple[str, ...]] = (".parquet", ".pq", ".parq")
+    reader: ClassVar[type[ParquetReader | ArrowReader]] = ParquetReader
 
     def shards(self, path: Location) -> list[Location]:
         """With those in partitions, such as label=0/."""
+        if files.is_folder(path) and path / "_delta_log" in files.subfolders(path):
+            raise SetupError(
+                f"{path} is a Delta Lake table, whose files include rows that have been changed "
+                "or deleted. Export its current version, or list that version's files in `path`."
+            )
         below = filter(partition_of, files.subfolders(path)) if files.is_folder(path) else ()
         return super().shards(path) + [shard for folder in below for shard in self.shards(folder)]
 
     def split_of(self, folder: Location) -> str | None:
-        column, value = partition_of(folder) or ("split", folder.name)
+        column, value = partition_of(folder) or ("split", folder.name.removesuffix(".parquet"))
         return split_named(value) if column.lower() in ("split", "subset", "set") else None
 
     def open(self, splits: Splits, settings: FeatureSettings, state: State) -> dict[str, Source]:
@@ -152,6 +166,6 @@ class ParquetFormat(ContainerFormat):
         return sources
 
     def open_shards(self, paths: list[Location], settings: FeatureSettings, state: State) -> Rows:
-        unpack = functools.partial(_unpack, state, settings.fields)
+        unpack = functools.partial(_unpack, type(self), state, settings.fields)
         stored = list(parallel_map(unpack, paths, f"unpacking {paths[0].parent}", "files"))
         return Rows(stored, settings, state)

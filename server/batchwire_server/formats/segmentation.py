@@ -1,125 +1,23 @@
-"""A folder of images beside a folder of masks with the same names."""
+"""Images with masks that have the same names."""
 
 import logging
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
 
-import numpy as np
-
-from batchwire._core.fields import Field
-from batchwire_server.core.arrays import Samples, fingerprint
-from batchwire_server.decoders.baseline import Encoded
-from batchwire_server.decoders.images import IMAGE_EXTENSIONS, stored_orientation
-from batchwire_server.decoders.masks import MaskSettings, decode_mask, palette_colours
-from batchwire_server.errors import BadSample, SetupError
-from batchwire_server.formats import mask_pairs
-from batchwire_server.formats.mask_pairs import Pairs, masks_beside, pair_in
+from batchwire_server.errors import SetupError
+from batchwire_server.formats.masks import folders as mask_folders
+from batchwire_server.formats.masks.folders import Folders, folders_of, masks_beside, pair_in
+from batchwire_server.formats.masks.pairing import Pairs, listed_pairs, pairs_in, split_lists
+from batchwire_server.formats.masks.palettes import MOST_PROPOSED_COLOURS, all_colours, labelling_of
+from batchwire_server.formats.masks.settings import SegmentationSettings
+from batchwire_server.formats.masks.source import MaskedImages, NeedsPalette
 from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.image_files import ImageFiles
-from batchwire_server.sources.located import Hints, LocatedSource
-from batchwire_server.sources.pixels import check_image_files, probe_files
-from batchwire_server.sources.splits import split_named
+from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.state import State
 from batchwire_server.storage import files
 from batchwire_server.storage.file_table import FileTable
 from batchwire_server.storage.locations import Location
-from batchwire_server.storage.stored import ByteRange
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class SegmentationSettings(MaskSettings):
-    mask_palettes: Literal["compare", "ignore"] = "compare"
-    """Masks that were quantised one by one give one class different indices."""
-
-
-def _clash(colours: dict[int, str], known: dict[int, str]) -> str:
-    for index, colour in colours.items():
-        if known.get(index, colour) != colour:
-            return (
-                f"the masks' palettes differ: {index} is {colour} here, but {known[index]} in "
-                'another. If the indices are right, set mask_palettes = "ignore".'
-            )
-    return ""
-
-
-def _probe(masks: FileTable, settings: SegmentationSettings) -> dict[str, Any]:
-    """Whether any mask has over 8 bits, and the colours of their indices."""
-    wide, known = False, dict[int, str]()
-    for path, data in probe_files(masks):
-        try:
-            wide = decode_mask(data, None, settings).dtype != np.uint8 or wide
-        except BadSample as error:
-            if path == masks.path(0):
-                raise SetupError(f"{path}: {error}") from None
-            continue
-        colours = palette_colours(data) if settings.mask_palettes == "compare" else {}
-        if clash := _clash(colours, known):
-            raise SetupError(f"{path}: {clash}")
-        known |= colours
-    return {"wide": wide, "colours": list(known.items())}
-
-
-class MaskedImages(LocatedSource):
-    cacheable = True
-    main_picture = "image"
-
-    def __init__(
-        self,
-        images: FileTable,
-        masks: FileTable,
-        settings: SegmentationSettings,
-        state: State,
-    ) -> None:
-        self._images, self._masks, self._settings = images, masks, settings
-        self.mask_fill = settings.mask_fill
-        subject = [masks.path(0), masks.path(len(masks) - 1), len(masks), settings.mask_palettes]
-        found = state.remember_value("masks", subject, masks.stamp, lambda: _probe(masks, settings))
-        self._colours: dict[int, str] = dict(found["colours"])
-        self.schema = {
-            "image": Field("uint8", (None, None, 3), "image", (0, 255)),
-            "mask": Field("int32" if found["wide"] else "uint8", (None, None), "mask", widens=True),
-        }
-        self.fingerprint = fingerprint(
-            images.names.text, images.sizes, masks.sizes, settings.fingerprinted()
-        )
-        self.files = [images, masks]
-
-    def __len__(self) -> int:
-        return len(self._images)
-
-    def locate(self, index: int, fields: Collection[str]) -> Sequence[ByteRange]:
-        """The image in any case, as its orientation is the mask's too."""
-        tables = (self._images, self._masks) if "mask" in fields else (self._images,)
-        return [table.whole(index) for table in tables]
-
-    def key(self, index: int) -> str:
-        return self._images.names[index]
-
-    def decode(
-        self, index: int, blobs: Sequence[bytes], fields: Collection[str], hints: Hints
-    ) -> Samples:
-        samples: Samples = {}
-        data = blobs[0]
-        if "image" in fields:
-            # Never drafted, as its mask would no longer fit.
-            whole = hints._replace(draft_side=0)
-            samples["image"] = whole.picture(Encoded(data, self._settings.exif == "apply"))
-        if "mask" in fields:
-            mask = blobs[1]
-            labels = decode_mask(mask, stored_orientation(data), self._settings)
-            if self._colours and (clash := _clash(palette_colours(mask), self._colours)):
-                raise BadSample(clash)
-            if not np.can_cast(labels.dtype, dtype := self.schema["mask"].dtype):
-                raise BadSample(f"its mask is {labels.dtype}, but those probed are {dtype}")
-            samples["mask"] = labels.astype(dtype)[None]
-        return samples
-
-
-def _split_folders(path: Location) -> list[Location]:
-    return [each for each in files.subfolders(path) if split_named(each.name)]
 
 
 def _has_masks(path: Location) -> bool:
@@ -131,48 +29,46 @@ class SegmentationFormat(Format[SegmentationSettings]):
     settings = SegmentationSettings
 
     def recognises(self, path: Location) -> bool:
-        return files.is_folder(path) and any(map(_has_masks, [path, *_split_folders(path)]))
-
-    def find_splits(self, path: Location, settings: SegmentationSettings) -> Splits:
-        """SPLIT/images, images/SPLIT, or SPLIT itself."""
-        pair = pair_in(path)
-        splits: Splits = {}
-        for folder in _split_folders(pair[0] if pair else path) if files.is_folder(path) else ():
-            if files.holds(folder, IMAGE_EXTENSIONS):
-                splits.setdefault(split_named(folder.name) or folder.name, []).append(folder)
-        return splits or {"train": [path]}
+        if not files.is_folder(path):
+            return False
+        return any(map(_has_masks, [path, *mask_folders.split_folders(path)]))
 
     def open_paths(
         self, paths: list[Location], settings: SegmentationSettings, state: State
     ) -> dict[str, Source]:
         splits: dict[str, list[Pairs]] = {}
         for path in paths:
-            for name, found in self.find_splits(path, settings).items():
-                pairs = _pairs(found)
-                lists = mask_pairs.split_lists(path, pairs[0]) if found == [path] else {}
-                for split, listed in lists.items():
-                    splits.setdefault(split, []).append(mask_pairs.listed_pairs(listed, pairs[0]))
-                if not lists:
-                    splits.setdefault(name, []).extend(pairs)
+            for name, pairs in _splits_at(path, settings).items():
+                splits.setdefault(name, []).extend(pairs)
         return _sources(splits, paths[0], settings, state)
 
     def open(
         self, splits: Splits, settings: SegmentationSettings, state: State
     ) -> dict[str, Source]:
-        pairs = {name: _pairs(paths) for name, paths in splits.items()}
+        pairs = {name: _pairs(paths, settings) for name, paths in splits.items()}
         return _sources(pairs, next(iter(splits.values()))[0], settings, state)
 
 
-def _pairs(paths: list[Location]) -> list[Pairs]:
+def _splits_at(path: Location, settings: SegmentationSettings) -> dict[str, list[Pairs]]:
+    """By their folders, or else by lists."""
+    found = mask_folders.find_folders(path, settings) if files.is_folder(path) else {}
+    if found:
+        return {name: [pairs_in(one, settings) for one in each] for name, each in found.items()}
+    (pairs,) = _pairs([path], settings)
+    lists = split_lists(path, pairs) if files.is_folder(path) else {}
+    return {name: [listed_pairs(each, pairs)] for name, each in lists.items()} or {"train": [pairs]}
+
+
+def _pairs(paths: list[Location], settings: SegmentationSettings) -> list[Pairs]:
     """Each path is a split's folder or list. A folder of masks may be named too."""
     masks = [masks_beside(path) for path in paths]
     found = []
     for path in paths:
         if not files.is_folder(path):
-            everything = mask_pairs.pairs_in(mask_pairs.folders_above(path))
-            found.append(mask_pairs.listed_pairs(path, everything))
+            everything = pairs_in(mask_folders.folders_above(path, settings), settings)
+            found.append(listed_pairs(path, everything))
         elif path not in masks:
-            found.append(mask_pairs.pairs_in(mask_pairs.folders_of(path)))
+            found.append(pairs_in(folders_of(path, settings), settings))
     return found
 
 
@@ -181,12 +77,38 @@ def _sources(
 ) -> dict[str, Source]:
     if not any(pairs.masks for split in splits.values() for pairs in split):
         raise SetupError(
-            f"{path}: expected the folders images and masks, or NAME_mask beside each image NAME"
+            f"{path}: expected the folders images and masks, or NAME_mask beside each image NAME. "
+            "For other names, set `images` and `masks`, or `mask_ending`."
         )
-    return {name: _source(split, settings, state) for name, split in splits.items()}
+    for name in splits.keys() & settings.without_masks:
+        splits[name] = [Pairs(Folders(e.folders.images, None), e.images, {}) for e in splits[name]]
+    labelling, classes = labelling_of(settings)
+    tables = {name: _files(split) for name, split in splits.items()}
+    sources: dict[str, Source] = {}
+    for name, (images, masks) in tables.items():
+        if not len(masks):
+            sources[name] = ImageFiles(images, None, (), settings, state)
+            continue
+        try:
+            sources[name] = MaskedImages(images, masks, settings, labelling, state)
+        except NeedsPalette as error:
+            raise _with_palette(error, [masks for _, masks in tables.values()]) from None
+        sources[name].classes = classes
+    return sources
 
 
-def _source(split: list[Pairs], settings: SegmentationSettings, state: State) -> Source:
+def _with_palette(error: NeedsPalette, masks: list[FileTable]) -> SetupError:
+    if colours := all_colours(masks):
+        advice = f"{error}. To give the masks' {len(colours)} colours the labels 0, 1 and so on"
+        return NeedsKeys(advice, {"palette": colours})
+    return SetupError(
+        f"{error}. They have more than {MOST_PROPOSED_COLOURS} colours, as smoothed edges give. "
+        "List the classes' colours as `palette`, and set mask_others = 255 for the rest."
+    )
+
+
+def _files(split: list[Pairs]) -> tuple[FileTable, FileTable]:
+    """The images and their masks, if they have any."""
     has_masks = any(pairs.masks for pairs in split)
     image_listings, mask_listings = [], []
     for pairs in split:
@@ -200,10 +122,6 @@ def _source(split: list[Pairs], settings: SegmentationSettings, state: State) ->
         image_listings += files.look_up_listed(images, images, [pairs.images[s] for s in stems])
         if masks:
             mask_listings += files.look_up_listed(masks, masks, [pairs.masks[s] for s in stems])
-    table = FileTable(image_listings)
-    if not len(table):
+    if not any(listing.names for listing in image_listings):
         raise SetupError(f"{split[0].folders.images} holds no images")
-    check_image_files(table, settings, state)
-    if not has_masks:
-        return ImageFiles(table, None, (), settings)
-    return MaskedImages(table, FileTable(mask_listings), settings, state)
+    return FileTable(image_listings), FileTable(mask_listings)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from batchwire._core.text import shorten
-from batchwire_server.decoders.images import IMAGE_EXTENSIONS
+from batchwire_server.decoders.opening import IMAGE_EXTENSIONS
 from batchwire_server.formats.signatures import check_is_bare, start_of
 from batchwire_server.storage import files
 from batchwire_server.storage.file_table import FileTable

@@ -11,7 +11,8 @@ import numpy as np
 from batchwire_server.core.arrays import Parts
 from batchwire_server.core.parallel import parallel_map
 from batchwire_server.errors import BadSample
-from batchwire_server.sources.features import FeatureSettings, FeatureSource
+from batchwire_server.sources.feature_settings import FeatureSettings
+from batchwire_server.sources.features import FeatureSource
 from batchwire_server.sources.inference import is_coordinates_name
 from batchwire_server.sources.probes import Survey
 from batchwire_server.sources.shards import ContainerFormat
@@ -23,12 +24,13 @@ from batchwire_server.storage.containers.tfrecords import (
     parse_features,
     record_range,
     records,
+    starts_with_record,
 )
-from batchwire_server.storage.copies import gunzipped
+from batchwire_server.storage.copies import decompressed
 from batchwire_server.storage.locations import Location, resolved
 from batchwire_server.storage.stored import ByteRange, StoredFile
 
-_NUMBERED = re.compile(r".*\.tfrecords?-\d+-of-\d+|(train|validation|test)-\d+-of-\d+")
+_NUMBERED = re.compile(r"(.*\.(tf)?records?|train|validation|test)-\d+-of-\d+(\.gz|\.zlib|\.zz)?")
 _DTYPES = {"float_list": np.float32, "int64_list": np.int64}
 _BYTES = "bytes_list"
 
@@ -166,7 +168,11 @@ class Examples(FeatureSource):
 
 class TFRecordFormat(ContainerFormat):
     name = "tfrecord"
-    endings = (*TFRECORD_EXTENSIONS, *(f"{ending}.gz" for ending in TFRECORD_EXTENSIONS))
+    endings = tuple(
+        ending + compressed
+        for compressed in ("", ".gz", ".zlib", ".zz")
+        for ending in (*TFRECORD_EXTENSIONS, ".record", ".records")
+    )
 
     def is_shard(self, path: Location) -> bool:
         return super().is_shard(path) or bool(_NUMBERED.fullmatch(path.name))
@@ -174,7 +180,7 @@ class TFRecordFormat(ContainerFormat):
     def open_shards(
         self, paths: list[Location], settings: FeatureSettings, state: State
     ) -> Examples:
-        stored = gunzipped(paths, state)
+        stored = decompressed(paths, state, starts_with_record)
         subject, stamp = [resolved(path) for path in paths], [file.stamp for file in stored]
         index = state.remember("examples", subject, stamp, lambda: _index(stored))
         source = Examples(stored, index, settings)

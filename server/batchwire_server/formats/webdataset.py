@@ -1,81 +1,50 @@
 """WebDataset shards: tar files in which neighbours with one stem make a sample."""
 
+import contextlib
 import functools
 import logging
-import tarfile
 import zlib
 from collections.abc import Collection, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
 from batchwire_server.core.arrays import Parts, fingerprint
 from batchwire_server.core.limits import MAX_FILE_BYTES
 from batchwire_server.core.parallel import parallel_map
-from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.errors import BadSample
+from batchwire_server.formats.webdataset_index import index_members
 from batchwire_server.formats.webdataset_members import (
     Ending,
     check_members,
     ending_named,
     surveys_of,
 )
-from batchwire_server.sources.features import FeatureSettings, FeatureSource
+from batchwire_server.formats.webdataset_parts import WITH_PARTS, part_of
+from batchwire_server.sources.feature_settings import FeatureSettings
+from batchwire_server.sources.features import FeatureSource
+from batchwire_server.sources.probes import Survey
 from batchwire_server.sources.shards import ContainerFormat
 from batchwire_server.state import Arrays, State
 from batchwire_server.storage.bulk import probes
-from batchwire_server.storage.copies import gunzipped
+from batchwire_server.storage.containers.npy import load_npz
+from batchwire_server.storage.copies import decompressed
 from batchwire_server.storage.file_table import Names
 from batchwire_server.storage.locations import Location, resolved
 from batchwire_server.storage.stored import ByteRange, StoredFile
-from batchwire_server.storage.view import is_litter
 
 log = logging.getLogger(__name__)
 
 
-def _index(file: StoredFile) -> Arrays:
-    keys: list[str] = []
-    endings: dict[str, int] = {}
-    members: list[tuple[int, int, int]] = []
-    firsts, nameless = [], []
-    try:
-        with file.open() as opened, tarfile.open(fileobj=opened, mode="r:") as archive:
-            for member in archive:
-                folder, slash, base = member.name.rpartition("/")
-                stem, dot, ending = base.partition(".")
-                top = folder.partition("/")[0]
-                if member.isdir() or not stem or (is_litter(top) and top != "."):
-                    continue
-                if not dot:
-                    nameless.append(member.name)
-                    continue
-                if not member.isreg() or member.issparse():
-                    raise BadSample(f"{member.name} is a link or a special file")
-                if keys[-1:] != [folder + slash + stem]:
-                    keys.append(folder + slash + stem)
-                    firsts.append(len(members))
-                members.append(
-                    (endings.setdefault(ending, len(endings)), member.offset_data, member.size)
-                )
-            opened.seek(archive.offset)
-            if len(last := opened.read(512)) < 512:
-                raise BadSample(ByteRange(file, archive.offset, 512).fault())
-            if any(last):  # tarfile takes a damaged header for the end
-                raise BadSample(f"the header at offset {archive.offset:,} is damaged")
-    except (tarfile.TarError, BadSample, ValueError) as error:
-        raise SetupError(
-            f"{file.path}, after sample {len(keys):,}: not a whole tar file: {error}"
-        ) from None
-    return {
-        **Names(keys).to_arrays(),
-        "endings": np.array(list(endings), str),
-        "members": np.array(members, np.int64).reshape(-1, 3),
-        "nameless": np.array(nameless[:1], str),
-        "firsts": np.array([*firsts, len(members)], np.int64),
-    }
+@dataclass(frozen=True)
+class WebDatasetSettings(FeatureSettings):
+    name_ends_at: Literal["first dot", "last dot"] = "first dot"
 
 
-def _remembered(state: State, file: StoredFile) -> Arrays:
-    return state.remember("members", [resolved(file.path)], file.stamp, lambda: _index(file))
+def _remembered(state: State, at_last_dot: bool, file: StoredFile) -> Arrays:
+    subject = [resolved(file.path), at_last_dot]
+    return state.remember("members", subject, file.stamp, lambda: index_members(file, at_last_dot))
 
 
 def _inflate(data: bytes) -> bytes:
@@ -96,11 +65,29 @@ class Shards(FeatureSource):
             list(map(ending_named, each["endings"].tolist())) for each in indexes
         ]
         self._parts = Parts([len(index["ends"]) for index in indexes])
+        self._inside: dict[str, str] = {}
+        """For each field that is part of a member, that member's own field."""
+
+    def add_parts(self, surveys: dict[str, Survey], wanted: Collection[str]) -> None:
+        """Those that `fields` names, such as `json.label`, and all the arrays of an .npz."""
+        for outer, survey in list(surveys.items()):
+            ending, first = next(iter(survey.examples.items()))
+            if (last := ending_named(ending).last) not in WITH_PARTS:
+                continue
+            names = [name for name in wanted if name.startswith(f"{outer}.")]
+            if last == "npz" and not wanted:
+                with contextlib.suppress(BadSample):
+                    names = [f"{outer}.{n}" for n in load_npz(self.values(first, [outer])[outer])]
+                    del surveys[outer]
+            for name in [name for name in names if name not in surveys]:
+                self._inside[name] = outer
+                surveys[name] = Survey(survey.count, survey.examples)
 
     def __len__(self) -> int:
         return len(self._parts)
 
     def _members(self, index: int, names: Collection[str]) -> list[tuple[Ending, ByteRange]]:
+        names = {self._inside.get(name, name) for name in names}
         part, place = self._parts.find(index)
         start, end = self._indexes[part]["firsts"][place : place + 2].tolist()
         return [
@@ -121,10 +108,13 @@ class Shards(FeatureSource):
 
     def unpack(self, index: int, blobs: Sequence[bytes], names: Collection[str]) -> dict[str, Any]:
         values: dict[str, Any] = {}
-        for ((name, ending, role), _), data in zip(self._members(index, names), blobs, strict=True):
+        for (member, _), data in zip(self._members(index, names), blobs, strict=True):
+            name, ending, role = member
             if name in values:
                 raise BadSample(f"two of its members would both be {name!r}")
             values[name] = data = _inflate(data) if ending.endswith(".gz") else data
+            for inner in (each for each in names if self._inside.get(each) == name):
+                values[inner] = part_of(data, member.last, inner[len(name) + 1 :])
             if (name == "label" and role not in ("picture", "npy")) or ending.endswith("cls"):
                 if not data.strip().removeprefix(b"-").isdigit() or len(data) > 18:
                     raise BadSample(f"expected an integer in its .{ending}, found {data[:20]!r}")
@@ -134,11 +124,13 @@ class Shards(FeatureSource):
 
 class WebDatasetFormat(ContainerFormat):
     name = "webdataset"
-    endings = (".tar", ".tgz", ".tar.gz")
+    endings = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+    settings = WebDatasetSettings
 
     def open_shards(self, paths: list[Location], settings: FeatureSettings, state: State) -> Shards:
-        stored = gunzipped(paths, state)
-        index = functools.partial(_remembered, state)
+        stored = decompressed(paths, state)
+        at_last_dot = getattr(settings, "name_ends_at", "") == "last dot"
+        index = functools.partial(_remembered, state, at_last_dot)
         indexes = list(parallel_map(index, stored, f"indexing {paths[0].parent}", "shards"))
         source, surveys = Shards(stored, indexes), surveys_of(indexes)
         check_members(paths, indexes, surveys, settings.fields)
@@ -147,6 +139,7 @@ class WebDatasetFormat(ContainerFormat):
         ]:
             path, name = examples[0]
             log.warning("%s: passed over members without an ending, such as %r", path, str(name))
+        source.add_parts(surveys, settings.fields)
         source.describe(stored, surveys, settings, state)
         layout = [fingerprint(each["text"], each["members"][:, 2]) for each in indexes]
         source.set_fingerprints(layout, probes(stored, state))

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchwire_server.core.arrays import Indices
-from batchwire_server.decoders.images import IMAGE_EXTENSIONS
-from batchwire_server.errors import SetupError
+from batchwire_server.decoders.opening import IMAGE_EXTENSIONS
 from batchwire_server.sources.probes import Survey
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.roles import Role
@@ -17,7 +16,15 @@ from batchwire_server.storage.file_table import Names
 from batchwire_server.storage.locations import Location
 
 _FIELD_NAMES = {"cls": "label", "class": "label", "txt": "text"}
-_ROLES: dict[str, Role] = {"txt": "text", "text": "text", "json": "text", "npy": "npy"}
+_ROLES: dict[str, Role] = {
+    "npy": "npy",
+    **dict.fromkeys(("txt", "text", "transcript", "json", "jsn"), "text"),
+}
+# As the `webdataset` library reads them. Values that do not fit stay as they are stored.
+_LIKELY_ROLES: dict[str, Role] = {
+    **dict.fromkeys(("cls2", "index", "inx", "id", "count"), "integer"),
+    **dict.fromkeys(("mp", "msg", "msgpack"), "msgpack"),
+}
 
 
 class Ending(NamedTuple):
@@ -26,6 +33,10 @@ class Ending(NamedTuple):
     field: str
     text: str
     role: Role | None
+
+    @property
+    def last(self) -> str:
+        return self.text.removesuffix(".gz").rpartition(".")[2]
 
 
 @functools.lru_cache(4096)
@@ -51,8 +62,9 @@ def surveys_of(indexes: Sequence[Arrays]) -> dict[str, Survey]:
         samples = _sample_of_members(index)
         _, firsts, counts = np.unique(index["members"][:, 0], return_index=True, return_counts=True)
         for text, first, count in zip(index["endings"].tolist(), firsts, counts, strict=True):
-            name, text, role = ending_named(text)
-            survey = surveys.setdefault(name, Survey(role=role))
+            name, text, role = ending = ending_named(text)
+            likely = _LIKELY_ROLES.get(ending.last)
+            survey = surveys.setdefault(name, Survey(role=role, likely_role=likely))
             survey.count += int(count)
             survey.examples.setdefault(text, start + int(samples[first]))
         start += len(index["ends"])
@@ -65,38 +77,25 @@ def check_members(
     surveys: Mapping[str, Survey],
     wanted: Collection[str],
 ) -> None:
-    """Refuse samples that are torn apart, or cut short at a dot in their stem."""
+    """Refuse samples whose names were cut short at a dot in their stem."""
     samples = sum(len(index["ends"]) for index in indexes)
     usual = [name for name, survey in surveys.items() if samples < 2 * survey.count <= 2 * samples]
     if all(survey.count == samples for survey in surveys.values()) and samples > 1:
         return
     for path, index in zip(paths, indexes, strict=True):
-        if cause := _torn(index):
-            raise SetupError(f"{path}: {cause}")
         if not wanted and (cause := _dotted(index, surveys, samples)):
-            if usual:
-                advice = f"{path}: {cause} Rename it. To take such samples for bad ones"
-                raise NeedsKeys(advice, {"fields": usual})
-            raise SetupError(f"{path}: {cause} Rename the members.")
+            if not any(
+                "." in text.removesuffix(".gz") for n in usual for text in surveys[n].examples
+            ):
+                advice = f"{path}: {cause} To end the names at their last dot"
+                raise NeedsKeys(advice, {"name_ends_at": "last dot"})
+            advice = f"{path}: {cause} Rename it. To take such samples for bad ones"
+            raise NeedsKeys(advice, {"fields": usual})
 
 
 def _endings_of(index: Arrays, sample: int) -> list[str]:
     start, end = index["firsts"][sample : sample + 2]
     return list(index["endings"][index["members"][start:end, 0]].tolist())
-
-
-def _torn(index: Arrays) -> str | None:
-    keys, first_with = index["text"].tobytes().split(b"\0")[:-1], dict[bytes, int]()
-    for sample, key in enumerate(keys):
-        if (first := first_with.setdefault(key, sample)) != sample:
-            one, other = _endings_of(index, first), _endings_of(index, sample)
-            if not {ending_named(e).field for e in one} & {ending_named(e).field for e in other}:
-                stem = Names.from_arrays(index)[sample]
-                return (
-                    f"the members {stem}.{one[0]} and {stem}.{other[0]} are not adjacent, as those "
-                    "of one sample must be. Write the file again, such as with tar --sort=name."
-                )
-    return None
 
 
 def _dotted(index: Arrays, surveys: Mapping[str, Survey], samples: int) -> str | None:

@@ -62,7 +62,7 @@ class Status:
             "datasets": [
                 {
                     "name": split.label,
-                    "format": split.config.format.name,
+                    "format": split.format,
                     "samples": len(split.source),
                     "classes": len(split.source.classes),
                 }

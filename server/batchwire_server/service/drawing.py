@@ -80,7 +80,14 @@ def _caption(sample: dict[str, Any], classes: Sequence[str]) -> str:
     label = sample.get("label")
     if isinstance(label, np.integer):
         return classes[int(label)] if 0 <= label < len(classes) else str(label)
-    return str(sample.get("text", sample.get("key", "")))
+    several = sample.get("labels")
+    if (
+        isinstance(several, np.ndarray)
+        and several.dtype.kind == "f"
+        and several.shape == (len(classes),)
+    ):
+        return ", ".join(classes[label] for label in np.flatnonzero(several).tolist())
+    return str(sample.get("text", sample.get("caption", sample.get("key", ""))))
 
 
 def _fitted(picture: Image.Image, width: int, height: int) -> Image.Image:

@@ -12,7 +12,7 @@ import grpc
 from batchwire._core.fields import schema_to_wire
 from batchwire._core.text import printable, shorten
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.catalog.describing import describe
+from batchwire_server.catalog.describing import class_messages, describe
 from batchwire_server.catalog.earlier import Wanted
 from batchwire_server.catalog.jobs import (
     Prepared,
@@ -51,7 +51,6 @@ VERSION = importlib.metadata.version("batchwire")
 
 _OPENED = "stream %(stream)d opened: %(dataset)s, seed %(seed)d, for %(trainer)s at %(peer)s"
 _CLOSED = "stream %(stream)d closed: %(samples)d samples in %(seconds).1f s"
-_CLASSES_PER_MESSAGE = 2000
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +131,7 @@ class Handlers:
             splits = self._catalog.datasets[name].values()
             response.datasets.add(
                 name=name,
-                format=next(iter(splits)).config.format.name,
+                format=next(iter(splits)).format,
                 splits={split.name: len(split.source) for split in splits},
             )
         for name in filter(may_see, self._catalog.problems):
@@ -150,10 +149,8 @@ class Handlers:
             if request.fingerprint != described.fingerprint:
                 await self._check_index_is_fresh(split)
             await context.write(pb.DescribeDatasetResponse(split=described))
-            for start in range(0, len(source.classes), _CLASSES_PER_MESSAGE):
-                names = source.classes[start : start + _CLASSES_PER_MESSAGE]
-                classes = [shorten(name, 1000) for name in names]
-                await context.write(pb.DescribeDatasetResponse(classes=classes))
+            for message in class_messages(source):
+                await context.write(message)
 
     async def _check_index_is_fresh(self, split: ServedSplit) -> None:
         """For a new job. One that has begun keeps the labels that it began with."""

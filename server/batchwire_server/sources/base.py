@@ -73,6 +73,12 @@ class Source(ABC):
     stamp = ""
     """Changes whenever its samples do, as far as its files do not show that."""
     classes: Sequence[str] = ()
+    other_classes: Mapping[str, Sequence[str]] = {}
+    """By field, for those of its fields that have names, but not the ones in `classes`."""
+    found_keys: Mapping[str, Any] = {}
+    """Keys of the configuration that were worked out from the data, `format` perhaps among them."""
+    found_because = ""
+    """The evidence for another format than the configuration's."""
     takes_options = False
     """Then it may have no samples under the default ones."""
     one_at_a_time = False
@@ -186,15 +192,18 @@ class Format(ABC, Generic[Settings]):
     def find_splits(self, path: Location, settings: Settings) -> Splits:
         return {"train": [path]}
 
-    def open_paths(
-        self, paths: list[Location], settings: Settings, state: State
-    ) -> dict[str, Source]:
-        """Index the splits that are found at the paths."""
+    def splits_at(self, paths: list[Location], settings: Settings) -> Splits:
         splits: Splits = {}
         for path in paths:
             for name, found in self.find_splits(path, settings).items():
                 splits.setdefault(name, []).extend(found)
-        return self.open(splits, settings, state)
+        return splits
+
+    def open_paths(
+        self, paths: list[Location], settings: Settings, state: State
+    ) -> dict[str, Source]:
+        """Index the splits that are found at the paths."""
+        return self.open(self.splits_at(paths, settings), settings, state)
 
     def open(self, splits: Splits, settings: Settings, state: State) -> dict[str, Source]:
         """Index named splits. A format whose splits depend on each other overrides this."""

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import logging
+import math
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -15,38 +17,36 @@ from batchwire._core.text import unknown_name
 from batchwire_server.core.arrays import Samples, fingerprint
 from batchwire_server.decoders.baseline import Encoded
 from batchwire_server.decoders.images import decode_rgb, stored_orientation
-from batchwire_server.decoders.masks import MaskSettings, decode_mask, laid_on_image
+from batchwire_server.decoders.masks import decode_mask, laid_on_image
+from batchwire_server.decoders.native import decode_native, native_orientation, without_page_axis
 from batchwire_server.decoders.stored import decode_stored
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.sources import roles
-from batchwire_server.sources.base import Count
 from batchwire_server.sources.evidence import Evidence, Seen
+from batchwire_server.sources.feature_settings import FeatureSettings
 from batchwire_server.sources.fingerprints import kinds_variants
 from batchwire_server.sources.inference import decide
-from batchwire_server.sources.kinds import check_kinds
 from batchwire_server.sources.located import Hints, LocatedSource
+from batchwire_server.sources.native_pixels import native_field
 from batchwire_server.sources.pixels import check_pixels
-from batchwire_server.sources.probes import Probed, Survey, probe, reshaped
+from batchwire_server.sources.probes import Probed, Survey, probe
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.samples import conformed, probe_indices
 from batchwire_server.state import State
 from batchwire_server.storage.fetching import fetch
+from batchwire_server.storage.file_table import FileTable
 from batchwire_server.storage.stored import ByteRange, StoredFile
 
 MAX_FIELDS = 1000
+_BY_SIZE: dict[float, tuple[str, str]] = {
+    2: ("uint16", "float16"),
+    4: ("float32", "int32"),
+    8: ("float64", "int64"),
+}
+
+log = logging.getLogger(__name__)
+
 Orientation = tuple[int, tuple[int, int]]
-
-
-@dataclass(frozen=True)
-class FeatureSettings(MaskSettings):
-    fields: tuple[str, ...] = ()
-    """Which to serve; by default all."""
-    kinds: dict[str, str] = field(default_factory=dict)
-    shapes: dict[str, tuple[Count, ...]] = field(default_factory=dict)
-    """For values that are stored flat."""
-
-    def __post_init__(self) -> None:
-        check_kinds(self.kinds)
 
 
 class FeatureSource(LocatedSource):
@@ -68,7 +68,7 @@ class FeatureSource(LocatedSource):
 
     def describe(
         self,
-        stored: Sequence[StoredFile],
+        stored: Sequence[StoredFile | FileTable],
         surveys: Mapping[str, Survey],
         settings: FeatureSettings,
         state: State,
@@ -76,13 +76,18 @@ class FeatureSource(LocatedSource):
         """`surveys` has every field of every sample."""
         self.files, self._settings, self.mask_fill = stored, settings, settings.mask_fill
         self.stored_names = list(surveys)
-        origin = self._origin = stored[0].path
+        paths = [(each.file(0) if isinstance(each, FileTable) else each).path for each in stored]
+        origin = self._origin = paths[0]
         if not surveys or not len(self):
             raise SetupError(f"{origin}: it holds no samples that can be read")
-        for name in (*settings.fields, *settings.shapes):
+        for name in (*settings.fields, *settings.shapes, *settings.dtypes, *settings.missing):
             if name not in surveys:
                 raise SetupError(f"{origin}: {unknown_name('field', name, surveys)}")
         chosen = {name: surveys[name] for name in settings.fields or surveys}
+        if not settings.fields and any(survey.count for survey in chosen.values()):
+            for name in [name for name, survey in chosen.items() if not survey.count]:
+                log.info("%s: no sample has a value for %r, so it is no field", origin.parent, name)
+                del chosen[name]
         if len(chosen) > MAX_FIELDS:
             raise SetupError(
                 f"{origin}: its samples have {len(chosen):,} different fields, such as "
@@ -92,20 +97,24 @@ class FeatureSource(LocatedSource):
         self.unservable = {
             name: f"only {survey.count:,} of the {len(self):,} samples have {name!r}"
             for name, survey in chosen.items()
-            if 2 * survey.count < len(self)
+            if 2 * survey.count < len(self) and name not in settings.missing
         }
 
         def compute() -> Any:
-            probed = probe(self, chosen, settings.shapes)
+            probed = probe(self, chosen, settings)
+            self._propose_dtypes(probed)
+            for name in (each for each in probed.problems if probed.roles.get(each) == "picture"):
+                check_pixels(self._files_of(name), settings)
             self._refuse_unreadable(probed.problems, list(chosen))
             self._adopt(probed)
             self._check_pixels(probed)
             self._check_samples([name for name in chosen if chosen[name].count >= len(self)])
             return msgspec.to_builtins(probed)
 
-        subject = [[file.path for file in stored], repr(settings)]
+        subject = [paths, repr(settings)]
         found = state.remember_value("fields", subject, [file.stamp for file in stored], compute)
         self._adopt(msgspec.convert(found, Probed))
+        self._check_stand_ins()
 
     def set_fingerprints(self, *parts: Any) -> None:
         """From what identifies the samples, and the settings."""
@@ -115,6 +124,35 @@ class FeatureSource(LocatedSource):
             fewer = [*({**each, "fields": ()} for each in (*fewer, own)), *fewer]
         self.fingerprint = fingerprint(*parts, own)
         self.undeclared_fingerprints = [fingerprint(*parts, each) for each in fewer]
+
+    def _propose_dtypes(self, probed: Probed) -> None:
+        """For bytes that are a whole multiple of their `shapes`."""
+        settings = self._settings
+        for name in probed.problems.keys() & settings.shapes.keys() - settings.dtypes.keys():
+            with contextlib.suppress(BadSample):
+                value = self.values(0, [name]).get(name)
+                size = (
+                    len(value) / math.prod(settings.shapes[name]) if isinstance(value, bytes) else 0
+                )
+                if size in _BY_SIZE:
+                    likely, other = _BY_SIZE[size]
+                    raise NeedsKeys(
+                        f"{self._origin}: {name!r} has {size:.0f} bytes for each value of its "
+                        f"shape. If those are {likely}, and not such as {other}",
+                        {"dtypes": {**settings.dtypes, name: likely}},
+                    )
+
+    def _check_stand_ins(self) -> None:
+        for name in self._settings.missing.keys() & self.schema.keys():
+            try:
+                if self._roles.get(name) == "picture":
+                    raise BadSample("nothing can stand for a picture")
+                conformed(name, self._stand_in(name), self.schema[name])
+            except BadSample as error:
+                raise SetupError(f"{self._origin}: missing.{name}: {error}") from None
+
+    def _stand_in(self, name: str) -> Any:
+        return self._settings.stand_in(name, self.schema[name].shape, self.schema[name].dtype)
 
     def _refuse_unreadable(self, problems: Mapping[str, str], names: Sequence[str]) -> None:
         if problems:
@@ -135,7 +173,10 @@ class FeatureSource(LocatedSource):
         """The encoded fields that are read as 8-bit RGB, and moved as pictures."""
         main = encoded[0] if len(encoded) == 1 else "image"
         is_plain = main in self._pictures and self.schema[main].shape == (None, None, 3)
-        self.main_picture = main if is_plain else ""
+        self.main_picture = main if is_plain and self._settings.pixels != "native" else ""
+        for name in self._pictures if self._settings.pixels == "native" else ():
+            bounds = native_field((self.schema[name].dtype, 1, False)).range
+            self.schema[name] = replace(self.schema[name], range=bounds)
 
     def _check_pixels(self, probed: Probed) -> None:
         """Refuse an image that 8-bit RGB would spoil. No other such picture may become one."""
@@ -179,7 +220,8 @@ class FeatureSource(LocatedSource):
         values = self.unpack(index, blobs, {*fields, *leading})
         image = None
         if leading and isinstance(data := values.get(leading[0]), bytes):
-            image = stored_orientation(data)
+            is_native = self._settings.pixels == "native"
+            image = native_orientation(data) if is_native else stored_orientation(data)
         sample = {}
         for name in fields:
             value = values.get(name)
@@ -193,15 +235,17 @@ class FeatureSource(LocatedSource):
 
     def _decode(self, name: str, value: Any, image: Orientation | None, hints: Hints) -> Any:
         field, role, settings = self.schema[name], self._roles.get(name), self._settings
+        if value is None and name in settings.missing:
+            return self._stand_in(name)
         if value is None or (role is not None) != roles.is_encoded(value):
             raise BadSample(f"its {name!r} is missing, or unlike the first samples'")
         if role != "picture":
-            value = reshaped(
-                name, roles.decoded(name, value, role) if role else value, settings.shapes
-            )
+            value = settings.shaped(name, roles.decoded(name, value, role) if role else value)
             is_turned = image and image[0] != 1 and _follows_image(field)
             return self._turned(name, value, image) if is_turned else value
-        if field.traits.is_picture:
+        if field.traits.is_picture and settings.pixels == "native":
+            decode = functools.partial(self._native_picture, field, isinstance(value, list))
+        elif field.traits.is_picture:
             decode = functools.partial(
                 decode_rgb, upright=settings.exif == "apply", draft_side=hints.draft_side
             )
@@ -210,6 +254,10 @@ class FeatureSource(LocatedSource):
         else:
             decode = functools.partial(self._whole_picture, name, image)
         return roles.each_part(name, value, decode)
+
+    def _native_picture(self, field: Field, is_frame: bool, data: bytes) -> Any:
+        pages = decode_native(data, self._settings.exif == "apply")
+        return pages if len(field.shape) == 4 and not is_frame else without_page_axis(pages)
 
     def _whole_picture(self, name: str, image: Orientation | None, data: bytes) -> Any:
         field, seen, values = self.schema[name], self.evidence.seen[name], decode_stored(data)

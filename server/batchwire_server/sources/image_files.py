@@ -3,19 +3,20 @@
 import os
 from collections.abc import Collection, Sequence
 
-from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Indices, Samples, fingerprint
 from batchwire_server.decoders.baseline import Encoded
 from batchwire_server.decoders.images import ImageSettings
 from batchwire_server.sources.base import label_field
 from batchwire_server.sources.located import Hints, LocatedSource
+from batchwire_server.sources.native_pixels import decode_as
+from batchwire_server.sources.pixels import check_image_files
+from batchwire_server.state import State
 from batchwire_server.storage.file_table import FileTable, Names
 from batchwire_server.storage.stored import ByteRange
 
 
 class ImageFiles(LocatedSource):
     cacheable = True
-    main_picture = "image"
 
     def __init__(
         self,
@@ -23,12 +24,15 @@ class ImageFiles(LocatedSource):
         labels: Indices | None,
         classes: Sequence[str],
         settings: ImageSettings,
+        state: State,
     ) -> None:
         self._table = table
         self._labels = labels
         self._upright = settings.exif == "apply"
+        self._is_native = settings.pixels == "native"
+        self.main_picture = "" if self._is_native else "image"
         self.classes = classes
-        self.schema = {"image": Field("uint8", (None, None, 3), "image", (0, 255))}
+        self.schema = {"image": check_image_files(table, settings, state)}
         if labels is not None:
             self.schema["label"] = label_field(classes)
         names = table.names.text
@@ -55,4 +59,6 @@ class ImageFiles(LocatedSource):
     def decode(
         self, index: int, blobs: Sequence[bytes], fields: Collection[str], hints: Hints
     ) -> Samples:
+        if self._is_native:
+            return {"image": decode_as(self.schema["image"], blobs[0], self._upright)[None]}
         return {"image": hints.picture(Encoded(blobs[0], self._upright))}

@@ -2,12 +2,12 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from batchwire_server.core.parallel import in_ranges, parallel_map
-from batchwire_server.decoders.images import IMAGE_EXTENSIONS
+from batchwire_server.decoders.opening import IMAGE_EXTENSIONS
 from batchwire_server.errors import SetupError, as_seen
 from batchwire_server.storage import files
 from batchwire_server.storage.file_table import Listing
@@ -41,6 +41,8 @@ class Tree:
     class_folders: list[str]
     """Empty in a flat folder."""
     others: list[OtherFiles]
+    passed_over: Counter[str]
+    """Further files, by the cause."""
 
 
 def is_image_name(name: str) -> bool:
@@ -72,15 +74,19 @@ def _look_up(root: Location, part: tuple[str, Sequence[str]]) -> tuple[Listing, 
     return files.list_files(root, *part, irregular), irregular
 
 
-def scan(root: Location) -> Tree:
-    parts, others = [], []
+def scan(root: Location, ignored: Collection[str] = ()) -> Tree:
+    """Images with the `ignored` extensions are passed over."""
+    parts, others, passed_over = [], [], Counter[str]()
     for folder, names in files.tree(root):
         images = list(filter(is_image_name, names))
         if len(images) < len(names):
             others += other_files(root, folder, names)
+        if ignored:
+            passed_over.update(each for each in map(files.extension, images) if each in ignored)
+            images = [name for name in images if files.extension(name) not in ignored]
         ranges = in_ranges(len(images), 4096) or [range(0)]  # an empty class counts too
         parts += [(folder, images[each.start : each.stop]) for each in ranges]
-    listings, passed_over = [], Counter[str]()
+    listings = []
     for listing, irregular in parallel_map(
         partial(_look_up, root), parts, f"indexing {root}", "parts"
     ):
@@ -98,13 +104,14 @@ def scan(root: Location) -> Tree:
         )
     if labelled and loose:
         passed_over["images outside the class folders"] = loose
-    report_passed_over(root, others, passed_over)
     if not labelled and not loose:
+        report_passed_over(root, others, passed_over)
         raise SetupError(f"{root} holds no images{as_seen(root)}")
     if not labelled:
-        return Tree(root, flat, [], others)
+        return Tree(root, flat, [], others, passed_over)
     folders = dict.fromkeys(each.folder[:-1] for each in nested if each.folder.count("/") == 1)
-    return Tree(root, [listing for listing in nested if listing.names], list(folders), others)
+    filled = [listing for listing in nested if listing.names]
+    return Tree(root, filled, list(folders), others, passed_over)
 
 
 def report_passed_over(path: Location, others: list[OtherFiles], more: Counter[str]) -> None:

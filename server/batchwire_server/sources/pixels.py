@@ -1,32 +1,41 @@
-"""Refusing, once for each split, images that 8-bit RGB would crush or cut."""
+"""Probing a split's images, to refuse those that 8-bit RGB would crush or cut."""
 
+import re
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
+from batchwire._core.fields import Field
 from batchwire_server.core.parallel import in_threads
 from batchwire_server.decoders.images import ImageSettings, decode_rgb
-from batchwire_server.decoders.rgb8 import has_16_bits, what_is_cut
+from batchwire_server.decoders.opening import HEIC_EXTENSIONS, NEEDS_HEIC, can_read_heic
+from batchwire_server.decoders.rgb8 import has_16_bits, has_no_fixed_range, what_is_cut
 from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.sources.native_pixels import find_form, native_field
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.state import State
 from batchwire_server.storage.bucket_errors import Outage
 from batchwire_server.storage.file_table import FileTable
 
+RGB8 = Field("uint8", (None, None, 3), "image", (0, 255))
+
+_KEEP, _NATIVE = "To keep the values as they are stored", {"pixels": "native"}
+_HEIC_NAME = re.compile(f"({'|'.join(map(re.escape, HEIC_EXTENSIONS))})\0".encode(), re.IGNORECASE)
 _PROBES = 32
 _CRUSHED_BELOW = 4096
 
 
 def check_pixels(probed: Iterable[tuple[str, bytes]], settings: ImageSettings) -> None:
     """`probed` is the name and content of some of a split's images. Damaged ones are ignored."""
-    if settings.pixels == "rgb8":
+    if settings.pixels:
         return
     cut, dark, range_is_used = "", "", False
     for name, data in probed:
-        if lost := what_is_cut(data):
-            if _brightest(data) is None:
-                raise SetupError(
-                    f"{name} has {lost}, which no value of `pixels` can decode. Save the images "
-                    'as .npy arrays, or read them with format = "python".'
-                )
+        lost = what_is_cut(data)
+        if (lost or has_no_fixed_range(data)) and _brightest(data) is None:
+            has = lost or "floats, or signed or 32-bit integers"
+            raise NeedsKeys(f"{name} has {has}, and is no 8-bit RGB. {_KEEP}", _NATIVE)
+        if lost:
             cut = cut or f"{name} has {lost}, and 8-bit RGB would not keep them all"
         elif not range_is_used and has_16_bits(data):
             brightest = _brightest(data)
@@ -34,14 +43,13 @@ def check_pixels(probed: Iterable[tuple[str, bytes]], settings: ImageSettings) -
                 range_is_used = True
             elif brightest is not None:
                 dark = dark or name
-    if cut:
-        raise NeedsKeys(f"{cut}. If that is meant", {"pixels": "rgb8"})
-    if dark and not range_is_used:
-        raise NeedsKeys(
+    if dark and not range_is_used and not cut:
+        cut = (
             f"{dark} and all other 16-bit images that were probed stay below {_CRUSHED_BELOW:,}, "
-            "so 8-bit RGB would crush them into the values 0 to 15. If that is meant",
-            {"pixels": "rgb8"},
+            "so 8-bit RGB would crush them into the values 0 to 15"
         )
+    if cut:
+        raise NeedsKeys(f'{cut}. If that is meant, set pixels = "rgb8". {_KEEP}', _NATIVE)
 
 
 def _brightest(data: bytes) -> int | None:
@@ -69,10 +77,20 @@ def probe_files(table: FileTable) -> Iterator[tuple[str, bytes]]:
             yield table.path(index), data
 
 
-def check_image_files(table: FileTable, settings: ImageSettings, state: State) -> None:
-    """`check_pixels`, unless these very files have passed before."""
-    if len(table) and settings.pixels is None:
-        subject = [table.path(0), table.path(len(table) - 1), len(table)]
-        state.remember_value(
-            "pixels", subject, table.stamp, lambda: check_pixels(probe_files(table), settings)
+def check_image_files(table: FileTable, settings: ImageSettings, state: State) -> Field:
+    """The field that they make. They are probed, unless these very files have been before."""
+    if not can_read_heic() and (found := _HEIC_NAME.search(table.names.text.data)):
+        number = np.count_nonzero(table.names.text[: found.start()] == 0)
+        raise SetupError(f"{table.path(int(number))}: {NEEDS_HEIC}")
+    if not len(table) or settings.pixels == "rgb8":
+        return RGB8
+    subject = [table.path(0), table.path(len(table) - 1), len(table)]
+    if settings.pixels == "native":
+        form = state.remember_value(
+            "form", subject, table.stamp, lambda: find_form(probe_files(table))
         )
+        return native_field(form)
+    state.remember_value(
+        "pixels", subject, table.stamp, lambda: check_pixels(probe_files(table), settings)
+    )
+    return RGB8

@@ -1,22 +1,19 @@
 """Looking at a few samples of a container, to see what its fields hold."""
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import numpy as np
-
 from batchwire_server.decoders.images import decode_rgb
 from batchwire_server.decoders.masks import MaskSettings, decode_mask
+from batchwire_server.decoders.native import decode_native, without_page_axis
 from batchwire_server.decoders.stored import decode_stored
 from batchwire_server.errors import BadSample
 from batchwire_server.sources import roles
 from batchwire_server.sources.evidence import Form, Seen, picture_seen, seen_in
+from batchwire_server.sources.feature_settings import FeatureSettings
 from batchwire_server.sources.roles import Role
 from batchwire_server.sources.samples import probe_indices
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass
@@ -31,6 +28,7 @@ class Survey:
     """Of its bytes, where the container says."""
     has_line_breaks: bool = False
     """Within the items of a list of bytes."""
+    likely_role: Role | None = None
 
 
 @dataclass
@@ -47,15 +45,7 @@ class Container(Protocol):
     def values(self, index: int, names: Collection[str]) -> dict[str, Any]: ...
 
 
-def reshaped(name: str, value: Any, shapes: Shapes) -> Any:
-    if name not in shapes:
-        return value
-    if isinstance(value, str) or value.size != math.prod(shapes[name]):
-        raise BadSample(f"{name!r} has {np.size(value):,} values, not {list(shapes[name])}")
-    return value.reshape(shapes[name])
-
-
-def probe(container: Container, surveys: Mapping[str, Survey], shapes: Shapes) -> Probed:
+def probe(container: Container, surveys: Mapping[str, Survey], settings: FeatureSettings) -> Probed:
     examples = {index for survey in surveys.values() for index in survey.examples.values()}
     indices = sorted({*probe_indices(len(container)), *examples})
     samples = [_values(container, index, surveys) for index in indices]
@@ -64,10 +54,11 @@ def probe(container: Container, surveys: Mapping[str, Survey], shapes: Shapes) -
         values = [sample.get(name) for sample in samples]
         encoded = [value for value in values if roles.is_encoded(value)]
         if encoded and 2 * len(encoded) >= len(list(filter(_is_value, values))):
-            role = "bytes" if name in shapes else survey.role or roles.role_of(encoded)
+            role = "bytes" if settings.is_raw(name) else survey.role
+            role = role or roles.role_of(encoded, survey.likely_role)
             probed.roles[name] = "json" if role == "text" and survey.has_line_breaks else role
         column = _Column(name, [container.key(index) for index in indices], values)
-        seen = column.seen(probed.roles.get(name), shapes)
+        seen = column.seen(probed.roles.get(name), settings)
         if isinstance(seen, str):
             probed.problems[name] = seen
         else:
@@ -97,19 +88,19 @@ class _Column:
     keys: Sequence[str]
     values: Sequence[Any]
 
-    def seen(self, role: Role | None, shapes: Shapes) -> Seen | str:
+    def seen(self, role: Role | None, settings: FeatureSettings) -> Seen | str:
         if role == "picture":
-            return self._picture()
+            return self._picture(settings)
 
         def decode(value: Any) -> Any:
-            return reshaped(
-                self.name, roles.decoded(self.name, value, role) if role else value, shapes
+            return settings.shaped(
+                self.name, roles.decoded(self.name, value, role) if role else value
             )
 
-        is_raw = role == "bytes" and self.name not in shapes
+        is_raw = role == "bytes" and not settings.is_raw(self.name)
         return self._read(decode, role is not None, "bytes" if is_raw else "array")
 
-    def _picture(self) -> Seen | str:
+    def _picture(self, settings: FeatureSettings) -> Seen | str:
         def read(decode: Callable[[bytes], Any]) -> Seen | str:
             return self._read(
                 lambda value: roles.each_part(self.name, value, decode), True, "picture"
@@ -117,6 +108,9 @@ class _Column:
 
         stored = read(decode_stored)
         as_image = read(lambda data: decode_rgb(data, upright=False))
+        if settings.pixels == "native":
+            as_image = read(lambda data: without_page_axis(decode_native(data, upright=False)))
+            stored = as_image if isinstance(stored, str) else stored
         as_mask = read(lambda data: decode_mask(data, None, MaskSettings(exif="ignore")))
         return picture_seen(stored, as_image, as_mask)
 

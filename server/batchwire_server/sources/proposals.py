@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from batchwire_server.errors import SetupError
 from batchwire_server.storage.locations import Location
 
@@ -25,8 +27,18 @@ class NeedsKeys(SetupError):
 
     def for_dataset(self, name: str, keys: Mapping[str, Any]) -> SetupError:
         """One line of TOML, as a log has no other kind."""
-        line = f"datasets.{_key(name)} = {toml(keys)}"
+        line = configuration_line(name, keys)
         return SetupError(f"{self.advice}, serve a .toml file with this line: {line}")
+
+
+def configuration_line(name: str, keys: Mapping[str, Any]) -> str:
+    return f"datasets.{_key(name)} = {toml(keys)}"
+
+
+def configuration_table(name: str, keys: Mapping[str, Any]) -> str:
+    """The same, with a line for each key."""
+    lines = (f"{_key(key)} = {toml(value)}" for key, value in keys.items())
+    return "\n".join([f"[datasets.{_key(name)}]", *lines])
 
 
 def one_or_all(paths: Sequence[Location]) -> Location | Sequence[Location]:
@@ -41,8 +53,10 @@ def location(splits: Mapping[str, Sequence[Location]]) -> dict[str, Any]:
 def toml(value: Any) -> str:
     if isinstance(value, str | Location):
         return '"' + "".join(map(_escaped, str(value))) + '"'
+    if isinstance(value, msgspec.Struct):
+        return toml(msgspec.to_builtins(value))
     if isinstance(value, Mapping):
-        return f"{{ {_pairs(value)} }}"
+        return f"{{ {_pairs(value)} }}" if value else "{}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(toml, value))}]"
     return str(value).lower()  # a number or a boolean

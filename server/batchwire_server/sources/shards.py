@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Format, Settings, Source, Splits
-from batchwire_server.sources.features import FeatureSettings
+from batchwire_server.sources.feature_settings import FeatureSettings
 from batchwire_server.sources.proposals import toml
 from batchwire_server.sources.splits import split_named, splits_by_name
 from batchwire_server.state import State
@@ -79,7 +79,9 @@ class ShardedFormat(Format[Settings]):
         shards = []
         for path in paths:
             if not (found := self.shards(path) if files.is_folder(path) else [path]):
-                raise SetupError(f"{path}: expected files ending in {' or '.join(self.endings)}")
+                raise SetupError(
+                    f"{path}: expected files ending in {' or '.join(self.endings[:5])}"
+                )
             shards += found
         return self.open_shards(shards, settings, state)
 
@@ -95,7 +97,7 @@ class ContainerFormat(ShardedFormat[FeatureSettings]):
     def recognises(self, path: Location) -> bool:
         if not super().recognises(path):
             return False
-        kinds: list[Any] = ContainerFormat.__subclasses__() if files.is_folder(path) else []
+        kinds = _descendants(ContainerFormat) if files.is_folder(path) else []
         if len(found := [kind.name for kind in kinds if kind()._holds_shards(path)]) > 1:
             lines = (f"datasets.data = {toml({'format': name, 'path': path})}" for name in found)
             raise SetupError(
@@ -103,3 +105,7 @@ class ContainerFormat(ShardedFormat[FeatureSettings]):
                 f"Serve a .toml file with one of these lines: {' or '.join(lines)}"
             )
         return True
+
+
+def _descendants(kind: Any) -> list[Any]:
+    return [each for child in kind.__subclasses__() for each in (child, *_descendants(child))]

@@ -20,6 +20,8 @@ _USUAL_NAMES = {
     "t10k": "test",
 }
 _FILLERS = {"set", "sets", "data", "dataset", "split", "images", "image", "img", "imgs"}
+# With the UUID that Spark gives each job's files.
+_NUMBERS = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{8,}|\d+")
 _MOST_PROPOSED_FILES = 200
 
 
@@ -56,7 +58,7 @@ def splits_by_name(
     for path in found:
         words = re.split(r"[^a-z0-9]+", path.name.lower())
         named = {name for word in words if (name := split_named(word))}
-        pattern = re.sub(r"[0-9a-f]{8,}|\d+", "", path.name)
+        pattern = _NUMBERS.sub("", path.name)
         series.setdefault(("+".join(sorted(named)), pattern), []).append(path)
     unnamed = "train" if len(found) == 1 and not otherwise else otherwise or ""
     splits = {name or unnamed: paths for (name, _), paths in series.items()}

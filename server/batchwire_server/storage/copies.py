@@ -1,16 +1,20 @@
 """Copies in the state folder, of files that cannot be read in place."""
 
+import bz2
 import functools
 import gzip
+import lzma
+import re
 import zlib
-from collections.abc import Callable, Sequence
-from typing import IO
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any
 
 from batchwire_server.core.parallel import in_ranges, in_threads, parallel_map
 from batchwire_server.core.progress import progress
 from batchwire_server.errors import SetupError
 from batchwire_server.state import State
 from batchwire_server.storage import files, view
+from batchwire_server.storage.base import FileChanged, FileTouched
 from batchwire_server.storage.locations import Location, resolved
 from batchwire_server.storage.stored import ByteRange, StoredFile
 
@@ -49,37 +53,72 @@ def all_local(stored: Sequence[StoredFile], state: State) -> list[StoredFile]:
     return list(in_threads(functools.partial(local, state=state), stored, 4))
 
 
-def _is_gzipped(file: StoredFile) -> bool:
-    return file.read(0, min(file.size, 3)) == b"\x1f\x8b\x08"
+_STARTS = {
+    "gzip": rb"\x1f\x8b\x08",
+    "bzip2": rb"BZh\d1AY&SY",
+    "xz": rb"\xfd7zXZ\x00",
+    "zlib": rb"\x78[\x01\x9c\xda\x5e]",
+}
+_OPENERS: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
+_START_BYTES, _UNPACKED_AT_ONCE = 12, 1 << 20
 
 
-def _gunzipped(state: State, file: StoredFile) -> StoredFile:
+def _compression(is_plain: Callable[[bytes], bool] | None, file: StoredFile) -> str:
+    start = file.read(0, min(file.size, _START_BYTES))
+    if is_plain and is_plain(start):
+        return ""
+    found = next((name for name, pattern in _STARTS.items() if re.match(pattern, start)), "")
+    return "" if found == "zlib" and not is_plain else found
+
+
+def _blocks(packed: IO[bytes], compression: str) -> Iterator[bytes]:
+    if compression in _OPENERS:
+        with _OPENERS[compression](packed) as plain:
+            yield from iter(lambda: plain.read(_UNPACKED_AT_ONCE), b"")
+        return
+    inflater = zlib.decompressobj()
+    while not inflater.eof:
+        data = inflater.unconsumed_tail or packed.read(_UNPACKED_AT_ONCE)
+        block = inflater.decompress(data, _UNPACKED_AT_ONCE)
+        if not data and not block and not inflater.eof:
+            raise EOFError("the compressed stream has no end")
+        yield block
+    if inflater.unused_data or packed.read(1):
+        raise EOFError("more follows the end of the compressed stream")
+
+
+def _decompressed(state: State, compressed: tuple[StoredFile, str]) -> StoredFile:
+    file, compression = compressed
+
     def unpack(target: IO[bytes]) -> None:
         try:
-            with (
-                file.open() as packed,
-                gzip.open(packed) as plain,
-                progress(f"unpacking {file.path}", "bytes") as bar,
-            ):
-                while block := plain.read(1 << 20):
+            with file.open() as packed, progress(f"unpacking {file.path}", "bytes") as bar:
+                for block in _blocks(packed, compression):
                     bar.update(target.write(block))
-        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        except (OSError, zlib.error, lzma.LZMAError, EOFError) as error:
+            if getattr(error, "errno", None) or isinstance(error, FileChanged | FileTouched):
+                raise
             raise SetupError(f"{file.path} is cut short or damaged: {error}") from None
 
-    return made_from(file, "gunzipped", state, unpack, "unpacking")
+    return made_from(file, "decompressed", state, unpack, "unpacking")
 
 
-def gunzipped(paths: Sequence[Location], state: State) -> list[StoredFile]:
-    """Each file itself, or a plain copy if it is gzipped."""
+def decompressed(
+    paths: Sequence[Location], state: State, is_plain: Callable[[bytes], bool] | None = None
+) -> list[StoredFile]:
+    """Each file itself, or a plain copy if it is compressed.
+
+    `is_plain` knows the format by its first 12 bytes. zlib's sign is too weak to go without it.
+    """
     stored = [files.stored(path) for path in paths]
 
-    def compute() -> list[bool]:
-        return list(parallel_map(_is_gzipped, stored, f"indexing {paths[0].parent}", "files"))
+    def compute() -> list[str]:
+        look = functools.partial(_compression, is_plain)
+        return list(parallel_map(look, stored, f"indexing {paths[0].parent}", "files"))
 
-    flags = state.remember_value("gzipped", paths, [file.stamp for file in stored], compute)
-    packed = [file for file, is_gzipped in zip(stored, flags, strict=True) if is_gzipped]
-    # zlib lets other threads run.
-    copies = dict(
-        zip(packed, in_threads(functools.partial(_gunzipped, state), packed, 8), strict=True)
-    )
+    kinds = state.remember_value("compression", paths, [file.stamp for file in stored], compute)
+    packed = [(file, kind) for file, kind in zip(stored, kinds, strict=True) if kind]
+    # The libraries let other threads run.
+    made = in_threads(functools.partial(_decompressed, state), packed, 8)
+    copies = {file: copy for (file, _), copy in zip(packed, made, strict=True)}
     return [copies.get(file, file) for file in stored]

@@ -1,14 +1,13 @@
 """Many files, remembered in flat arrays."""
 
-import itertools
+import array
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from batchwire_server.core.arrays import Indices, fingerprint
-from batchwire_server.core.parallel import in_ranges
 from batchwire_server.state import Arrays
 from batchwire_server.storage.base import Version
 from batchwire_server.storage.locations import Location, address_of
@@ -30,17 +29,13 @@ class Listing:
 class Names:
     """Many strings as two arrays, which workers share. A list would be copied into each."""
 
-    def __init__(self, names: Sequence[str] | Sequence[bytes]) -> None:
-        encoded = [
-            name if isinstance(name, bytes) else name.encode(errors="surrogateescape")
-            for name in names
-        ]
-        # In parts, since a join takes 80 bytes for each item.
-        parts = (
-            b"\0".join([*encoded[r.start : r.stop], b""]) for r in in_ranges(len(encoded), 4096)
-        )
-        self.text = np.frombuffer(b"".join(parts), np.uint8)
-        self._ends = (np.fromiter(map(len, encoded), np.int64, len(encoded)) + 1).cumsum() - 1
+    def __init__(self, names: Iterable[str] | Iterable[bytes]) -> None:
+        text, ends = bytearray(), array.array("q")
+        for name in names:
+            text += name if isinstance(name, bytes) else name.encode(errors="surrogateescape")
+            ends.append(len(text))
+            text.append(0)
+        self.text, self._ends = np.frombuffer(text, np.uint8), np.frombuffer(ends, np.int64)
 
     def to_arrays(self) -> Arrays:
         return {"text": self.text, "ends": self._ends}
@@ -65,16 +60,22 @@ class Names:
 class FileTable:
     """Files as they were when indexed, in the order given."""
 
-    def __init__(self, listings: Sequence[Listing]) -> None:
-        roots = {root: n for n, root in enumerate(dict.fromkeys(each.root for each in listings))}
+    def __init__(self, listings: Iterable[Listing]) -> None:
+        """Each listing is packed as it comes, so they need not all be held."""
+        roots: dict[Location, int] = {}
+        root_of, counts, versions = [], [], array.array("q")
+
+        def names() -> Iterator[str]:
+            for each in listings:
+                root_of.append(roots.setdefault(each.root, len(roots)))
+                counts.append(len(each.names))
+                versions.extend(each.versions)
+                yield from map(each.folder.__add__, each.names)
+
+        self.names = Names(names())
         self._roots = [address_of(root) for root in roots]
-        self._root_of = np.repeat(
-            np.array([roots[each.root] for each in listings], np.int32),
-            [len(each.names) for each in listings],
-        )
-        self.names = Names([each.folder + name for each in listings for name in each.names])
-        numbers = itertools.chain.from_iterable(each.versions for each in listings)
-        self._versions = np.fromiter(numbers, np.int64).reshape(-1, 3)
+        self._root_of = np.repeat(np.array(root_of, np.min_scalar_type(len(roots))), counts)
+        self._versions = np.frombuffer(versions, np.int64).reshape(-1, 3)
 
     def __len__(self) -> int:
         return len(self._versions)

@@ -6,6 +6,7 @@ import os
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from batchwire_server.core.parallel import in_ranges, in_threads, parallel_map
 from batchwire_server.core.progress import progress
@@ -15,6 +16,8 @@ from batchwire_server.storage.base import Folder, Kind, Version
 from batchwire_server.storage.file_table import Listing
 from batchwire_server.storage.locations import BucketPath, Location, address_of
 from batchwire_server.storage.stored import StoredFile
+
+Part = TypeVar("Part")
 
 _WORTH_A_LISTING = 32
 """For so many names in one folder of a bucket, it is listed. Fewer are asked for one by one."""
@@ -205,11 +208,31 @@ def list_files(
 
 def look_up_listed(listed_in: Location, root: Location, names: Sequence[str]) -> list[Listing]:
     """The files that a list names, in its order."""
-    look_up = functools.partial(list_files, root, "")
+    parts = [names[part.start : part.stop] for part in in_ranges(len(names), 4096)]
+    return list(look_up_parts(listed_in, root, parts, list))
+
+
+def look_up_parts(
+    listed_in: Location,
+    root: Location,
+    parts: Sequence[Part],
+    names_of: Callable[[Part], Iterable[str]],
+    place_of: Callable[[str], str | None] = lambda path: None,
+) -> Iterator[Listing]:
+    """`look_up_listed`, for names that are kept packed. `names_of` must be picklable.
+
+    `place_of` says where a file that cannot be read is listed.
+    """
     try:
-        if isinstance(root, BucketPath):  # together, so that each folder is listed once
-            return [look_up(names)] if names else []
-        parts = [names[part.start : part.stop] for part in in_ranges(len(names), 4096)]
-        return list(parallel_map(look_up, parts, f"indexing {listed_in}", "parts"))
+        if not isinstance(root, BucketPath):
+            look_up = functools.partial(_look_up_part, root, names_of)
+            yield from parallel_map(look_up, parts, f"indexing {listed_in}", "parts")
+        elif parts:  # together, so that each folder is listed once
+            yield list_files(root, "", (name for part in parts for name in names_of(part)))
     except OSError as error:
-        raise SetupError(f"{listed_in}: {cannot_read(root, error)}") from None
+        place = place_of(str(error.filename)) or listed_in
+        raise SetupError(f"{place}: {cannot_read(root, error)}") from None
+
+
+def _look_up_part(root: Location, names_of: Callable[[Part], Iterable[str]], part: Part) -> Listing:
+    return list_files(root, "", names_of(part))

@@ -4,13 +4,15 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from contextlib import AbstractContextManager
+from typing import IO, TypeVar
 
 from batchwire._core.text import byte_size, shorten
 from batchwire_server.core.limits import MAX_LIST_BYTES
 from batchwire_server.errors import SetupError
 from batchwire_server.storage import files, view
 from batchwire_server.storage.bucket_errors import Outage
+from batchwire_server.storage.held import BlockReader, Held
 from batchwire_server.storage.locations import Location
 from batchwire_server.storage.stored import StoredFile
 
@@ -23,40 +25,73 @@ _PEEKS = 4
 _MARKS = re.compile(rb"^(\xef\xbb\xbf|\xff\xfe|\xfe\xff)|\x00")  # a BOM, and the NULs of UTF-16
 
 
-def read_text(path: Location) -> str:
+def _held(path: Location) -> Held:
     """A list or table. The view records it, so that a snapshot can outlast an edit."""
     seen = view.current()
-    if (data := seen.answers.lists.get(str(path))) is None:
+    if (held := seen.answers.lists.get(str(path))) is None:
         file = files.stored(path)
         seen.indexed.append(file)
-        data = seen.answers.lists[str(path)] = _content(file)
-    return _decoded(path, data)
+        with _opened(file) as opened:
+            held = seen.answers.lists[str(path)] = Held(opened)
+    return held
+
+
+def read_bytes(path: Location) -> bytes:
+    return b"".join(_held(path).blocks())
+
+
+def read_text(path: Location) -> str:
+    return _decoded(path, read_bytes(path))
+
+
+def read_lines(path: Location) -> Iterator[str]:
+    """`read_text`, a line at a time."""
+
+    def checked(block: bytes) -> bytes:
+        if b"\0" in block:
+            raise _holds_nul(path)
+        return block
+
+    file = BlockReader(map(checked, _held(path).blocks()))
+    text = io.TextIOWrapper(io.BufferedReader(file), "utf-8-sig")
+    try:
+        yield from text
+    except UnicodeDecodeError as error:
+        raise _not_utf8(path, file.given - len(error.object) + error.start) from None
+
+
+def _not_utf8(path: Location, offset: int) -> SetupError:
+    return SetupError(f"{path} is not UTF-8 (at byte {offset}). Save it so.")
+
+
+def _holds_nul(path: Location) -> SetupError:
+    return SetupError(f"{path} is not UTF-8 text: it holds a NUL. Save it as UTF-8.")
 
 
 def text_of(file: StoredFile) -> str:
-    return _decoded(file.path, _content(file))
+    with _opened(file) as opened:
+        return _decoded(file.path, opened.read())
 
 
-def _content(file: StoredFile) -> bytes:
+def _opened(file: StoredFile) -> AbstractContextManager[IO[bytes]]:
     if file.size > MAX_LIST_BYTES:
         raise SetupError(f"{file.path} is over the limit of {byte_size(MAX_LIST_BYTES)} for a list")
-    with file.open() as opened:
-        return opened.read()
+    return file.open()
 
 
 def _decoded(path: Location, data: bytes) -> str:
     try:
         text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()  # with any kind of line end
     except UnicodeDecodeError as error:
-        raise SetupError(f"{path} is not UTF-8 (at byte {error.start}). Save it so.") from None
+        raise _not_utf8(path, error.start) from None
     if "\0" in text:
-        raise SetupError(f"{path} is not UTF-8 text: it holds a NUL. Save it as UTF-8.")
+        raise _holds_nul(path)
     return text
 
 
 def _size_and_reader(path: Location) -> tuple[int, Callable[[int, int], bytes]]:
-    if (data := view.current().answers.lists.get(str(path))) is not None:
-        return len(data), lambda offset, size: data[offset : offset + size]
+    if (held := view.current().answers.lists.get(str(path))) is not None:
+        return held.size, held.read
     file = files.stored(path)
     return file.size, file.read
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from batchwire_server.storage.base import Entry, Folder, Kind
+from batchwire_server.storage.held import Held
 from batchwire_server.storage.locations import Location, address_of
 
 _LITTER = {"__MACOSX", "__pycache__", "@eaDir", "lost+found", "$RECYCLE.BIN", "Thumbs.db"}
@@ -30,7 +31,7 @@ class Answers:
 
     kinds: dict[str, Kind] = field(default_factory=dict)
     folders: dict[str, Folder] = field(default_factory=dict)
-    lists: dict[str, bytes] = field(default_factory=dict)
+    lists: dict[str, Held] = field(default_factory=dict)
     """The content of lists and tables."""
 
 

@@ -28,15 +28,17 @@ class SharedObjects:
         self._lock = threading.Lock()
 
     def put(self, item: object) -> Handle:
+        """If the caller keeps no reference, each array is freed as soon as it has been copied."""
         arrays: list[pickle.PickleBuffer] = []
         pickled = pickle.dumps(item, protocol=5, buffer_callback=arrays.append)
         parts = [memoryview(pickled), *(array.raw() for array in arrays)]
+        del item, arrays
         with self._lock:
             handle = Handle(self._end, tuple(map(len, parts)))
             self._end += handle.span
             os.ftruncate(self.descriptor, self._end)
-        for place, part in zip(self._places(handle), parts, strict=True):
-            place[:] = part
+        for place in self._places(handle):
+            place[:] = parts.pop(0)
         return handle
 
     def get(self, handle: Handle) -> Any:

@@ -5,14 +5,13 @@ from collections import Counter
 from batchwire_server.formats.layouts.survey import Evidence, Survey
 from batchwire_server.sources.base import Splits
 from batchwire_server.sources.image_trees import class_of
-from batchwire_server.sources.labels import spelt_twice
 from batchwire_server.sources.splits import split_named, split_within
 from batchwire_server.storage.locations import Location
 
-_SHARDS = {".parquet", ".tfrecord", ".tfrecords", ".arrow", ".tar", ".tgz"}
+_SHARDS = {".parquet", ".tfrecord", ".tfrecords", ".record", ".arrow", ".tar", ".tgz"}
 _OTHER_DATA = (
     _SHARDS
-    | {".npy", ".npz", ".bin", ".h5", ".hdf5", ".flo", ".dcm", ".nii", ".heic", ".heif", ".exr"}
+    | {".npy", ".npz", ".bin", ".h5", ".hdf5", ".flo", ".dcm", ".nii", ".exr"}
     | {".wav", ".flac", ".mp3", ".ogg", ".opus", ".mp4", ".avi", ".mov", ".mkv", ".webm"}
 )
 _MOST_ILLUSTRATIONS = 8
@@ -31,7 +30,7 @@ def other_data(survey: Survey) -> Evidence | None:
         f"it holds {survey.count:,} images, and {count:,} files of other data, such as "
         f"{most.path(most.examples[0])}",
         survey.place,
-        ("parquet", "webdataset", "tfrecord"),
+        ("parquet", "arrow", "webdataset", "tfrecord"),
     )
 
 
@@ -68,6 +67,7 @@ def classes_named_as_splits(survey: Survey) -> Evidence | None:
             return Evidence(
                 f"{first!r} and {second!r} in {tree.root} would be classes, but name splits",
                 splits if is_whole else [],
+                is_plain=True,
             )
     return None
 
@@ -81,7 +81,10 @@ def only_class_holds_folders(survey: Survey) -> Evidence | None:
     if not inner:
         return None
     wrappers = {
-        split: [tree.root / name if tree.class_folders else tree.root for tree in trees]
+        split: [
+            tree.root / tree.class_folders[0] if len(tree.class_folders) == 1 else tree.root
+            for tree in trees
+        ]
         for split, trees in survey.splits.items()
     }
     is_whole = survey.paths == [tree.root for tree in survey.trees]
@@ -89,6 +92,7 @@ def only_class_holds_folders(survey: Survey) -> Evidence | None:
         f"{name!r} would be the only class, but holds folders of images, such as "
         f"{inner[0].root / inner[0].folder}",
         [path for paths in wrappers.values() for path in paths] if is_whole else wrappers,
+        is_plain=True,
     )
 
 
@@ -105,10 +109,4 @@ def splits_inside_classes(survey: Survey) -> Evidence | None:
         if count > 1:
             names = " and ".join(sorted(split for each, split in inside if each == folder))
             return Evidence(f"{folder} would be a class, but holds the splits {names}")
-    return None
-
-
-def class_spelt_twice(survey: Survey) -> Evidence | None:
-    if twice := spelt_twice(survey.classes, ignore_case=False):
-        return Evidence(f"the classes {twice[0]!a} and {twice[1]!a} are one name, encoded two ways")
     return None

@@ -1,19 +1,24 @@
 """`image-folder` where no configuration names it: it must then account for the whole tree."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from batchwire_server.decoders.images import ImageSettings
 from batchwire_server.errors import BadSample, SetupError
-from batchwire_server.formats.image_folder import ImageFolderFormat, scan_splits, sources_of
+from batchwire_server.formats.image_folder import (
+    FolderSettings,
+    ImageFolderFormat,
+    Trees,
+)
 from batchwire_server.formats.layouts import folders, pairs, tables
 from batchwire_server.formats.layouts.survey import Evidence, PathsOrSplits, Survey
-from batchwire_server.sources.base import Format, Source, Splits
+from batchwire_server.sources.base import Format, Source
 from batchwire_server.sources.proposals import NeedsKeys, location, one_or_all
 from batchwire_server.state import State
+from batchwire_server.storage.file_table import FileTable
 from batchwire_server.storage.locations import Location
 
+_LEAST_SHARE = 0.9  # a table of a few of the images is a note about those, not the dataset
 _OVERRULE = 'If that is no sign of another layout, set format = "image-folder".'
 
 
@@ -29,57 +34,49 @@ def _evidence(survey: Survey, state: State) -> Iterator[Evidence | None]:
     yield folders.class_without_images(survey)
     yield folders.classes_named_as_splits(survey)
     yield folders.splits_inside_classes(survey)
-    yield folders.class_spelt_twice(survey)
 
 
 class GuardedImageFolder(ImageFolderFormat):
     def __init__(self, formats: Callable[[], list[Format[Any]]]) -> None:
         self._formats = formats
 
-    def open_paths(
-        self, paths: list[Location], settings: ImageSettings, state: State
+    def open_trees(
+        self, paths: list[Location], trees: Trees, settings: FolderSettings, state: State
     ) -> dict[str, Source]:
-        splits: Splits = {}
-        for path in paths:
-            for name, found in self.find_splits(path, settings).items():
-                splits.setdefault(name, []).extend(found)
-        return self._open(Survey(paths, scan_splits(splits)), settings, state)
-
-    def open(self, splits: Splits, settings: ImageSettings, state: State) -> dict[str, Source]:
-        return self._open(Survey([], scan_splits(splits)), settings, state)
-
-    def _open(self, survey: Survey, settings: ImageSettings, state: State) -> dict[str, Source]:
+        survey = Survey(paths, trees)
         evidence = next(filter(None, _evidence(survey, state)), None)
         if not evidence:
-            return sources_of(survey.splits, settings, state)
+            return super().open_trees(paths, trees, settings, state)
         where = survey.paths[0] if survey.paths else survey.trees[0].root
         cause = f"{where} is not plainly a folder of images: {evidence.cause}"
-        raise self._refusal(cause, evidence, settings, state)
+        sources, keys = self._as_laid_out(cause, evidence, settings, state)
+        if not evidence.is_plain or _images_in(sources) < _LEAST_SHARE * survey.count:
+            raise NeedsKeys(f"{cause}. {_OVERRULE} To read it as it is laid out", keys)
+        for source in sources.values():
+            source.found_keys = _merged(keys, source.found_keys)
+            source.found_because = "; ".join(filter(None, [evidence.cause, source.found_because]))
+        return sources
 
-    def _refusal(
-        self, cause: str, evidence: Evidence, settings: ImageSettings, state: State
-    ) -> SetupError:
-        """A configuration is proposed only after it has been tried."""
+    def _as_laid_out(
+        self, cause: str, evidence: Evidence, settings: FolderSettings, state: State
+    ) -> tuple[dict[str, Source], dict[str, Any]]:
+        """The splits that the evidence points to, and the keys that give them."""
         reader = self._reader(evidence)
         if not reader:
-            return SetupError(f"{cause}. {_OVERRULE}")
+            raise SetupError(f"{cause}. {_OVERRULE}")
         keys = {"format": reader.name, **_as_written(evidence.place), **evidence.keys}
         names = {field.name for field in dataclasses.fields(reader.settings)}
         kept = {key: value for key, value in vars(settings).items() if key in names}
         its_settings = reader.settings(**kept, **evidence.keys)
         try:
             if isinstance(evidence.place, dict):
-                reader.open(evidence.place, its_settings, state)
-            else:
-                reader.open_paths(evidence.place, its_settings, state)
+                return reader.open(evidence.place, its_settings, state), keys
+            return reader.open_paths(evidence.place, its_settings, state), keys
         except NeedsKeys as more:
-            if more.keys.keys() & {"path", "splits"}:
-                keys = {key: value for key, value in keys.items() if key not in ("path", "splits")}
-            return NeedsKeys(f"{cause}. {more.advice}", {**keys, **more.keys})
+            raise NeedsKeys(f"{cause}. {more.advice}", _merged(keys, more.keys)) from None
         except (SetupError, BadSample, OSError) as error:
             tail = "" if reader is self else f" {_OVERRULE}"
-            return SetupError(f"{cause}. {str(error).rstrip('.')}.{tail}")
-        return NeedsKeys(f"{cause}. {_OVERRULE} To read it as it is laid out", keys)
+            raise SetupError(f"{cause}. {str(error).rstrip('.')}.{tail}") from None
 
     def _reader(self, evidence: Evidence) -> Format[Any] | None:
         if not (place := evidence.place):
@@ -93,3 +90,14 @@ class GuardedImageFolder(ImageFolderFormat):
 
 def _as_written(place: PathsOrSplits) -> dict[str, Any]:
     return location(place) if isinstance(place, dict) else {"path": one_or_all(place)}
+
+
+def _merged(keys: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
+    if more.keys() & {"path", "splits"}:
+        keys = {key: value for key, value in keys.items() if key not in ("path", "splits")}
+    return {**keys, **more}
+
+
+def _images_in(sources: dict[str, Source]) -> int:
+    tables = (each for source in sources.values() for each in source.files)
+    return sum(len(each) for each in tables if isinstance(each, FileTable))

@@ -3,17 +3,20 @@
 import itertools
 import re
 from collections import Counter
+from dataclasses import replace
+from typing import Any
 
 from batchwire_server.decoders.images import stored_orientation
 from batchwire_server.decoders.masks import looks_like_mask
 from batchwire_server.errors import BadSample
 from batchwire_server.formats.layouts.survey import Evidence, Survey, stem_of
+from batchwire_server.formats.masks.pairing import MASK_SUFFIX
 from batchwire_server.sources.image_trees import class_of, spread
-from batchwire_server.sources.splits import name_words
+from batchwire_server.sources.splits import name_words, split_named
 from batchwire_server.state import State
 from batchwire_server.storage import files
 from batchwire_server.storage.file_table import FileTable, Listing
-from batchwire_server.storage.locations import Location
+from batchwire_server.storage.locations import Location, below
 
 _ANNOTATIONS = (".txt", ".xml", ".json", ".csv", ".mat", ".pts", ".npy", ".cls", ".caption")
 _IMAGE_WORDS = {"image", "images", "img", "imgs", "rgb", "color", "input", "inputs", "sat"}
@@ -65,9 +68,46 @@ def _says(text: str, words: set[str]) -> bool:
 
 
 def _found(survey: Survey, image: Location, mask: Location) -> Evidence:
-    return Evidence(
-        f"its images have masks or maps: {mask} goes with {image}", survey.place, ("segmentation",)
+    cause = f"its images have masks or maps: {mask} goes with {image}"
+    return Evidence(cause, survey.place, ("segmentation",))
+
+
+def _by_name(survey: Survey, image: Location, mask: Location) -> Evidence:
+    evidence = _found(survey, image, mask)
+    if MASK_SUFFIX.sub("", mask.stem) == image.stem:
+        return replace(evidence, is_plain=True)
+    if "depth" in name_words(mask.stem):
+        hint = 'A trainer gets depth as `mask`, with Loader(kinds={"mask": "dense"})'
+        evidence = replace(evidence, cause=f"{evidence.cause}. {hint}")
+    return replace(evidence, keys=_pairing(survey, image, mask))
+
+
+def _folders_below(root: Location, file: Location) -> list[str]:
+    return below(file, root).split("/")[:-1]
+
+
+def _pairing(survey: Survey, image: Location, mask: Location) -> dict[str, Any]:
+    """The keys that pair all files as these two are."""
+    if len(survey.paths) != 1:
+        return {}
+    one, other = (_folders_below(survey.paths[0], each) for each in (image, mask))
+    while one and other and one[-1] == other[-1] and not split_named(one[-1]):
+        del one[-1], other[-1]
+    keys = {
+        key: "/".join("{split}" if split_named(part) else part for part in parts) or "."
+        for key, parts in (("images", one), ("masks", other))
+    }
+    alike = itertools.takewhile(
+        lambda pair: pair[0] == pair[1], zip(image.stem, mask.stem, strict=False)
     )
+    shared = len(list(alike))
+    if shared < min(len(image.stem), len(mask.stem)):  # back to the start of the words that differ
+        shared = max(image.stem.rfind(mark, 0, shared) for mark in "._-")
+    if shared <= 0:
+        return {}
+    if one == other or image.stem != mask.stem:
+        keys |= {"image_ending": image.name[shared:], "mask_ending": mask.name[shared:]}
+    return keys
 
 
 def masks_among_images(survey: Survey, state: State) -> Evidence | None:
@@ -87,7 +127,7 @@ def masks_among_images(survey: Survey, state: State) -> Evidence | None:
             masks = [n for n, affix in affixes.items() if affix and _says(affix[0], _MASK_WORDS)]
             images = [name for name in group if name not in masks]
             if masks and images:
-                return _found(survey, _path((listing, images[0])), _path((listing, masks[0])))
+                return _by_name(survey, _path((listing, images[0])), _path((listing, masks[0])))
             same_stem.append(((listing, group[0]), (listing, group[1])))
     return _by_content(survey, same_stem, state)
 
@@ -170,4 +210,5 @@ def _by_content(survey: Survey, pairs: list[tuple[File, File]], state: State) ->
     if side is None or 4 * count < 3 * len(pairs):
         return None
     pair = pairs[sides.index(side)]
-    return _found(survey, _path(pair[1 - side]), _path(pair[side]))
+    image, mask = _path(pair[1 - side]), _path(pair[side])
+    return replace(_found(survey, image, mask), keys=_pairing(survey, image, mask))

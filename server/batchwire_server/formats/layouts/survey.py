@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from batchwire_server.formats.image_folder import Trees, classes_of
 from batchwire_server.sources.base import Splits
 from batchwire_server.sources.image_trees import OtherFiles, Tree, class_of, other_files
+from batchwire_server.sources.labels import composed
 from batchwire_server.storage import files
 from batchwire_server.storage.file_table import Listing
 from batchwire_server.storage.locations import Location
@@ -26,6 +27,8 @@ class Evidence:
     """Where one of `formats` may be able to read this layout, with the further `keys`."""
     formats: tuple[str, ...] = ("image-list", "image-table", "segmentation", "image-folder")
     keys: dict[str, Any] = field(default_factory=dict)
+    is_plain: bool = False
+    """That reading is the only likely one. It is then served, if it accounts for the images."""
 
 
 class Image(NamedTuple):
@@ -64,7 +67,8 @@ class Survey:
     def classes(self) -> list[str]:
         """Those that hold images."""
         filled = {class_of(listing) for listing in self.listings}
-        return [name for name in classes_of(self.splits) if name in filled]
+        spellings = set(map(composed, filled))
+        return [name for name in classes_of(self.splits) if composed(name) in spellings]
 
     @cached_property
     def others(self) -> list[OtherFiles]:

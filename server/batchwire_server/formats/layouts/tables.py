@@ -9,11 +9,12 @@ import re
 from dataclasses import dataclass
 
 from batchwire_server.errors import BadSample
-from batchwire_server.formats import table_files
 from batchwire_server.formats.layouts.survey import Evidence, Image, Survey, stem_of
+from batchwire_server.formats.tables import finding
 from batchwire_server.sources import columns
-from batchwire_server.sources.image_trees import class_of, is_image_name
-from batchwire_server.sources.splits import split_within
+from batchwire_server.sources.image_trees import Tree, class_of, is_image_name
+from batchwire_server.sources.labels import is_fraction
+from batchwire_server.sources.splits import split_named, split_within
 from batchwire_server.storage import files, lists, rows
 from batchwire_server.storage.locations import Location
 
@@ -51,8 +52,8 @@ class _Listed:
 
 
 def tables(survey: Survey) -> Evidence | None:
-    paths = _candidates(survey, (*table_files.TABLES, *table_files.LISTS))
-    peeked = {path: _peek(path) for path in paths if "submission" not in path.name.lower()}
+    paths = _candidates(survey, (*finding.TABLES, *finding.LISTS))
+    peeked = {path: _peek(path) for path in paths if not finding.is_submission(path)}
     cells = {cell for found in peeked.values() for row in found for cell in row.values()}
     images = survey.images_called({_stem(cell) for cell in cells})
     found = [each for path in peeked if (each := _listed(path, peeked[path], images, survey))]
@@ -108,16 +109,17 @@ def _stem(cell: str) -> str:
 def _peek(path: Location) -> list[Row]:
     """A file that is no table, or cannot be read, is no evidence."""
     try:
-        lines = table_files.peek(path)
+        lines = finding.peek(path)
         if files.extension(path.name) in rows.JSON_LINES:
             return [{k.lower(): str(v) for k, v in json.loads(line).items()} for line in lines]
-        cut = [table_files.cut(line) or _cut(line) for line in lines]
+        cut = [finding.cut(line) or _cut(line) for line in lines]
     except (OSError, BadSample, ValueError, AttributeError, RecursionError, csv.Error):
         return []
     first = next((n for n, cells in enumerate(cut) if any(map(is_image_name, cells))), None)
     if first is None:  # bare ids, below a header if there is one
-        headers = (n for n, cells in enumerate(cut[:5]) if _is_header(cells))
-        first = next(headers, -1) + 1
+        headers = [n for n, cells in enumerate(cut[:5]) if _is_header(cells)]
+        is_title = len(headers) > 1 and not lists.separators(lines[headers[0]])
+        first = headers[1 if is_title else 0] + 1 if headers else 0
     header = [name.lower() for name in cut[first - 1]] if first else []
     if not any(header[1:]):
         header = [str(place) for place in range(1, max(map(len, cut), default=0) + 1)]
@@ -163,7 +165,8 @@ def _listed(
         is_bare = not is_image_name(cell)
         # Small numbers are also epochs in a log, or the numbers in a table of the classes.
         lists_classes = len(peeked) == len(survey.classes) < survey.count
-        if cell.isdigit() and (lists_classes or not _ID_HEADING.search(name)):
+        says_ids = _ID_HEADING.search(name) or (name == "1" and split_named(path.stem))
+        if cell.isdigit() and (lists_classes or not says_ids):
             continue
         others = {
             key: [row.get(key, "") for row, _ in named] for row, _ in named[:2] for key in row
@@ -184,6 +187,10 @@ def _is_near(image: Image, table: Location, split: tuple[str, list[str]] | None)
     return split[0] == (folder[0] if folder else image.split)
 
 
+def _holds_ids(name: str, cells: list[str]) -> bool:
+    return columns.names_ids(name) and len(set(cells)) == len(cells)
+
+
 def _new_column(listed: _Listed, survey: Survey) -> str:
     """The name of a column of splits or labels that the folders do not give."""
     folders = [class_of(image.listing) for image in listed.images]
@@ -192,7 +199,7 @@ def _new_column(listed: _Listed, survey: Survey) -> str:
         if columns.holds_splits(name, cells):
             if len(set(cells)) > len({image.split for image in listed.images}):
                 return name
-        elif not columns.holds_ids(name, cells) and not _NOTES.search(name):
+        elif not _holds_ids(name, cells) and not _NOTES.search(name):
             candidates[name] = cells
     are_classes = len(survey.classes) > 1 and set(folders) <= set(survey.classes)
     are_classes = are_classes and not all(map(split_within, survey.classes))
@@ -200,7 +207,7 @@ def _new_column(listed: _Listed, survey: Survey) -> str:
         one_to_one = len(set(zip(cells, folders, strict=True))) == len({*cells}) == len({*folders})
         if cells == folders or (are_classes and one_to_one):
             return ""
-    usual = [name for name in candidates if name.removesuffix("s") in columns.LABELS]
+    usual = [name for name in candidates if name in (*columns.LABELS, *columns.SEVERAL_LABELS)]
     if usual or columns.is_one_hot(candidates.values()):
         return (usual or list(candidates))[0]
     if are_classes and len(candidates) > 1:  # more about images whose class is known
@@ -208,7 +215,9 @@ def _new_column(listed: _Listed, survey: Survey) -> str:
     for name, cells in candidates.items():
         repeats = len(set(cells)) < len(cells)
         are_numbers = all(map(columns.INTEGER.fullmatch, cells))
-        if repeats or (not are_classes and (are_numbers or name in ("2", *columns.CAPTIONS))):
+        are_numbers = are_numbers or any(map(is_fraction, cells))
+        is_usual = name in ("2", *columns.CAPTIONS)
+        if repeats or (not are_classes and (are_numbers or is_usual)):
             return name
     return ""
 
@@ -238,4 +247,16 @@ def _as_table(cause: str, found: list[_Listed], survey: Survey) -> Evidence:
     keys = {"extension": found[0].extension} if found[0].extension else {}
     # Only as a `path` is a table divided by its column of splits.
     place = splits["train"] if list(splits) == ["train"] else splits
-    return Evidence(cause, place, ("image-table",), keys)
+    has_classes = any(map(_has_classes, survey.trees))
+    if not has_classes and all([each.path.parent] == survey.paths for each in found):
+        place = survey.paths if len({each.path for each in found}) == len(chosen) else place
+    roots = {image.listing.root for each in found for image in each.images}
+    has_rivals = len({each.path for each in found}) > len(chosen) or any(
+        _has_classes(tree) for tree in survey.trees if tree.root in roots
+    )
+    return Evidence(cause, place, ("image-table",), keys, is_plain=not has_rivals)
+
+
+def _has_classes(tree: Tree) -> bool:
+    filled = {class_of(listing) for listing in tree.listings}
+    return len(filled) > 1 and not all(map(split_within, filled))

@@ -3,10 +3,12 @@
 import functools
 import importlib
 import json
+import math
 from typing import Any
 
 import numpy as np
 
+from batchwire_server.core.limits import MAX_SAMPLE_BYTES
 from batchwire_server.errors import BadSample, SetupError
 
 _FLOAT64_DIGITS = 15
@@ -18,7 +20,8 @@ def arrow() -> Any:
         importlib.import_module("pyarrow.parquet")
     except ImportError:
         raise SetupError(
-            'Parquet needs pyarrow. In a clone of batchwire, run: pip install ".[server,parquet]"'
+            "Parquet and Arrow need pyarrow. In a clone of batchwire, run: "
+            'pip install ".[server,parquet]"'
         ) from None
     return importlib.import_module("pyarrow")
 
@@ -72,22 +75,25 @@ def family(kind: Any) -> str | None:
     return "lists of " * depth + ("bytes" if _is_binary(inner) else name)
 
 
-def cell(name: str, column: Any, row: int) -> Any:
+def cell(name: str, column: Any, row: int, missing: Any = None) -> Any:
+    """`missing` fills the gaps in lists of numbers. With it, a null is None and no error."""
     scalar = column[row]
     if not scalar.is_valid:
-        raise BadSample(f"its {name!r} is null")
+        if missing is not None:
+            return None
+        raise BadSample(f"its {name!r} is null. The key `missing` can say what that stands for.")
     try:
-        return _value(name, scalar)
+        return _value(name, scalar, missing)
     except (ValueError, TypeError, OverflowError, arrow().ArrowException) as error:
         raise BadSample(f"its {name!r} cannot be read: {error}") from None
 
 
-def _value(name: str, scalar: Any) -> Any:
+def _value(name: str, scalar: Any, missing: Any) -> Any:
     types, (kind, depth) = arrow().types, _unlisted(scalar.type)
     if isinstance(kind, arrow().FixedShapeTensorType) and not depth:
         return scalar.to_numpy()
     if _is_number(kind):
-        return _numbers(name, scalar, kind, depth)
+        return _numbers(name, scalar, kind, depth, missing)
     if not depth and (types.is_timestamp(kind) or types.is_date(kind)):
         return _moment(scalar)
     value = scalar.as_py()
@@ -102,7 +108,7 @@ def _value(name: str, scalar: Any) -> Any:
     return json.dumps(value, default=_as_text) if isinstance(value, list | dict) else str(value)
 
 
-def _numbers(name: str, scalar: Any, kind: Any, depth: int) -> Any:
+def _numbers(name: str, scalar: Any, kind: Any, depth: int, missing: Any) -> Any:
     types = arrow().types
     if types.is_decimal(kind):
         dtype: Any = np.float64
@@ -110,15 +116,40 @@ def _numbers(name: str, scalar: Any, kind: Any, depth: int) -> Any:
         dtype = np.int64 if name == "label" and types.is_integer(kind) else kind.to_pandas_dtype()
         if depth == 1 and not scalar.values.null_count and not types.is_boolean(kind):
             return np.from_dlpack(scalar.values)
+    if missing is not None and depth:
+        return _filled(scalar.as_py(), depth, missing, dtype)
     value = np.array(scalar.as_py(), object)
     if (value == None).any():  # noqa: E711
-        raise ValueError("it holds nulls")
+        raise ValueError("it holds nulls. The key `missing` can say what they stand for.")
     if not value.size:  # an empty list does not show its depth
         value = value.reshape(value.shape + (0,) * (depth - value.ndim))
     try:
         return value.astype(dtype)
     except (ValueError, TypeError):
-        raise ValueError("its lists differ in length, so it is not a regular array") from None
+        raise ValueError(
+            "its lists differ in length, so it is not a regular array. `missing` can pad them."
+        ) from None
+
+
+def _filled(lists: list[Any], depth: int, missing: Any, dtype: Any) -> Any:
+    """Nested lists as one array, with `missing` for nulls and after the shorter lists."""
+    shape, level = [], [lists]
+    for _ in range(depth):
+        shape.append(max(map(len, level), default=0))
+        level = [item or [] for each in level for item in each] if len(shape) < depth else []
+    if math.prod(shape) * np.dtype(dtype).itemsize > MAX_SAMPLE_BYTES:
+        raise ValueError(f"padded to {shape}, it would be too large")
+    result = np.full(shape, missing, dtype)
+
+    def fill(part: Any, items: list[Any]) -> None:
+        for place, item in enumerate(items):
+            if item is not None and part.ndim > 1:
+                fill(part[place], item)
+            elif item is not None:
+                part[place] = item
+
+    fill(result, lists)
+    return result
 
 
 def _moment(scalar: Any) -> str:

@@ -4,11 +4,14 @@ import contextlib
 import io
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from batchwire._core.text import byte_size
+from batchwire_server.core.limits import MAX_SAMPLE_BYTES
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.state import State
 from batchwire_server.storage import copies, files
@@ -38,6 +41,32 @@ def npy_header(data: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
     if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
         raise BadSample(f"it holds {dtype}; expected plain numbers")
     return shape, fortran_order, dtype, stream.tell()
+
+
+def load_npy(data: bytes) -> NDArray[Any]:
+    shape, fortran_order, dtype, offset = npy_header(data)
+    try:
+        values = np.frombuffer(data, dtype, offset=offset)
+        return values.reshape(shape, order="F" if fortran_order else "C")
+    except ValueError as error:
+        raise BadSample(f"not a whole .npy array: {error}") from None
+
+
+def load_npz(data: bytes, wanted: Collection[str] | None = None) -> dict[str, bytes]:
+    """The .npy files in it, by their arrays' names. With no `wanted`, only the names."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            entries = {
+                e.filename[:-4]: e for e in archive.infolist() if e.filename.endswith(".npy")
+            }
+            if wanted is None:
+                return dict.fromkeys(entries, b"")
+            entries = {name: entry for name, entry in entries.items() if name in wanted}
+            if sum(entry.file_size for entry in entries.values()) > MAX_SAMPLE_BYTES:
+                raise BadSample(f"it unpacks to over {byte_size(MAX_SAMPLE_BYTES)}")
+            return {name: archive.read(entry) for name, entry in entries.items()}
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
+        raise BadSample(f"not a whole .npz archive: {error}") from None
 
 
 def open_npy(file: StoredFile, start: int = 0) -> StoredArray:

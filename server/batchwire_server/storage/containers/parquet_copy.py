@@ -1,23 +1,19 @@
-"""A copy of some of a Parquet file's columns, in which any row can be read at once.
+"""A copy of some of a Parquet or Arrow file's columns, in which any row can be read at once.
 
 It is an Arrow file of small parts whose columns are compressed one by one, so that reading a row
 unpacks little else. A last, empty part says what the others hold.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 import msgspec
 
 from batchwire_server.storage.containers.arrow_values import arrow, flat
+from batchwire_server.storage.containers.row_readers import GATHERED_BYTES, RowReader
 
 _PART_BYTES, _PART_BYTES_PER_COLUMN = 16 << 10, 2 << 10
-_GATHERED_BYTES = 256 << 10
-_BUFFER_BYTES = 4 << 20  # no less than a bucket's reader fetches, or bytes are fetched twice
-_MOST_DECODED_BYTES = 16 << 20
-_FEW_ROWS, _MANY_ROWS = 16, 4096
-_NUMBER_BYTES = 16  # a value, with its levels while it is decoded
 _SUMMARY = b"summary"
 
 
@@ -34,12 +30,9 @@ class Summary:
 
 
 class Unpacker:
-    def __init__(self, opened: IO[bytes], wanted: Collection[str]) -> None:
+    def __init__(self, source: RowReader, wanted: Collection[str]) -> None:
         """With nothing `wanted`, it copies all columns."""
-        self._source = arrow().parquet.ParquetFile(
-            opened, page_checksum_verification=True, buffer_size=_BUFFER_BYTES, pre_buffer=False
-        )
-        stored = self._source.schema_arrow
+        self._source, stored = source, source.schema
         self.schema = _flat_schema(stored)
         self._names = [name for name in self.schema.names if name in wanted or not wanted]
         self._outer_names = [
@@ -65,7 +58,7 @@ class Unpacker:
                         writer.write_batch(part)
                         summary.rows.append(len(part))
             if not self._names:
-                summary.rows.append(self._source.metadata.num_rows)
+                summary.rows.append(self._source.count_rows())
             last = arrow().RecordBatch.from_arrays(
                 [arrow().nulls(0, each.type) for each in schema], schema=schema
             )
@@ -74,25 +67,15 @@ class Unpacker:
 
     def _tables(self) -> Iterator[Any]:
         """Small rows are gathered, as each table costs time whatever its size."""
-        gathered, size, leaves = [], 0, self._leaves()
-        for number in range(self._source.num_row_groups):
-            count = _rows_at_once(self._source.metadata.row_group(number), leaves)
-            for rows in self._source.iter_batches(
-                count, [number], self._outer_names, use_threads=False
-            ):
-                gathered.append(rows)
-                size += rows.get_total_buffer_size()
-                if size >= _GATHERED_BYTES:
-                    yield arrow().Table.from_batches(gathered)
-                    gathered, size = [], 0
+        gathered, size = [], 0
+        for rows in self._source.batches(self._outer_names):
+            gathered.append(rows)
+            size += rows.get_total_buffer_size()
+            if size >= GATHERED_BYTES:
+                yield arrow().Table.from_batches(gathered)
+                gathered, size = [], 0
         if gathered:
             yield arrow().Table.from_batches(gathered)
-
-    def _leaves(self) -> list[tuple[int, Any]]:
-        """Parquet's own columns behind the wanted ones, with their numbers."""
-        outer, schema = set(self._outer_names), self._source.schema
-        paths = enumerate(self._source.reader.column_paths)
-        return [(number, schema.column(number)) for number, path in paths if path[0] in outer]
 
     def _count(self, rows: Any, summary: Summary) -> None:
         for name, values in zip(self._names, rows.columns, strict=True):
@@ -122,21 +105,6 @@ def _as_stored(table: Any, schema: Any) -> Any:
     pairs = [(table[each.name], each.type) for each in schema]
     columns = [column if column.type == kind else column.cast(kind) for column, kind in pairs]
     return arrow().Table.from_arrays(columns, schema=schema).combine_chunks()
-
-
-def _rows_at_once(group: Any, leaves: Sequence[tuple[int, Any]]) -> int:
-    """A few bytes can stand for a huge row, so the stored sizes give only bounds."""
-    largest_row = all_rows = 1
-    for number, leaf in leaves:
-        chunk = group.column(number)
-        is_bytes, stored = leaf.physical_type == "BYTE_ARRAY", chunk.total_uncompressed_size
-        largest_value = _NUMBER_BYTES + (stored if is_bytes else leaf.length)
-        most_values = max(1, chunk.num_values - group.num_rows + 1)
-        largest_row += largest_value * most_values
-        all_rows += max(stored, chunk.num_values * _NUMBER_BYTES)
-    safe = min(_MANY_ROWS, _MOST_DECODED_BYTES // largest_row)
-    likely = min(_FEW_ROWS, _GATHERED_BYTES * group.num_rows // all_rows)
-    return int(max(1, safe, likely))
 
 
 def _parts(rows: Any, most_bytes: int) -> Iterator[Any]:

@@ -12,6 +12,11 @@ TFRECORD_EXTENSIONS = (".tfrecord", ".tfrecords", ".tfrec")
 CHECKSUM_BYTES = 4
 
 
+def starts_with_record(start: bytes) -> bool:
+    """By the checksum of a length."""
+    return len(start) == 12 and masked_crc(start[:8]) == int.from_bytes(start[8:], "little")
+
+
 def records(file: StoredFile) -> Iterator[tuple[int, bytes]]:
     """Each payload's offset, and the payload with its checksum."""
     at = number = 0
@@ -21,7 +26,7 @@ def records(file: StoredFile) -> Iterator[tuple[int, bytes]]:
                 if fault := ByteRange(file, at, 12).fault():
                     raise BadSample(fault)
                 header = opened.read(12)
-                if masked_crc(header[:8]) != int.from_bytes(header[8:], "little"):
+                if not starts_with_record(header):
                     raise BadSample("expected a TFRecord's length, but its checksum is wrong")
                 size = int.from_bytes(header[:8], "little")
                 if size + 16 > file.size - at:

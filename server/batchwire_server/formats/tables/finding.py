@@ -6,8 +6,9 @@ import os
 import re
 from collections.abc import Iterator
 
-from batchwire_server.decoders.images import IMAGE_EXTENSIONS
+from batchwire_server.decoders.opening import IMAGE_EXTENSIONS
 from batchwire_server.sources.image_trees import is_image_name
+from batchwire_server.sources.splits import split_within
 from batchwire_server.storage import files, lists, rows
 from batchwire_server.storage.locations import Location
 
@@ -50,6 +51,11 @@ def names_images(path: Location) -> bool:
     return " " not in names[0] or bool(folder_with(path, names[0]))
 
 
+def is_submission(path: Location) -> bool:
+    """A competition's example of an answer, whose labels are made up."""
+    return "submission" in path.name.lower()
+
+
 def first_name(path: Location) -> str:
     cells = (cell for line in peek(path) for cell in cut(line))
     return next(filter(is_image_name, cells), "")
@@ -59,7 +65,9 @@ def image_folders(table: Location) -> list[Location]:
     """Where a table's images are looked for, in this order."""
     stem = table.stem
     names = ["", stem, "images", f"{stem}_images", f"images/{stem}", f"{stem}/images"]
-    return [table.parent / name for name in names]
+    split, _ = split_within(stem) or ("train", [])  # as for `labels.csv` and `trainLabels.csv`
+    names += [split, f"{split}_images", f"images/{split}", f"{split}/{split}", "images/images"]
+    return [table.parent / name for name in dict.fromkeys(names)]
 
 
 def folder_with(table: Location, name: str) -> Location | None:
@@ -68,11 +76,13 @@ def folder_with(table: Location, name: str) -> Location | None:
 
 def _first_cells(table: Location) -> Iterator[str]:
     for line in peek(table)[:_FIRST_LINES]:
-        yield from (cell.strip(' "') for cell in re.split(r"[\t,;|]", line))
+        yield from (cell.strip(' "') for cell in re.split(r"[\t,;|:{}]", line))
 
 
 def missing_extension(table: Location, root: Location | None = None) -> str:
     """For a table of bare ids: the extension of the images that have those names, or ""."""
+    if files.extension(table.name) not in (*TABLES, *LISTS):
+        return ""
     cells = set(_first_cells(table))
     for folder in [root] if root else image_folders(table):
         for image in files.contents(folder, *IMAGE_EXTENSIONS) if files.is_folder(folder) else ():

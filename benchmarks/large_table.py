@@ -1,0 +1,85 @@
+"""Time and memory from the command to the ready line, for tables of 1 and 10 million rows.
+
+Each row names another path, a class out of 1,000, a split and a number. The paths lead through
+linked folders to 10,000 files, so that the benchmark needs no ten million inodes.
+"""
+
+import argparse
+import re
+import tempfile
+import time
+from pathlib import Path
+
+import cv2
+import numpy as np
+import psutil
+
+import batchwire
+import rig
+
+FILES = 10_000
+CONFIGURATION = """
+[datasets.table]
+path = "table.csv"
+targets = { label = "class", score = "number" }
+"""
+
+
+def write_images(folder: Path, links: int) -> None:
+    pixels = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+    content = cv2.imencode(".png", pixels)[1].tobytes()
+    (folder / "files").mkdir()
+    for number in range(FILES):
+        (folder / f"files/photo_{number:06}.png").write_bytes(content)
+    for number in range(links):
+        (folder / f"{number:04}").symlink_to("files")
+
+
+def write_table(path: Path, rows: int) -> None:
+    with path.open("w") as file:
+        file.write("file,label,split,score\n")
+        for row in range(rows):
+            name = f"{row // FILES:04}/photo_{row % FILES:06}.png"
+            split = "train" if row % 47 else "val"
+            file.write(f"{name},n{row * 7919 % 1000:03},{split},{row % 99_991 / 1000}\n")
+
+
+def start(folder: Path, rows: int) -> tuple[float, float]:
+    """Seconds, and the most megabytes of the server with all its processes."""
+    write_table(folder / "table.csv", rows)
+    me, began = psutil.Process(), time.perf_counter()
+    with (
+        rig.sampled(lambda: sum(map(rig.megabytes, me.children())), 0.25) as memory,
+        rig.server(folder / "table.toml", "--state", folder / f"state{rows}") as server,
+    ):
+        seconds = time.perf_counter() - began
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        own_peak = int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e6
+        with batchwire.Loader(
+            server.url, "table", batch_size=64, fields=["key", "label"]
+        ) as loader:
+            batch = loader.batch(0)
+    for key, label in zip(batch["key"], batch["label"], strict=True):
+        if label != (int(key[:4]) * FILES + int(key[11:17])) * 7919 % 1000:
+            raise SystemExit(f"{key} has the wrong label")
+    return seconds, max(own_peak, *memory)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=10_000_000)
+    rows = parser.parse_args().rows
+    rig.pin(2)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_images(folder, -(-rows // FILES))
+        (folder / "table.toml").write_text(CONFIGURATION)
+        (few, _), (many, megabytes) = start(folder, rows // 10), start(folder, rows)
+    targets = rig.Targets()
+    targets.check(f"{rows:,} rows open in {megabytes:,.0f} MB, under 1,500", megabytes < 1500)
+    targets.check(f"they take {many:.1f} s, and a tenth of them {few:.1f} s", many <= 10 * few)
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,176 @@
+"""`batchwire-server inspect`: say what would be served and why, without serving it."""
+
+import argparse
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from batchwire._core.fields import Field
+from batchwire._core.text import printable, shorten, unknown_name
+from batchwire_server.catalog import config
+from batchwire_server.catalog.config import DatasetConfig
+from batchwire_server.catalog.labels import UNREADABLE, count_labels
+from batchwire_server.catalog.opening import open_sources
+from batchwire_server.catalog.passed_over import passed_over
+from batchwire_server.commands import arguments as shared
+from batchwire_server.core import progress
+from batchwire_server.core.parallel import run_isolated, waiting_on_network
+from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.service.drawing import contact_sheet
+from batchwire_server.sources import Source
+from batchwire_server.sources.proposals import configuration_table
+from batchwire_server.state import State
+from batchwire_server.storage import mapping, view
+
+_CLASSES_SHOWN = 20
+_SAMPLES_DRAWN = 32
+_ENCODINGS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
+
+Sources = dict[str, Source]
+
+
+class _Notes(logging.Handler):
+    """What the formats would have logged."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.messages: dict[str, None] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name != progress.__name__:
+            self.messages[record.getMessage()] = None
+
+
+@contextlib.contextmanager
+def _noting() -> Iterator[_Notes]:
+    """Standard output is for the report alone."""
+    notes, root = _Notes(), logging.getLogger()
+    handlers, root.handlers = root.handlers, [notes]
+    try:
+        yield notes
+    finally:
+        root.handlers = handlers
+
+
+def _section(title: str, rows: Sequence[Sequence[str]]) -> None:
+    if not rows:
+        return
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(len(row[n]) for row in rows) for n in range(len(rows[0]))]
+    print(f"\n{printable(title)}")
+    for row in rows:
+        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _fields(sources: Sources) -> list[list[str]]:
+    found: dict[tuple[str, str, str], list[str]] = {}
+    for split, source in sources.items():
+        for name, field in source.schema.items():
+            found.setdefault((name, str(field), field.kind), []).append(split)
+    return [
+        [*described, "" if len(splits) == len(sources) else f"in {', '.join(splits)}"]
+        for described, splits in found.items()
+    ]
+
+
+def _labelled_fields(source: Source) -> dict[str, Sequence[str]]:
+    """Those that are counted, and their classes' names."""
+    main = next((name for name in ("label", *source.schema) if _is_countable(source, name)), None)
+    found = {main: source.classes} if main and (source.classes or main == "label") else {}
+    return found | {n: c for n, c in source.other_classes.items() if n in source.schema}
+
+
+def _is_countable(source: Source, name: str) -> bool:
+    field = source.schema.get(name)
+    if not field or field.kind not in ("plain", "per_instance") or name in source.other_classes:
+        return False
+    if field.dtype.startswith("float"):
+        return field.shape == (len(source.classes),) and field.range == (0, 1)
+    has_names = field.range == (0, len(source.classes) - 1) or name in ("label", "labels")
+    return "int" in field.dtype and len(field.shape) <= 1 and has_names and not field.widens
+
+
+def _print_classes(sources: Sources, most: int | None) -> None:
+    named = {n: c for source in sources.values() for n, c in _labelled_fields(source).items()}
+    for name, classes in named.items():
+        counts = {s: count_labels(each, name) for s, each in sources.items() if name in each.schema}
+        labels = sorted(set(range(len(classes))).union(*counts.values()) - {UNREADABLE})
+        rows = [["label", "name", *counts]]
+        for label in labels[:most]:
+            text = shorten(classes[label], 60) if 0 <= label < len(classes) else ""
+            rows.append([str(label), text, *(f"{each[label]:,}" for each in counts.values())])
+        if any(each[UNREADABLE] for each in counts.values()):
+            rows.append(["", "unreadable", *(f"{each[UNREADABLE]:,}" for each in counts.values())])
+        _section(f"Classes of {name}: {len(labels):,}", rows)
+        if len(labels[:most]) < len(labels):
+            print("  ... --all-classes lists the rest")
+    if not named and (classes := next((s.classes for s in sources.values() if s.classes), ())):
+        rows = [[str(label), name] for label, name in enumerate(classes[:most])]
+        _section(f"Classes: {len(classes):,}", rows)
+
+
+def _draw(encoding: str, source: Source) -> bytes:
+    """Samples from all over the split, as they are before any transform."""
+    source.set_up()
+    samples = []
+    for index in np.unique(np.linspace(0, len(source) - 1, _SAMPLES_DRAWN, dtype=np.int64)):
+        with contextlib.suppress(BadSample):
+            values = source.read(np.array([index]), source.schema)
+            samples.append({"key": source.key(index), **{n: values[n][0] for n in source.schema}})
+    if not samples:
+        raise SetupError("no sample could be read to draw. `batchwire-server check` says why.")
+    batch = {name: [each[name] for each in samples] for name in samples[0]}
+    schema = {"key": Field("str"), **source.schema}
+    return contact_sheet(batch, len(samples), schema, source.classes, source.bgr, encoding)
+
+
+def _report(dataset: DatasetConfig, state: State, arguments: argparse.Namespace) -> None:
+    with _noting() as notes, view.looking() as seen, waiting_on_network(dataset.is_remote):
+        sources = open_sources(dataset, state)
+        first = sources.get("train") or next(iter(sources.values()))
+        keys = config.keys_of(dataset, {"format": dataset.format.name, **first.found_keys})
+        print(printable(f"{dataset.name}: {keys['format']}"))
+        reasons = [*dataset.reasons, first.found_because]
+        _section("Why", [[reason] for reason in reasons if reason])
+        _section("Splits", [[name, f"{len(each):,} samples"] for name, each in sources.items()])
+        _section("Fields", _fields(sources))
+        _print_classes(sources, None if arguments.all_classes else _CLASSES_SHOWN)
+        unused = passed_over(dataset, sources.values(), seen.indexed)
+        _section("Passed over", [[f"{each.count:,} {each.kind}", each.example] for each in unused])
+        _section("Notes", [[message] for message in notes.messages])
+    print(f"\nConfiguration\n{configuration_table(dataset.name, keys)}")
+    if arguments.sheet:
+        draw = functools.partial(_draw, _ENCODINGS[arguments.sheet.suffix.lower()])
+        try:
+            arguments.sheet.write_bytes(run_isolated(draw, first, "drawing"))
+        except OSError as error:
+            raise SetupError(f"cannot draw {arguments.sheet}: {error}") from None
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    def run(arguments: argparse.Namespace) -> None:
+        if arguments.sheet and arguments.sheet.suffix.lower() not in _ENCODINGS:
+            parser.error("--sheet must end in .png or .jpg")
+        mapping.forbid()
+        state, datasets = shared.state(arguments), config.load([arguments.path])
+        if arguments.dataset and arguments.dataset not in datasets:
+            raise SetupError(unknown_name("dataset", arguments.dataset, datasets))
+        chosen = [datasets[arguments.dataset]] if arguments.dataset else list(datasets.values())
+        if arguments.sheet and len(chosen) > 1:
+            parser.error(f"--sheet draws one dataset. Choose with --dataset: {', '.join(datasets)}")
+        for number, dataset in enumerate(chosen):
+            print(end="\n" if number else "")
+            _report(dataset, state, arguments)
+        state.clean()
+
+    parser.set_defaults(run=run)
+    parser.add_argument("path", metavar="PATH", help="data, its URL, or a .toml file")
+    parser.add_argument("--dataset", metavar="NAME", help="only this one of the file's datasets")
+    parser.add_argument("--sheet", type=Path, metavar="FILE.png", help="draw some samples")
+    parser.add_argument("--all-classes", action="store_true", help="list every class")
+    shared.add_state(parser)
+    shared.add_state_use(parser)

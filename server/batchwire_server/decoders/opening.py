@@ -1,0 +1,54 @@
+"""Opening an image file with Pillow, in the formats that are safe to read."""
+
+import functools
+import importlib
+import importlib.util
+import io
+import logging
+import warnings
+from types import ModuleType
+
+from PIL import Image, ImageFile
+
+from batchwire_server.errors import BadSample
+
+HEIC_EXTENSIONS = frozenset({".heic", ".heif", ".hif"})
+IMAGE_EXTENSIONS = frozenset(
+    {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png"}
+    | {".pnm", ".ppm", ".tif", ".tiff", ".webp", *HEIC_EXTENSIONS}
+)
+NEEDS_HEIC = 'HEIC needs an extra. In a clone of batchwire, run: pip install ".[server,heic]"'
+# Pillow knows more, but some of those run other programs on the file.
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
+
+Image.MAX_IMAGE_PIXELS = None  # check_size is the guard
+warnings.filterwarnings("ignore", module=r"PIL\.")  # about damaged metadata, which is ignored
+logging.getLogger("PIL").setLevel(logging.CRITICAL)  # it logs what it then raises
+
+
+def can_read_heic() -> bool:
+    return importlib.util.find_spec("pillow_heif") is not None
+
+
+def is_heic(data: bytes) -> bool:
+    brands = data[8 : min(64, int.from_bytes(data[:4], "big"))] if data[4:8] == b"ftyp" else b""
+    return any(brand in brands for brand in _HEIC_BRANDS)
+
+
+@functools.cache
+def heic_library() -> ModuleType:
+    """It turns a photo upright as it decodes, and then says that the orientation is 1."""
+    if not can_read_heic():
+        raise BadSample(NEEDS_HEIC)
+    library = importlib.import_module("pillow_heif")
+    library.register_heif_opener(decode_threads=1, thumbnails=False, depth_images=False)
+    return library
+
+
+def open_image(data: bytes) -> ImageFile.ImageFile:
+    """Its content decides the format. Pillow's parsers raise many kinds of errors."""
+    if is_heic(data):
+        heic_library()
+        return Image.open(io.BytesIO(data), formats=["HEIF"])
+    return Image.open(io.BytesIO(data), formats=_FORMATS)

@@ -1,0 +1,168 @@
+"""A .npy or .npz file for each sample, perhaps in a folder for each class or field."""
+
+import contextlib
+import re
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchwire._core.text import unknown_name
+from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.formats.array_files import ENDINGS, NUMBER, split_and_rest
+from batchwire_server.sources.base import Source, Splits
+from batchwire_server.sources.feature_settings import FeatureSettings
+from batchwire_server.sources.features import FeatureSource
+from batchwire_server.sources.labels import class_names, composed, numbering
+from batchwire_server.sources.probes import Survey
+from batchwire_server.sources.samples import probe_indices
+from batchwire_server.state import State
+from batchwire_server.storage import files
+from batchwire_server.storage.containers.npy import load_npy, load_npz
+from batchwire_server.storage.file_table import FileTable, Listing
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.stored import ByteRange
+
+_FIELD_NAME = re.compile(
+    r"(?i)x|y|gt|(image|img|mask|label|input|target|feature|depth|flow|seg|annotation|point)s?"
+)
+_MOST_FIELDS = 32
+
+
+class _Found(NamedTuple):
+    """The files at one path."""
+
+    root: Location
+    columns: dict[str, list[str]]
+    """Names below the root, by field. Each has one for every sample."""
+    classes: list[str]
+    """Each sample's, if its folder is one."""
+
+
+def _paired(root: Location, groups: dict[str, dict[str, str]]) -> dict[str, list[str]]:
+    """From each field's files by what their names share."""
+    shared = sorted(set().union(*groups.values()))
+    for field, names in groups.items():
+        if lacking := [key for key in shared if key not in names]:
+            example = next(each[lacking[0]] for each in groups.values() if lacking[0] in each)
+            raise SetupError(f"{root / example} has no partner among the files of {field!r}")
+    return {field: [names[key] for key in shared] for field, names in groups.items()}
+
+
+def _find(root: Location) -> _Found:
+    if not files.is_folder(root):
+        return _Found(root.parent, {"data": [root.name]}, [])
+    names = [below + name for below, each in files.tree(root) for name in each]
+    names = [name for name in names if files.extension(name) in ENDINGS]
+    if len({("/" in name, files.extension(name)) for name in names}) != 1:
+        raise SetupError(
+            f"{root}: expected .npy or .npz files: one kind, all in folders or all not"
+        )
+    groups: dict[str, dict[str, str]] = {}
+    if "/" in names[0]:
+        for name in names:
+            folder, _, rest = name.partition("/")
+            groups.setdefault(folder, {})[rest] = name
+        if len(groups) > 1 and all(map(_FIELD_NAME.fullmatch, groups)):
+            return _Found(root, _paired(root, groups), [])
+        if (
+            any(map(_FIELD_NAME.fullmatch, groups))
+            and len({frozenset(e) for e in groups.values()}) == 1
+        ):
+            return _Found(root, _paired(root, groups), [])
+        return _Found(root, {"data": names}, [name.partition("/")[0] for name in names])
+    if len({split_and_rest(name)[0] for name in names}) > 1:
+        raise SetupError(f"{root} holds the files of several splits. Give each split a folder.")
+    for name in names:  # such as 7_image.npy and 7_mask.npy
+        words = re.split(r"[_.-]", NUMBER.sub(r"_\g<0>_", name[:-4]))
+        field = next((word for word in words if _FIELD_NAME.fullmatch(word)), "")
+        groups.setdefault(field, {})[" ".join(word for word in words if word != field)] = name
+    if 1 < len(groups) <= _MOST_FIELDS and "" not in groups:
+        return _Found(root, _paired(root, groups), [])
+    if len(groups) > 1:
+        example = next(iter(groups[max(groups)].values()))
+        raise SetupError(
+            f"{root / example} names a field, unlike others. Give each field a folder."
+        )
+    return _Found(root, {"data": names}, [])
+
+
+class SampleFiles(FeatureSource):
+    def __init__(self, tables: dict[str, FileTable], labels: list[int]) -> None:
+        self.tables, self.labels = tables, np.array(labels, np.int64)
+        self._first = next(iter(tables.values()))
+        self._places: dict[str, tuple[str, str]] = {}
+        """For each field, its table and its name within an archive."""
+        for name, table in tables.items():
+            if not table.names[0].lower().endswith(".npz"):
+                self._places[name] = name, ""
+                continue
+            for member in self._members(table):
+                self._places[member if len(tables) == 1 else f"{name}.{member}"] = name, member
+        if labels and "label" in self._places:
+            raise SetupError(f"{self._first.path(0)} has a `label`, and so would its folder give")
+
+    def _members(self, table: FileTable) -> list[str]:
+        members: dict[str, bytes] = {}
+        for index in probe_indices(len(table)):
+            with contextlib.suppress(BadSample):  # it is named when a trainer reaches it
+                members |= load_npz(table.whole(index).read())
+        return list(members)
+
+    def surveys(self) -> dict[str, Survey]:
+        names = [*self._places, *(["label"] if len(self.labels) else [])]
+        return {name: Survey(len(self)) for name in names}
+
+    def __len__(self) -> int:
+        return len(self._first)
+
+    def key(self, index: int) -> str:
+        return self._first.names[index]
+
+    def _tables_for(self, names: Collection[str]) -> list[str]:
+        return sorted({self._places[name][0] for name in names if name in self._places})
+
+    def ranges(self, index: int, names: Collection[str]) -> Sequence[ByteRange]:
+        return [self.tables[table].whole(index) for table in self._tables_for(names)]
+
+    def unpack(self, index: int, blobs: Sequence[bytes], names: Collection[str]) -> dict[str, Any]:
+        contents = dict(zip(self._tables_for(names), blobs, strict=True))
+        values: dict[str, Any] = {"label": self.labels[index]} if len(self.labels) else {}
+        for name in self._places.keys() & names:
+            table, member = self._places[name]
+            data = load_npz(contents[table], [member]).get(member) if member else contents[table]
+            if data is not None:
+                array = values[name] = load_npy(data)
+                if not array.ndim and array.dtype.kind in "iu" and array.dtype != np.uint64:
+                    values[name] = array.astype(np.int64)
+        return values
+
+
+def _source(
+    found: list[_Found], classes: list[str], settings: FeatureSettings, state: State
+) -> Source:
+    if len({(tuple(each.columns), bool(each.classes)) for each in found}) > 1:
+        raise SetupError(f"{found[0].root} is joined with a folder that is laid out otherwise")
+    listings: dict[str, list[Listing]] = {}
+    label_of, labels = numbering(classes), []
+    for root, columns, own in found:
+        for field, names in columns.items():
+            listings.setdefault(field, []).extend(files.look_up_listed(root, root, names))
+        if unknown := sorted({name for name in own if composed(name) not in label_of}):
+            raise SetupError(f"{root}: {unknown_name('class', unknown[0], classes)}")
+        labels += [label_of[composed(name)] for name in own]
+    source = SampleFiles({field: FileTable(each) for field, each in listings.items()}, labels)
+    source.classes = classes if labels else ()
+    tables = list(source.tables.values())
+    source.describe(tables, source.surveys(), settings, state)
+    parts = [part for table in tables for part in (table.names.text, table.sizes)]
+    source.set_fingerprints(*parts, source.labels, source.classes)
+    source.found_keys = {"each_file": "sample"}
+    return source
+
+
+def open_sample_files(splits: Splits, settings: FeatureSettings, state: State) -> dict[str, Source]:
+    found = {name: list(map(_find, paths)) for name, paths in splits.items()}
+    deciding = found.get("train") or [each for split in found.values() for each in split]
+    classes = class_names(name for each in deciding for name in each.classes)
+    return {name: _source(each, classes, settings, state) for name, each in found.items()}

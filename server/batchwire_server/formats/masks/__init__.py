@@ -1,0 +1,1 @@
+"""Finding images' masks, and the labels that their values stand for."""

@@ -1,0 +1,25 @@
+"""What each format is recognised by, in words."""
+
+SIGNS = {
+    "caffe": "an LMDB or LevelDB store",
+    "raw": "files of data and labels with Lantern's names",
+    "cifar": "CIFAR's batch files",
+    "idx": "files with MNIST's IDX header",
+    "deepspeech": "DeepSpeech's stores of spectrograms and labels",
+    "moving-mnist": "Moving MNIST's arrays",
+    "kth": "folders named as KTH's actions, with a video or folder for each person",
+    "bair": "BAIR's records of trajectories",
+    "flying-chairs": "pairs of images with a file of flow",
+    "speech": "a manifest of recordings and transcripts",
+    "image-list": "a list with an image's name and a number on each line",
+    "image-table": "a table that names an image in each row",
+    "segmentation": "a folder of images beside a folder of masks",
+    "image-folder": "images in folders",
+    "parquet": "Parquet files",
+    "arrow": "Arrow files",
+    "webdataset": "tar files",
+    "tfrecord": "TFRecord files",
+    "arrays": "NumPy arrays",
+    "tokens": "files of token ids",
+    "text": "plain text",
+}

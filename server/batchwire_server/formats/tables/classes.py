@@ -1,0 +1,184 @@
+"""The names of a target's classes, and signs that its cells are no classes."""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from batchwire._core.text import shorten
+from batchwire_server.errors import SetupError
+from batchwire_server.formats.tables.rows import FileRows, check_filled
+from batchwire_server.formats.tables.settings import TableSettings, Target
+from batchwire_server.formats.tables.values import Origin, converted, is_number, labels_in
+from batchwire_server.sources import columns, labels
+from batchwire_server.sources.proposals import NeedsKeys
+from batchwire_server.storage.cells import Column
+from batchwire_server.storage.rows import Table
+
+MAX_CLASSES = 1 << 22
+MAX_CLASSES_OF_LABELS = 1 << 16
+_OVERRULE = 'If each row is a sample and each different cell a class, set labels = "classes".'
+
+
+def find_classes(splits: Mapping[str, Sequence[Origin]], settings: TableSettings) -> list[str]:
+    """The training split's names. None where the cells are integers, or are no classes."""
+    everything = [origin for origins in splits.values() for origin in origins]
+    deciding, target = splits.get("train") or everything, everything[0][1]
+    if target.type not in ("class", "labels"):
+        return []
+    if target.columns or target.classes:
+        return list(target.classes or target.columns)
+    if target.type == "labels":
+        return _names_of_several(everything)
+    for table, each in everything:
+        check_filled(table, each.headings[0], "a class's name or number")
+    cells = (cell for table, each in everything for cell in _column(table, each).values())
+    if all(map(columns.INTEGER.fullmatch, cells)):
+        if not settings.targets and settings.labels is None:
+            _check_not_ids(everything, settings)
+        return []
+    if not settings.targets:
+        _check_fractions(everything)
+    classes = labels.class_names(_counts(deciding))
+    if settings.labels is None:
+        if twice := labels.differ_only_in_case(classes):
+            path = deciding[0][0].path
+            raise SetupError(
+                f"{path}: are {twice[0]!a} and {twice[1]!a} one class? Spell them alike."
+            )
+        _check_values(everything, settings)
+    return classes
+
+
+def _column(table: Table, target: Target) -> Column:
+    return table.columns[target.headings[0]]
+
+
+def _counts(origins: Sequence[Origin]) -> Counter[str]:
+    counts = Counter[str]()
+    for table, target in origins:
+        _column(table, target).count_into(counts, MAX_CLASSES)
+        if len(counts) > MAX_CLASSES:
+            raise SetupError(
+                f"{table.path}: {target.column!r} has more than {MAX_CLASSES:,} different values. "
+                'If they are no classes, give them type = "text" under `targets`.'
+            )
+    return counts
+
+
+def _names_of_several(origins: Sequence[Origin]) -> list[str]:
+    """Of all splits, since a rare label may be missing from any. Integers keep their places."""
+    names: set[str] = set()
+    for table, target in origins:
+
+        def note(cell: str, separator: str = target.separator) -> None:
+            if len(names) <= MAX_CLASSES_OF_LABELS:
+                names.update(labels_in(cell, separator))
+
+        converted(table, target.headings[0], note, object)
+    path, column = origins[0][0].path, origins[0][1].column
+    if marker := next(filter(labels.is_missing, sorted(names)), None):
+        raise SetupError(
+            f"{path}: {marker!r} in {column!r} marks a missing label. If it is one, list `classes`."
+        )
+    are_places = all(
+        name.isascii() and name.isdigit() and name == str(int(name[:9])) for name in names
+    )
+    count = max(map(int, names), default=-1) + 1 if are_places else len(names)
+    if not 0 < count <= MAX_CLASSES_OF_LABELS:
+        raise SetupError(
+            f"{path}: {column!r} must have from 1 to {MAX_CLASSES_OF_LABELS:,} labels. "
+            "If they are large numbers, list them as `classes`."
+        )
+    return list(map(str, range(count))) if are_places else labels.class_names(names)
+
+
+def _place(origins: Sequence[Origin], value: str) -> tuple[str, Target]:
+    for table, target in origins:
+        if (row := _column(table, target).find(value.__eq__)) is not None:
+            return f"{table.place(row)}: {shorten(value, 100)!r}", target
+    raise AssertionError(f"{value!r} is in no table")
+
+
+def _instead(target: Target, settings: TableSettings, name: str, **changes: Any) -> dict[str, Any]:
+    """The keys that make this class a field of another type."""
+    others = {n: each for n, each in settings.declared_targets.items() if each != target}
+    changed = msgspec.structs.replace(target, **changes)
+    return {"targets": {**others, name: changed}, "label_column": "", "labels": None}
+
+
+def _check_fractions(origins: Sequence[Origin]) -> None:
+    for table, target in origins:
+        column = _column(table, target)
+        if (row := column.find(labels.is_fraction)) is None:
+            continue
+        cause = f"{table.place(row)}: expected a class's name or number in {target.column!r}"
+        cause += f", found {column[row]!r}"
+        cells = [cell for cell in itertools.islice(column, 10_000) if not labels.is_missing(cell)]
+        for mark in ".,":
+            if all(is_number(cell, mark) for cell in cells):
+                number = {target.column: Target("number", target.column)}
+                keys = {"targets": number, "label_column": "", "labels": None}
+                raise NeedsKeys(
+                    f"{cause}. If they are numbers to be predicted",
+                    keys if mark == "." else {**keys, "decimal_mark": mark},
+                )
+        if not labels.doubt_about(_counts(origins)):
+            raise SetupError(cause)
+
+
+def _check_values(origins: Sequence[Origin], settings: TableSettings) -> None:
+    if not (doubt := labels.doubt_about(_counts(origins))):
+        _check_not_ids(origins, settings)
+        return
+    place, target = _place(origins, doubt.value)
+    cause = f"{place} {doubt.cause}. {_OVERRULE}"
+    holds_others = target.column in columns.CAPTIONS or columns.is_box(target.column)
+    if doubt.instead == "labels" and not holds_others:
+        keys = _instead(target, settings, "labels", type="labels", separator=doubt.separator)
+        raise NeedsKeys(f"{cause} For a 0 or 1 for each label", keys)
+    if doubt.instead == "text":
+        raise NeedsKeys(
+            f"{cause} To serve it as text", _instead(target, settings, "text", type="text")
+        )
+    raise SetupError(cause)
+
+
+def _check_not_ids(origins: Sequence[Origin], settings: TableSettings) -> None:
+    table, target = origins[0]
+    if settings.label_column or settings.targets or target.column in columns.LABELS:
+        return
+    together = Column([chunk for origin in origins for chunk in _column(*origin).chunks])
+    if len(together) >= labels.LEAST_IDS and not len(together.repeated_rows()):
+        raise NeedsKeys(
+            f"{table.path}: no two rows agree in {target.column!r}, so it looks like ids. If they "
+            "are labels, name it as label_column. To serve the images alone",
+            {"labels": "none"},
+        )
+
+
+def check_repeats(rows: FileRows, target: Target | None) -> None:
+    """A row for each box or label. Rows that are plain repeats are samples, as for weighting."""
+    table = rows.table
+    differing = {name: "boxes" for name in table.columns if columns.is_box(name)}
+    if target and target.type == "class" and not target.columns:
+        differing = {target.headings[0]: "classes", **differing}
+    if not differing or not len(repeated := table.columns[rows.file_column].repeated_rows()):
+        return
+    chosen = np.zeros(len(table), bool)
+    chosen[repeated] = True
+    table = table.where(chosen)
+    names = table.columns[rows.file_column]
+    _, first_rows, groups = np.unique(names.mapped(hash, np.int64), True, True)
+    for heading, what in differing.items():
+        hashes = table.columns[heading].mapped(lambda cell: hash(labels.composed(cell)), np.int64)
+        if (others := np.flatnonzero(hashes != hashes[first_rows][groups])).size:
+            row = int(others[0])
+            raise SetupError(
+                f"{table.place(row)}: {names[row]} is listed {(groups == groups[row]).sum():,} "
+                f"times with different {what}, and a row for each box or label is not read. "
+                + _OVERRULE
+            )

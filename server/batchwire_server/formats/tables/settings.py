@@ -1,0 +1,89 @@
+"""The keys of a table of files."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from batchwire_server.decoders.images import ImageSettings
+from batchwire_server.storage.locations import Location
+
+TargetType = Literal["class", "labels", "number", "integer", "text"]
+
+
+class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """How a field is made from a table's columns."""
+
+    type: TargetType
+    column: str = ""
+    """By default, the field's own name."""
+    columns: tuple[str, ...] = ()
+    """A column for each class, or for each number."""
+    separator: str = ""
+    """Between the labels in a cell. Without one, a cell is a list in brackets."""
+    classes: tuple[str, ...] = ()
+    """The names in the order of their labels. By default they are sorted."""
+    missing: float | None = None
+    """What an empty cell stands for, among numbers or in a column for each class."""
+    kind: Literal["plain"] | None = None
+    """Numbers that are named like coordinates are none."""
+
+    def __post_init__(self) -> None:
+        if self.columns and (self.column or self.separator or self.type == "text"):
+            raise ValueError("`columns` goes with neither `column`, `separator` nor text")
+        if self.separator and self.type != "labels":
+            raise ValueError('`separator` is for type = "labels"')
+        if self.classes and (self.columns or self.type not in ("class", "labels")):
+            raise ValueError("`classes` is for a single column of a class or of labels")
+        if self.missing is not None and not self.columns and self.type not in _NUMBERS:
+            raise ValueError("`missing` is for numbers, and for a column for each class")
+        if self.missing is not None and self.type == "integer" and self.missing % 1 != 0:
+            raise ValueError("`missing` must be an integer here")
+        for names in ([name.lower() for name in self.columns], self.classes):
+            if len(set(names)) < len(names):
+                raise ValueError("a name is given twice")
+
+    @property
+    def headings(self) -> list[str]:
+        """Its columns, as a Table names them."""
+        return [name.lower() for name in self.columns or [self.column]]
+
+
+Targets = dict[str, Target]
+"""By field."""
+
+_NUMBERS = ("number", "integer")
+
+
+@dataclass(frozen=True)
+class TableSettings(ImageSettings):
+    root_folder: Location | None = None
+    search_folders: bool = False
+    """The files lie anywhere below the root, and are found by their names."""
+    file_column: str = ""
+    label_column: str = ""
+    split_column: str | None = None
+    """Unset, it is looked for. "" ignores it."""
+    extension: str = ""
+    """Added to each name, for tables that list bare ids. Unset, it is looked for."""
+    labels: Literal["classes", "none"] | None = None
+    """"classes" makes a sample of each row and a class of each value, whatever they look like."""
+    targets: dict[str, Target | TargetType] = field(default_factory=dict)
+    decimal_mark: Literal[".", ","] = "."
+
+    def __post_init__(self) -> None:
+        if self.targets and (self.label_column or self.labels == "none"):
+            raise ValueError('give `targets` without label_column and labels = "none"')
+        if taken := self.targets.keys() & {"", "image", "index", "key", "is_real"}:
+            raise ValueError(f"targets: call {min(taken)!r} something else, and give its `column`")
+
+    @property
+    def declared_targets(self) -> Targets:
+        """Each with its column."""
+        given = {n: Target(t) if isinstance(t, str) else t for n, t in self.targets.items()}
+        return {
+            name: each
+            if each.column or each.columns
+            else msgspec.structs.replace(each, column=name)
+            for name, each in given.items()
+        }
