@@ -29,6 +29,12 @@ class Geometry(enum.Enum):
     """It moves, is never blended, and is padded with zeros."""
     VECTORS = enum.auto()
     """It moves, and its values turn and stretch with it."""
+    BOXES = enum.auto()
+    """(N, 4). Each becomes the box around its moved corners, cut to the image."""
+    POINTS = enum.auto()
+    """(N, K, 2 or 3). Each moves, and is marked unseen if it leaves the image."""
+    INSTANCES = enum.auto()
+    """(N, H, W). Each mask moves, is never blended, and is padded with zeros."""
     REFUSED = enum.auto()
     """It may have to move and cannot, so a job that asks for it is refused."""
 
@@ -37,6 +43,8 @@ class Collation(enum.Enum):
     """How the samples' values become a batch's."""
 
     STACKED = enum.auto()
+    LISTED = enum.auto()
+    """A list with an array for each sample, whose rows are the sample's objects."""
     PADDED = enum.auto()
     """With zeros, along the last axis."""
     JOINED = enum.auto()
@@ -60,8 +68,18 @@ class Traits(NamedTuple):
     @property
     def is_on_grid(self) -> bool:
         """It has a value for each pixel."""
-        return self.geometry not in (Geometry.STAYS, Geometry.REFUSED)
+        return self.geometry in _ON_GRID
 
+    @property
+    def is_per_instance(self) -> bool:
+        """It has a row for each object, and loses it when the object is dropped."""
+        return self.collation is Collation.LISTED
+
+
+_ON_GRID = (Geometry.BLENDED, Geometry.LABELS, Geometry.VALUES, Geometry.VECTORS)
+BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
+BOX_KINDS = tuple(f"boxes:{form}{unit}" for unit in ("", ":relative") for form in BOX_FORMATS)
+"""Coordinates are continuous, so a pixel covers x..x+1. Relative ones are shares of the image."""
 
 KINDS = {
     "image": Traits(Geometry.BLENDED, intensities=True, channels=True),
@@ -71,6 +89,10 @@ KINDS = {
     "mask": Traits(Geometry.LABELS),
     "dense": Traits(Geometry.VALUES),
     "flow": Traits(Geometry.VECTORS, channels=True),
+    **dict.fromkeys(BOX_KINDS, Traits(Geometry.BOXES, collation=Collation.LISTED)),
+    "keypoints": Traits(Geometry.POINTS, collation=Collation.LISTED),
+    "instances": Traits(Geometry.INSTANCES, collation=Collation.LISTED),
+    "per_instance": Traits(collation=Collation.LISTED),
     "coordinates": Traits(Geometry.REFUSED),
     "undeclared": Traits(Geometry.REFUSED),
     "plain": Traits(),

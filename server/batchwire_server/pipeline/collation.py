@@ -8,7 +8,7 @@ from batchwire._core.fields import Collation, Field, Schema
 
 
 def needs_whole_batch(field: Field) -> bool:
-    return field.traits.collation is not Collation.STACKED
+    return field.traits.collation not in (Collation.STACKED, Collation.LISTED)
 
 
 def collate(

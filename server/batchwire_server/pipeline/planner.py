@@ -151,7 +151,8 @@ def _ragged_fields(names: Sequence[str], schema: Schema) -> frozenset[str]:
     for name in names:
         if name not in schema:
             raise Refused(f"ragged: {unknown_name('field', name, schema)}")
-    return frozenset(name for name in names if schema[name].dtype != "str")
+    listed = [name for name, field in schema.items() if field.traits.is_per_instance]
+    return frozenset(name for name in (*names, *listed) if schema[name].dtype != "str")
 
 
 class _Needed(NamedTuple):

@@ -100,6 +100,9 @@ class Source(ABC):
     marks: KeptBytes | None = None
     """Where the kernel's marks of those files are kept. The catalog sets it."""
     mask_fill = 0
+    flip_pairs: Sequence[tuple[int, int]] | None = None
+    """The key points that change places in a mirror, such as the left and the right eye, by their
+    numbers. Empty if none do. None if that is unknown, and then points are never mirrored."""
     bgr = False
     """The channels of its colour images are blue, green, red."""
     mean: NDArray[np.float32] | None = None

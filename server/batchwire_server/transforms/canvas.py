@@ -36,7 +36,10 @@ class Canvas:
     def __init__(self, stage: Stage) -> None:
         if stage.has_views:
             raise ValueError("views differ in place and size, so put it inside Views")
-        self._stage = stage.refusing(Cause.MOVED, lambda f: f.traits.geometry is Geometry.REFUSED)
+        self._stage = stage.refusing(
+            Cause.MOVED,
+            lambda f: f.traits.geometry is not Geometry.STAYS and not f.traits.is_on_grid,
+        )
         self.fields = {name: each for name, each in stage.schema.items() if each.traits.is_on_grid}
         # Without a picture, any other array may be an image that would be left behind.
         others = (field for name, field in stage.schema.items() if name not in self.fields)
