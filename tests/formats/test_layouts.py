@@ -118,6 +118,51 @@ READABLE = {
         {"x.csv": rows("file,label\n", "{n}.png,{odd}\n", range(3))},
         {"train": ODD[:3]},
     ),
+    "numbered parts": (
+        ["HAM_part_1/a{}.jpg", "HAM_part_2/b{}.jpg"],
+        {
+            "HAM_metadata.csv": rows(
+                "lesion,image_id,label,age\n", "L{n},a{n},{pet},5\nL{n},b{n},{pet},7\n"
+            )
+        },
+        {"train": np.repeat(EVEN, 2).tolist()},
+    ),
+    "a folder for each table's images": (
+        ["jpeg/train/a{}.jpg", "jpeg/test/b{}.jpg"],
+        {
+            "train.csv": rows("image_name,sex,target\n", "a{n},f,{odd}\n"),
+            "test.csv": rows("image_name,sex\n", "b{n},m\n"),
+        },
+        {"train": ODD, "test": None},
+    ),
+    "capitals": (
+        ["Images/{}.png"],
+        {"x.csv": rows("file,ClassId,width\n", "{n}.png,{odd},16\n")},
+        {"train": ODD},
+    ),
+    "lists of names alone": (
+        PETS,
+        {
+            "train.txt": rows("", "cat/c{n}.png\ndog/d{n}.png\n", range(2)),
+            "val.txt": "dog/d7.png\n",
+        },
+        {"train": [0, 1, 0, 1], "val": [1]},
+    ),
+    "food-101": (
+        ["images/pie/{}.jpg", "images/soup/1{}.jpg"],
+        {
+            "meta/train.txt": "soup/10\npie/0\n",
+            "meta/test.txt": "soup/11\n",
+            "meta/classes.txt": "pie\nsoup\n",
+            "meta/train.json": "{}",
+        },
+        {"train": [1, 0], "test": [1]},
+    ),
+    "wrappers and a folder to predict": (
+        ["seg_train/x/a/{}.png", "seg_train/x/b/{}.png", "seg_test/y/b/{}.png", "seg_pred/{}.png"],
+        {},
+        {"train": [0] * 8 + [1] * 8, "test": [1] * 8},
+    ),
     "flat split names": (["train2017/{}.png", "val2017/{}.png"], {}, {"train": None, "val": None}),
     "table": (
         ["images/{}.png"],
@@ -136,8 +181,8 @@ READABLE = {
         {"train": ODD, "test": None},
     ),
     "folders that are not the classes": (
-        ["part1/{}.png", "part2/1{}.png"],
-        {"x.csv": rows("file,label\n", "part1/{n}.png,{odd}\npart2/1{n}.png,{odd}\n")},
+        ["north/{}.png", "south/1{}.png"],
+        {"x.csv": rows("file,label\n", "north/{n}.png,{odd}\nsouth/1{n}.png,{odd}\n")},
         {"train": np.repeat(ODD, 2).tolist()},
     ),
     "a list for each flat split": (
@@ -171,6 +216,10 @@ AMBIGUOUS = {
     "folders that are not the classes",
     "lists that divide the classes",
     "a table of a few",
+    "numbered parts",
+    "a folder for each table's images",
+    "lists of names alone",
+    "wrappers and a folder to predict",
 }
 
 
@@ -219,8 +268,8 @@ def test_splits_without_a_format_are_recognised_too(tmp_path):
 
 def test_labels_are_noticed_in_a_large_table_that_is_sorted_by_them(tmp_path):
     for n in range(6000):
-        write(tmp_path / f"part{n % 2}/photo_{n}.png", "")
-    lines = (f"part{n % 2}/photo_{n}.png,{n // 3000}\n" for n in range(6000))
+        write(tmp_path / f"site{n % 2}/photo_{n}.png", "")
+    lines = (f"site{n % 2}/photo_{n}.png,{n // 3000}\n" for n in range(6000))
     write(tmp_path / "x.csv", "file,label\n" + "".join(lines))
     assert labels(pasted(refused(tmp_path))["train"]) == [0] * 3000 + [1] * 3000
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import writers
-from harness import REPOSITORY, noise, run_python, write_images
+from harness import REPOSITORY, noise, run_python, save, write_images
 from writers import write
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
@@ -26,6 +26,20 @@ def examples(tmp_path_factory):
     writers.write_leveldb(root / "ilsvrc12_val_leveldb", writers.datums(2, (256, 256)))
     write(root / "imagenet_mean.binaryproto", writers.blob(np.ones((3, 256, 256))))
     write(root / "flickr/train.txt", "".join(f"../photos/a/000{n}.png {n}\n" for n in range(5)))
+
+    write(
+        root / "train.csv", "file,diagnosis,site,findings,age,note\nphotos/a/0000.png,a,arm,x|y,,ok"
+    )
+    city = "train/ulm/ulm_0"
+    for image, mask in (
+        ("roads/tiles/train/0.png", "roads/truth/train/0_road.png"),
+        (
+            f"cityscapes/leftImg8bit/{city}_leftImg8bit.png",
+            f"cityscapes/gtFine/{city}_gtFine_labelIds.png",
+        ),
+    ):
+        save(noise(8, 8), root / image)
+        save(noise(8, 8)[..., 0], root / mask)
 
     digits, labels = noise(300, 28, channels=28), np.arange(300, dtype=np.uint8) % 10
     writers.write_raw(root / "bin/mnist_train.bin", digits / 255, labels)

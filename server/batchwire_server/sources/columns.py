@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from batchwire_server.sources.splits import split_named
 
-LABELS = ("label", "class", "category", "target", "class_name", "class_id")
+LABELS = ("label", "class", "category", "target", "class_name", "class_id", "classid")
 SEVERAL_LABELS = ("labels", "classes", "categories", "targets", "tags", "genres")
 CAPTIONS = ("text", "caption", "captions", "prompt", "description", "sentence", "comment")
 INTEGER = re.compile(r"([+-]?\d{1,18})(\.0*)?", re.ASCII)

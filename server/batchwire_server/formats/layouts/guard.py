@@ -51,6 +51,8 @@ class GuardedImageFolder(ImageFolderFormat):
         cause = f"{where} is not plainly a folder of images: {evidence.cause}"
         sources, keys = self._as_laid_out(cause, evidence, settings, state)
         if not evidence.is_plain or _images_in(sources) < _LEAST_SHARE * survey.count:
+            inner = next(iter(sources.values()))
+            keys = _merged(keys, inner.found_keys) if inner.found_because else keys
             raise NeedsKeys(f"{cause}. {_OVERRULE} To read it as it is laid out", keys)
         for source in sources.values():
             source.found_keys = _merged(keys, source.found_keys)

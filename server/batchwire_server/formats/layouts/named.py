@@ -22,8 +22,8 @@ class Layout:
 
     def keys_at(self, root: Location) -> dict[str, Any]:
         keys = {"format": self.format, **self.keys}
-        if "palette_file" in keys:
-            keys["palette_file"] = str(root / keys["palette_file"])
+        for key in keys.keys() & {"palette_file", "root_folder"}:
+            keys[key] = str(root / keys[key])
         if "splits" in keys:
             paths = {name: root / each for name, each in keys["splits"].items()}
             keys["splits"] = {name: [path] for name, path in paths.items() if files.exists(path)}
@@ -62,6 +62,17 @@ LAYOUTS = [
         ("val_annotations.txt", "images"),
         "image-table",
         {"splits": {"val": "val_annotations.txt"}, "label_column": "2"},
+    ),
+    Layout(
+        "Food-101",
+        ("images", "meta/train.txt", "meta/test.txt", "meta/classes.txt", "meta/train.json"),
+        "image-table",
+        {
+            "splits": {"train": "meta/train.txt", "test": "meta/test.txt"},
+            "root_folder": "images",
+            "extension": ".jpg",
+            "labels": "folders",
+        },
     ),
     _cityscapes("leftImg8bit", "gtFine"),
     _cityscapes("leftImg8bit_trainvaltest/leftImg8bit", "gtFine_trainvaltest/gtFine"),

@@ -74,7 +74,7 @@ def _found(survey: Survey, image: Location, mask: Location) -> Evidence:
 
 def _by_name(survey: Survey, image: Location, mask: Location) -> Evidence:
     evidence = _found(survey, image, mask)
-    if MASK_SUFFIX.sub("", mask.stem) == image.stem:
+    if image.parent == mask.parent and MASK_SUFFIX.sub("", mask.stem) == image.stem:
         return replace(evidence, is_plain=True)
     if "depth" in name_words(mask.stem):
         hint = 'A trainer gets depth as `mask`, with Loader(kinds={"mask": "dense"})'
@@ -147,7 +147,7 @@ def masks_in_folders(survey: Survey, state: State) -> Evidence | None:
         for image, mask in itertools.islice(itertools.product(images, masks), _MOST_FOLDERS):
             pairs = _pairs(siblings[image], siblings[mask])
             if pairs and (parent or len(siblings) == 2):
-                return _found(survey, *map(_path, pairs[0]))
+                return _by_name(survey, *map(_path, pairs[0]))
             if evidence := _by_content(survey, pairs, state):  # two of many may well be classes
                 return evidence
             if parent:  # inside a class, these names alone tell

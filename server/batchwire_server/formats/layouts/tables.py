@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from batchwire_server.errors import BadSample
@@ -14,12 +15,13 @@ from batchwire_server.formats.tables import finding
 from batchwire_server.sources import columns
 from batchwire_server.sources.image_trees import Tree, class_of, is_image_name
 from batchwire_server.sources.labels import is_fraction
-from batchwire_server.sources.splits import split_named, split_within
+from batchwire_server.sources.splits import name_words, split_named, split_within
 from batchwire_server.storage import files, lists, rows
 from batchwire_server.storage.locations import Location
 
 _MOST_TABLES = 32
 _MOST_NAMESAKES = 64
+_PARTS = {"part", "batch", "chunk", "shard", "images", "imgs"}
 _ID_HEADING = re.compile(r"id|name|file|im(a?g)|photo|path")
 # Facts about a file, not about what it shows.
 _NOTES = re.compile(
@@ -202,7 +204,7 @@ def _new_column(listed: _Listed, survey: Survey) -> str:
         elif not _holds_ids(name, cells) and not _NOTES.search(name):
             candidates[name] = cells
     are_classes = len(survey.classes) > 1 and set(folders) <= set(survey.classes)
-    are_classes = are_classes and not all(map(split_within, survey.classes))
+    are_classes = are_classes and _could_be_classes(survey.classes)
     for cells in candidates.values():
         one_to_one = len(set(zip(cells, folders, strict=True))) == len({*cells}) == len({*folders})
         if cells == folders or (are_classes and one_to_one):
@@ -245,6 +247,8 @@ def _as_table(cause: str, found: list[_Listed], survey: Survey) -> Evidence:
                 for tree in trees
             ]
     keys = {"extension": found[0].extension} if found[0].extension else {}
+    if not any(each.columns for each in found) and any(map(_has_classes, survey.trees)):
+        keys["labels"] = "folders"
     # Only as a `path` is a table divided by its column of splits.
     place = splits["train"] if list(splits) == ["train"] else splits
     has_classes = any(map(_has_classes, survey.trees))
@@ -259,4 +263,11 @@ def _as_table(cause: str, found: list[_Listed], survey: Survey) -> Evidence:
 
 def _has_classes(tree: Tree) -> bool:
     filled = {class_of(listing) for listing in tree.listings}
-    return len(filled) > 1 and not all(map(split_within, filled))
+    return len(filled) > 1 and _could_be_classes(filled)
+
+
+def _could_be_classes(folders: Collection[str]) -> bool:
+    """Not if they are named as splits, or as the numbered parts of a download."""
+    series = {re.sub(r"\d+", "", name) for name in folders}
+    are_parts = len(series) == 1 and not _PARTS.isdisjoint(name_words(series.pop()))
+    return not are_parts and not all(map(split_within, folders))

@@ -7,7 +7,7 @@ import numpy as np
 
 from batchwire._core.text import unknown_name
 from batchwire_server.errors import SetupError
-from batchwire_server.formats.tables.rows import FileRows, choose_column, given_column
+from batchwire_server.formats.tables.rows import FOLDER, FileRows, choose_column, given_column
 from batchwire_server.formats.tables.settings import TableSettings, Target, Targets
 from batchwire_server.formats.tables.values import flag_in, is_number
 from batchwire_server.sources import columns, labels
@@ -24,6 +24,8 @@ def choose_targets(tables: Sequence[FileRows], settings: TableSettings) -> list[
     """For each table. The first decides, and the others may lack its columns, as test sets do."""
     if not tables or settings.labels == "none":
         return [{} for _ in tables]
+    if settings.labels == "folders":
+        return [{"label": Target("class", FOLDER)} for _ in tables]
     if settings.label_column:
         given_column(tables[0].table, "label_column", settings.label_column)
         wanted = {"label": Target("class", settings.label_column)}

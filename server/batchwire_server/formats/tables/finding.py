@@ -67,6 +67,15 @@ def image_folders(table: Location) -> list[Location]:
     names = ["", stem, "images", f"{stem}_images", f"images/{stem}", f"{stem}/images"]
     split, _ = split_within(stem) or ("train", [])  # as for `labels.csv` and `trainLabels.csv`
     names += [split, f"{split}_images", f"images/{split}", f"{split}/{split}", "images/images"]
+    # With `Images` for `images`, and so on.
+    there = files.subfolders(table.parent) if files.can_list(table) else []
+    spelt = {each.name.lower(): each.name for each in there} | {
+        each.name: each.name for each in there
+    }
+    tops = (name.partition("/") for name in names)
+    names = [
+        spelt.get(top, spelt.get(top.lower(), top)) + slash + rest for top, slash, rest in tops
+    ]
     return [table.parent / name for name in dict.fromkeys(names)]
 
 

@@ -12,7 +12,7 @@ from batchwire._core.text import shorten, unknown_name
 from batchwire_server.errors import SetupError
 from batchwire_server.formats.tables.choosing import choose_targets
 from batchwire_server.formats.tables.classes import check_repeats, find_classes
-from batchwire_server.formats.tables.rows import FileRows
+from batchwire_server.formats.tables.rows import FOLDER, FileRows
 from batchwire_server.formats.tables.settings import TableSettings, Target, Targets
 from batchwire_server.formats.tables.values import NeedsChange, Origin, read_field
 from batchwire_server.sources import image_trees, labels
@@ -81,6 +81,7 @@ def join_parts(
         for part in in_order:
             if part.rows is rows:
                 part.targets = targets
+    found_keys = _found_keys(tables, chosen)
     names = dict.fromkeys(name for part in in_order for name in part.targets)
     origins = {name: _origins(name, parts) for name in names}
     classes = {name: find_classes(each, settings) for name, each in origins.items()}
@@ -100,7 +101,7 @@ def join_parts(
     for split, own in parts.items():
         table = FileTable(listing for part in own for listing in part.look_up())
         sources[split] = ImagesWithTargets(table, fields[split], classes, settings, state)
-        sources[split].found_keys = _found_keys(tables, chosen)
+        sources[split].found_keys = found_keys
     return sources
 
 
@@ -168,6 +169,7 @@ def _found_keys(tables: list[FileRows], chosen: list[Targets]) -> dict[str, Any]
         values = {getattr(rows, key) for rows in tables}
         if len(values) == 1 and (value := values.pop()) and all(t.table.headings for t in tables):
             keys[key] = value
-    if chosen and chosen[0] and all(each.items() <= chosen[0].items() for each in chosen):
+    is_of_columns = chosen and chosen[0] and FOLDER not in tables[0].table.columns
+    if is_of_columns and all(each.items() <= chosen[0].items() for each in chosen):
         keys |= {"targets": chosen[0], "label_column": ""}
     return keys

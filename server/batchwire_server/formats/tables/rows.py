@@ -17,10 +17,13 @@ from batchwire_server.sources.image_trees import is_image_name
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.splits import split_named, split_within
 from batchwire_server.storage import files, lists
-from batchwire_server.storage.cells import Chunk
+from batchwire_server.storage.cells import Chunk, Column
 from batchwire_server.storage.file_table import Listing
 from batchwire_server.storage.locations import Location
 from batchwire_server.storage.rows import Table, read_table
+
+FOLDER = "/"
+"""A column that no table has: each file's folder."""
 
 _MOST_FOLDERS_SEARCHED = 2000
 _MOST_SPLITS = 32
@@ -80,6 +83,10 @@ def _names_in(extension: str, chunk: Chunk) -> list[str]:
     return [lists.listed_path(cell) + extension for cell in chunk.cells()]
 
 
+def _folders_in(chunk: Chunk) -> Chunk:
+    return Chunk.of([posixpath.basename(posixpath.dirname(name)) for name in _names_in("", chunk)])
+
+
 def read_rows(path: Location, settings: TableSettings) -> FileRows:
     extension = settings.extension
     if not extension and not finding.names_images(path):
@@ -87,7 +94,9 @@ def read_rows(path: Location, settings: TableSettings) -> FileRows:
 
     @functools.cache
     def is_id_of_a_file(cell: str) -> bool:
-        return bool(cell and _folder_with(path, cell + extension, settings))
+        name = lists.listed_path(cell) + extension
+        is_near = bool(cell and _folder_with(path, name, settings))
+        return is_near or bool(cell and not settings.root_folder and _search(path.parent, name))
 
     is_file = is_id_of_a_file if extension else is_image_name
     table = read_table(path, is_file, settings.file_column)
@@ -97,8 +106,10 @@ def read_rows(path: Location, settings: TableSettings) -> FileRows:
         file_column = _file_column(table, found, extension)
     check_filled(table, file_column, "a file's name")
     first = lists.listed_path(table.columns[file_column][0]) + extension
-    root = _root(table, first, settings)
+    root = _root(table, file_column, first, settings)
     split_column = _split_column(table, file_column, settings)
+    if settings.labels == "folders":
+        table.columns[FOLDER] = Column(list(map(_folders_in, table.columns[file_column].chunks)))
     if split_column:
         splits = _splits_by_column(table, split_column)
     else:
@@ -154,7 +165,7 @@ def _file_column(table: Table, found: list[str], extension: str) -> str:
     raise SetupError(choose_column(table, "file_column", cause))
 
 
-def _root(table: Table, first: str, settings: TableSettings) -> Location:
+def _root(table: Table, file_column: str, first: str, settings: TableSettings) -> Location:
     if found := _folder_with(table.path, first, settings):
         return found
     if settings.root_folder or settings.search_folders:
@@ -163,7 +174,10 @@ def _root(table: Table, first: str, settings: TableSettings) -> Location:
     cause = f"{table.place(0)}: {first} is not beside the table, nor in the usual folders"
     if len(holding) != 1:
         raise SetupError(f"{cause}. Set root_folder to the folder that holds it.")
-    if sum(len(names) for _, names in files.tree(holding[0])) < len(table):
+    count = sum(len(names) for _, names in files.tree(holding[0]))
+    if split_within(holding[0].name) or count < len(table) - len(
+        table.columns[file_column].repeated_rows()
+    ):
         advice = f"{cause}. To find each file by its name, as this one is in {holding[0]}"
         raise NeedsKeys(advice, {"search_folders": True})
     raise NeedsKeys(f"{cause}. If it is the one in {holding[0]}", {"root_folder": holding[0]})

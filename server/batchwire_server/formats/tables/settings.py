@@ -66,14 +66,15 @@ class TableSettings(ImageSettings):
     """Unset, it is looked for. "" ignores it."""
     extension: str = ""
     """Added to each name, for tables that list bare ids. Unset, it is looked for."""
-    labels: Literal["classes", "none"] | None = None
-    """"classes" makes a sample of each row and a class of each value, whatever they look like."""
+    labels: Literal["classes", "folders", "none"] | None = None
+    """"classes" makes a sample of each row and a class of each value, whatever they look like.
+    "folders" makes a class of each file's folder."""
     targets: dict[str, Target | TargetType] = field(default_factory=dict)
     decimal_mark: Literal[".", ","] = "."
 
     def __post_init__(self) -> None:
-        if self.targets and (self.label_column or self.labels == "none"):
-            raise ValueError('give `targets` without label_column and labels = "none"')
+        if self.targets and (self.label_column or self.labels in ("folders", "none")):
+            raise ValueError("`targets` goes with neither label_column nor this value of `labels`")
         if taken := self.targets.keys() & {"", "image", "index", "key", "is_real"}:
             raise ValueError(f"targets: call {min(taken)!r} something else, and give its `column`")
 
