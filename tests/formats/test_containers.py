@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 import tifffile
 
+import batchwire
 from batchwire import transforms as T
 from batchwire_server.errors import BadSample, Refused
 from batchwire_server.state import State
@@ -139,6 +140,26 @@ def test_a_dot_in_a_stem_is_named(tmp_path, place):
     message = refused(write_tar(tmp_path / "a.tar", members))
     assert "'take 2.0.png' has a dot in its stem" in message
     assert column(pasted(message)["train"], "label") == [1] * 20
+
+
+def test_a_dot_in_a_stem_beside_endings_with_dots_makes_one_bad_sample(tmp_path):
+    stems = ["a", "b.2", "c", "d"]
+    path = write_tar(
+        tmp_path / "a.tar", {f"{s}.{e}": PNG for s in stems for e in ("png", "seg.png")}
+    )
+    source = pasted(refused(path))["train"]
+    assert np.array_equal(sample(source, 2)["image"], FRAMES[0])
+    with pytest.raises(BadSample, match="missing"):
+        sample(source, 1)
+
+
+def test_recordings_of_unequal_length_are_not_told_to_resize(tmp_path, serve):
+    write_tar(tmp_path / "a.tar", {f"{n}.wave.npy": npy(np.ones(n + 5, "f4")) for n in range(2)})
+    server = serve(configure(tmp_path, d={"path": "a.tar", "kinds": {"wave": "audio:8000"}}))
+    with pytest.raises(batchwire.DataError, match=r"Recordings differ in length, so pass ragged"):
+        server.loader("d", batch_size=2).batch(0)
+    batch = server.loader("d", batch_size=2, shuffle=False, ragged=["wave"]).batch(0)
+    assert list(map(len, batch["wave"])) == [5, 6]
 
 
 def test_dots_in_all_stems_are_named(tmp_path):

@@ -133,6 +133,17 @@ def test_a_column_of_splits_divides_the_table(folder, column, cells, other):
     assert labels(everything["all"]) == list(range(5))
 
 
+def test_a_column_with_too_many_splits_can_be_ignored(folder):
+    rows = "".join(f"{n % 24}.png,{n % 2},{n or 'train'}\n" for n in range(40))
+    path = write(folder / "t.csv", f"file,label,split\n{rows}")
+    assert labels(pasted(refused(path))["train"]) == [0, 1] * 20
+
+
+def test_the_second_of_several_columns_without_a_header_is_proposed(folder):
+    path = write(folder / "t.tsv", "0.png\tdog\t4\t9\n1.png\tcat\t2\t7\n")
+    assert labels(pasted(refused(path))["train"]) == [1, 0]
+
+
 def test_a_column_of_numbered_splits_is_not_guessed_at(folder):
     path = table(folder, "file,label,split", ["a,0", "b,1"])
     assert labels(pasted(refused(path))["train"]) == [0, 1]

@@ -255,6 +255,11 @@ def test_the_command_prints_a_line_that_can_be_pasted(tmp_path):
     assert np.array_equal(sample(sources["train"], 7)["mask"], MASK)
 
 
+def test_flat_splits_beside_another_folder_are_proposed_without_it(tmp_path):
+    sources = pasted(refused(build(tmp_path, "train/{}.png", "test/{}.png", "other/{}.png")))
+    assert {name: len(source) for name, source in sources.items()} == {"train": 8, "test": 8}
+
+
 def test_a_picture_beside_shards_is_not_the_dataset(tmp_path):
     save(noise(4, 4), tmp_path / "teaser.png")
     write_parquet(tmp_path / "data/train-0.parquet", {"label": np.arange(5)}, list("abcde"))
