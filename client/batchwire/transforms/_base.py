@@ -6,6 +6,13 @@ from typing import Any, ClassVar
 
 from batchwire._core.text import unknown_name
 
+_OMITTED = "omitted at its default"
+
+
+def omitted_at(default: Any) -> Any:
+    """For an argument that older servers and checkpoints lack. At its default it is not sent."""
+    return dataclasses.field(default=default, metadata={_OMITTED: True})
+
 
 @dataclasses.dataclass(frozen=True)
 class Transform:
@@ -44,7 +51,11 @@ class Transform:
 
     def arguments(self) -> dict[str, Any]:
         """As plain JSON values."""
-        return {field.name: _plain(getattr(self, field.name)) for field in dataclasses.fields(self)}
+        return {
+            field.name: _plain(getattr(self, field.name))
+            for field in dataclasses.fields(self)
+            if not (_OMITTED in field.metadata and getattr(self, field.name) == field.default)
+        }
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Transform:

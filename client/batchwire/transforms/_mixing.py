@@ -5,20 +5,26 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from batchwire._core import checks as check
-from batchwire.transforms._base import Transform
+from batchwire.transforms._base import Transform, omitted_at
 
 
 @dataclass(frozen=True)
 class RandomErasing(Transform):
-    """With probability `p`, overwrite a random rectangle with `value`, or with normal noise."""
+    """With probability `p`, overwrite a random rectangle with `value`, or with normal noise.
+
+    `inplace` has no effect.
+    """
 
     p: float = 0.5
     scale: Sequence[float] = (0.02, 0.33)
     ratio: Sequence[float] = (0.3, 3.3)
     value: float | Sequence[float] | Literal["random"] = 0.0
+    inplace: bool = omitted_at(False)
 
     def _checked(self) -> dict[str, Any]:
+        check.flag("inplace", self.inplace)
         return {
+            "inplace": False,
             "p": check.number("p", self.p, 0, 1),
             "scale": check.interval("scale", self.scale),
             "ratio": check.interval("ratio", self.ratio),

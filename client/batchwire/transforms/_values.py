@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchwire._core import checks as check
-from batchwire.transforms._base import Transform
+from batchwire.transforms._base import Transform, omitted_at
 
 
 @dataclass(frozen=True)
@@ -35,16 +35,19 @@ class Normalize(Transform):
     """Give `(x - mean) / std` as float32, with one value each or one per channel.
 
     uint8 pixels are first scaled to 0..1, so there `mean` and `std` cannot be above 1. With no
-    arguments, the server computes them from the training split.
+    arguments, the server computes them from the training split. `inplace` has no effect.
     """
 
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
+    inplace: bool = omitted_at(False)
 
     def _checked(self) -> dict[str, Any]:
+        check.flag("inplace", self.inplace)
         if self.mean is None and self.std is None:
-            return {}
+            return {"inplace": False}
         return {
+            "inplace": False,
             "mean": check.numbers("mean", self.mean),
             "std": tuple(check.positive("std", value) for value in check.items("std", self.std)),
         }
