@@ -29,10 +29,10 @@ def _padding(padding: Any, fill: Any, mode: Any) -> dict[str, Any]:
     }
 
 
-def _resampling(interpolation: Any, antialias: Any) -> dict[str, Any]:
+def _resampling(interpolation: Any, antialias: Any, *extra_modes: str) -> dict[str, Any]:
     if antialias is not True:
         raise check.wrong("antialias", "True: resizing is always antialiased", antialias)
-    modes = ("bilinear", "bicubic", "nearest")
+    modes = ("bilinear", "bicubic", "nearest", *extra_modes)
     return {"interpolation": check.choice("interpolation", interpolation, modes)}
 
 
@@ -97,7 +97,10 @@ class RandomCrop(Transform):
 
 @dataclass(frozen=True)
 class RandomResizedCrop(Transform):
-    """Crop a random share of the area (`scale`) at a random width / height, and resize it."""
+    """Crop a random share of the area (`scale`) at a random width / height, and resize it.
+
+    `interpolation="random"` is timm's: bilinear or bicubic, for each sample.
+    """
 
     size: Size
     scale: Sequence[float] = (0.08, 1.0)
@@ -110,7 +113,7 @@ class RandomResizedCrop(Transform):
             "size": height_and_width("size", self.size),
             "scale": check.interval("scale", self.scale),
             "ratio": check.interval("ratio", self.ratio),
-            **_resampling(self.interpolation, self.antialias),
+            **_resampling(self.interpolation, self.antialias, "random"),
         }
 
 

@@ -137,27 +137,31 @@ def choose_box(spec: T.RandomResizedCrop, height: int, width: int, draws: Sequen
 def random_resized_crop(spec: T.RandomResizedCrop, before: Stage) -> Step:
     canvas = Canvas(before)
     size = cast(Pair, spec.size)
+    methods = ("bilinear", "bicubic") if spec.interpolation == "random" else (spec.interpolation,)
+
+    def method(draws: Sequence[float]) -> str:
+        return methods[int(draws[_BOX_DRAWS] * len(methods))]
 
     def frame(framing: Framing, draws: Sequence[float]) -> bool:
         box = choose_box(spec, *framing.size, draws)
-        return framing.crop(*box) and framing.resize(*size, spec.interpolation)
+        return framing.crop(*box) and framing.resize(*size, method(draws))
 
     def apply(samples: Samples, draws: Draws) -> Samples:
         height, width = size_of(samples)
         parts = []
-        for row, numbers in enumerate(draws.uniform(_BOX_DRAWS).tolist()):
+        for row, numbers in enumerate(draws.uniform(_BOX_DRAWS + 1).tolist()):
             top, left, rows, columns = choose_box(spec, height, width, numbers)
             box = {
                 name: array[row : row + 1, ..., top : top + rows, left : left + columns, :]
                 for name, array in samples.items()
             }
-            parts.append(canvas.resize(box, size, spec.interpolation))
+            parts.append(canvas.resize(box, size, method(numbers)))
         return {name: stack([part[name][0] for part in parts]) for name in samples}
 
     # The least that a box's shorter side can be, as a share of the picture's.
     least_share = math.sqrt(spec.scale[0] * min(spec.ratio[0], 1 / spec.ratio[1]))
     draft_side = math.ceil(max(size) / least_share)
-    framer = Framer(frame, _BOX_DRAWS, resizes=True) if spec.interpolation in FILTERS else None
+    framer = Framer(frame, _BOX_DRAWS + 1, resizes=True) if methods[0] in FILTERS else None
     return replace(canvas.step(apply, size), framer=framer, draft_side=draft_side)
 
 
