@@ -6,7 +6,7 @@ The server plans to refuse a bad job early. Each worker plans again, and gets th
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from batchwire._core.fields import Field, Geometry, Schema
 from batchwire._core.text import unknown_name
+from batchwire.transforms import Views
 from batchwire_server.errors import Refused
 from batchwire_server.pipeline.collation import needs_whole_batch
 from batchwire_server.pipeline.delivery import Origins, choose_fields, schema_of
@@ -29,6 +30,7 @@ from batchwire_server.pipeline.stages import (
 from batchwire_server.sources import Source
 from batchwire_server.sources.kinds import Undeclared
 from batchwire_server.transforms import Stage, Step
+from batchwire_server.transforms.views import split_off_conversions
 
 _GROUP_BYTES = 1 << 20  # samples are transformed together while they fit the CPU's cache
 _MOST_FUSED, _FUSED_FILE_BYTES = 32, 8 << 20
@@ -92,9 +94,17 @@ def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None =
         source = _drafted(source, steps[0].step)
 
     origins = choose_fields(last, recipe.fields, recipe.mark_real)
-    schema = schema_of(last, origins)
-    ragged = _ragged_fields(recipe.ragged, schema)
+    ragged = _ragged_fields(recipe.ragged, schema_of(last, origins))
     check_tail(specs, tail_slot, last, origins, recipe.ragged)
+    tail = specs[tail_slot:]
+    if recipe.client_runs_tail and steps and isinstance(ending := specs[tail_slot - 1], Views):
+        # The client counts the tail's slots from the end, so its other steps keep their draws.
+        before = replace(stages[-2], outline=dict(recipe.outlines).get(tail_slot - 1))
+        views, conversions = split_off_conversions(ending, before)
+        steps[-1] = replace(steps[-1], step=views)
+        last = stages[-1] = views.after
+        tail = [*conversions, *tail]
+    schema = schema_of(last, origins)
 
     # From the end backwards, each part is cut down to what the next one needs.
     sent = {origin for origin in origins.values() if origin is not None}
@@ -118,7 +128,7 @@ def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None =
         fixed=fixed.steps,
         random=random,
         batch=batch,
-        tail=recipe_steps(specs[tail_slot:]),
+        tail=recipe_steps(tail),
         schema=schema,
         origins=origins,
         extras=frozenset(name for name, origin in origins.items() if origin is None),

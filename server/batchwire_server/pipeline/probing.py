@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire.transforms import Custom
+from batchwire.transforms._containers import functions_called
 from batchwire_server.core.arrays import Samples
 from batchwire_server.core.failures import Fault, failed
 from batchwire_server.core.parallel import run_isolated
@@ -20,7 +21,8 @@ from batchwire_server.pipeline.recipe import Recipe, build_transforms, source_fo
 from batchwire_server.pipeline.stages import PlannedStep, first_stage, plan_stages
 from batchwire_server.sources import Source
 from batchwire_server.sources.samples import probe_indices
-from batchwire_server.transforms.custom import given_to_function, outline, withheld
+from batchwire_server.transforms.custom import given_to_function, withheld
+from batchwire_server.transforms.outlining import outline_of
 from batchwire_server.transforms.stage import Outline
 
 Outlines = tuple[tuple[int, Outline], ...]
@@ -33,7 +35,7 @@ _lock = threading.Lock()
 
 def with_outlines(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None) -> Recipe:
     """The recipe with what each of its Custom steps gives. `mean` is as for `make_plan`."""
-    if not any(isinstance(spec, Custom) for spec in build_transforms(recipe)):
+    if not functions_called(build_transforms(recipe)):
         return recipe
     if not source.code.modules:
         raise Refused(
@@ -55,20 +57,22 @@ def _outlines(source: Source, mean: NDArray[np.float32] | None, recipe: Recipe) 
     first = first_stage(source, recipe.fields, mean)
     found: dict[int, Outline] = {}
     for slot, spec in enumerate(specs):
-        if not isinstance(spec, Custom):
+        if not functions_called([spec]):
             continue
         stages, steps = plan_stages(first, specs[:slot], found)
         if steps and steps[-1].step.collate:
             break  # nothing may follow that, which the planner will say
         try:
             probes = _probes(source, steps, given_to_function(stages[-1]))
-            found[slot] = outline(spec, stages[-1], probes, trial_draws())
+            found[slot] = outline_of(spec, stages[-1], probes, trial_draws())
         except (UserError, StepCrashed) as error:
-            failure = failed(Fault.CODE, f"Custom({spec.function!r}): {error}", error.__cause__)
-            message = ". ".join([failure.message, *withheld(spec, stages[-1])])
+            step = f"Custom({spec.function!r})" if isinstance(spec, Custom) else spec.name
+            failure = failed(Fault.CODE, f"{step}: {error}", error.__cause__)
+            notes = withheld(spec, stages[-1]) if isinstance(spec, Custom) else []
+            message = ". ".join([failure.message, *notes])
             raise Refused(message, failure.traceback) from None
         except (ValueError, BadSample) as error:
-            raise Refused(f"Custom (transform {slot + 1}) cannot work: {error}") from None
+            raise Refused(f"{spec.name} (transform {slot + 1}) cannot work: {error}") from None
     return tuple(found.items())
 
 

@@ -10,6 +10,7 @@ from batchwire_server.transforms import (
     speech,
     values,
     video,
+    views,
     warps,
 )
 from batchwire_server.transforms.base import Step, Values, implementation_of, plan_step
@@ -30,5 +31,6 @@ __all__ = [
     "speech",
     "values",
     "video",
+    "views",
     "warps",
 ]

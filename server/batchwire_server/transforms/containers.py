@@ -1,4 +1,4 @@
-"""Transforms that hold others."""
+"""RandomApply and RandomChoice."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,34 +9,10 @@ from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Samples
-from batchwire_server.transforms.base import Step, Values, implements, plan_step
+from batchwire_server.transforms.base import Step, Values, implements
 from batchwire_server.transforms.canvas import VALID
-from batchwire_server.transforms.refusals import Cause
-from batchwire_server.transforms.stage import Stage, lies_on_image
-
-
-def _chain(specs: Sequence[T.Transform], before: Stage) -> Step:
-    """The steps as one. None of them may add or remove a field."""
-    steps, stage = [], before
-    for spec in specs:
-        steps.append(plan_step(spec, stage))
-        stage = steps[-1].after
-        if (
-            stage.schema.keys() != before.schema.keys()
-            or stage.flow_is_scaled != before.flow_is_scaled
-        ):
-            raise ValueError(f"{spec.name} changes what the fields are, so it must always apply")
-
-    def apply(samples: Samples, draws: Draws) -> Samples:
-        for number, step in enumerate(steps):
-            if not samples.keys().isdisjoint(step.changes):
-                samples = {**samples, **step.apply(samples, draws.within(number))}
-        return samples
-
-    changes = {name for step in steps for name in step.changes}
-    needs = {name: {n for step in steps for n in step.needs.get(name, [name])} for name in changes}
-    one_at_a_time = any(step.one_at_a_time for step in steps)
-    return Step(apply, stage, changes, needs, one_at_a_time=one_at_a_time)
+from batchwire_server.transforms.lanes import plan_lanes
+from batchwire_server.transforms.stage import Stage
 
 
 def _either(name: str, fields: Sequence[Field]) -> Field:
@@ -52,7 +28,7 @@ def _either(name: str, fields: Sequence[Field]) -> Field:
 
 @implements(T.RandomApply, T.RandomChoice, values=Values.KEPT)
 def branch(spec: T.RandomApply | T.RandomChoice, before: Stage) -> Step:
-    chains = [_chain(specs, before) for _, specs in spec.branches()]
+    chains = plan_lanes(spec, before)
     ends = np.cumsum([chance for chance, _ in spec.branches()])[:-1]
     changes = {name for chain in chains for name in chain.changes}
 
@@ -83,27 +59,5 @@ def branch(spec: T.RandomApply | T.RandomChoice, before: Stage) -> Step:
         name: {n for chain in chains for n in chain.needs.get(name, [name])} for name in changes
     }
     one_at_a_time = any(chain.one_at_a_time for chain in chains)
-    return Step(apply, after, changes, needs, one_at_a_time=one_at_a_time)
-
-
-@implements(T.Views, values=Values.KEPT)
-def views(spec: T.Views, before: Stage) -> Step:
-    if "image" not in before.of_kind("image"):
-        raise ValueError(f"it needs a field 'image', and there are {', '.join(before.schema)}")
-    alone = replace(before, schema={"image": before.schema["image"]})
-    chains = {f"view{n}": _chain(specs, alone) for n, specs in enumerate(spec.pipelines, 1)}
-
-    def apply(samples: Samples, draws: Draws) -> Samples:
-        image = {"image": samples["image"]}
-        return {
-            name: chain.apply(image, draws.within(number))["image"]
-            for number, (name, chain) in enumerate(chains.items())
-        }
-
-    others = {name: field for name, field in before.schema.items() if name != "image"}
-    after = replace(
-        before,
-        schema={**{name: chain.after.schema["image"] for name, chain in chains.items()}, **others},
-        has_views=True,
-    ).refusing(Cause.SPLIT, lies_on_image)
-    return Step(apply, after, chains, dict.fromkeys(chains, ("image",)), one_at_a_time=True)
+    notes = list(dict.fromkeys(note for chain in chains for note in chain.notes))
+    return Step(apply, after, changes, needs, notes, one_at_a_time=one_at_a_time)

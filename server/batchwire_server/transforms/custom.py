@@ -91,8 +91,7 @@ def _collated_fields(batch: Mapping[str, Any], given: Schema) -> Schema:
 
 @implements(T.Custom)
 def custom(spec: T.Custom, before: Stage) -> Step:
-    if before.outline is None:
-        raise ValueError("Custom cannot be inside another transform; draw in the function instead")
+    assert before.outline is not None
     schema, code, given = dict(before.outline.fields), before.facts.code, given_to_function(before)
 
     def apply(samples: Samples, draws: Draws) -> Samples:

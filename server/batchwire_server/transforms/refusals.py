@@ -24,6 +24,7 @@ class Cause(enum.Enum):
     MOVED = "the pipeline moves the image, but cannot move {} with it"
     SPLIT = "the pipeline makes views of the image, but cannot move {} with each"
     MIXED = "the pipeline mixes images, but cannot mix {} with them"
+    BLENDED = "AugMix blends differently moved copies of the image, but cannot blend {} with them"
     CHANGED = "the pipeline converts the image, but cannot tell whether to convert {} too"
     ABSENT = "some samples have no {}"
 
@@ -32,7 +33,7 @@ def offers(field: Field, cause: Cause) -> Sequence[str]:
     """The kinds under which the pipeline would accept it."""
     if not isinstance(field, Undeclared) or cause is Cause.ABSENT:
         return ()
-    if cause in (Cause.SPLIT, Cause.MIXED):
+    if cause in (Cause.SPLIT, Cause.MIXED, Cause.BLENDED):
         return [kind for kind in field.offers if kind == "plain"]
     if cause is Cause.CHANGED:  # a picture of another size need not move to be scaled
         return sorted(field.offers, key=lambda kind: kind == "plain")

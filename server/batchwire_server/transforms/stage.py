@@ -16,6 +16,8 @@ class Outline(NamedTuple):
     fields: tuple[tuple[str, Field], ...]
     collates: bool
     deterministic: bool
+    members: tuple[tuple[tuple[int, int], "Outline"], ...] = ()
+    """For a transform that holds Custom steps: only their outlines, by lane and place."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Stage:
     sort_length_unit: int | None = None
     """If set, a batch's rows go longest first, by their samples' lengths in units of this many."""
     outline: Outline | None = None
-    """For a Custom step that comes next, unless it is inside another transform."""
+    """For the next step, if it is a Custom one or holds some."""
 
     def with_fields(self, fields: Schema) -> "Stage":
         return replace(self, schema={**self.schema, **fields})
@@ -48,7 +50,8 @@ class Stage:
         """The stage after a step that some fields cannot follow."""
         names = [name for name, each in self.schema.items() if applies(each) and name not in but]
         refused = {**dict.fromkeys(names, cause), **self.refused}
-        if cause in (Cause.SPLIT, Cause.MIXED):  # fewer declarations help against these
+        # Fewer declarations help against these.
+        if cause in (Cause.SPLIT, Cause.MIXED, Cause.BLENDED):
             refused |= {name: cause for name in names if refused[name] is not Cause.ABSENT}
         return replace(self, refused=refused)
 
