@@ -72,7 +72,7 @@ class Traits(NamedTuple):
 
     @property
     def is_per_instance(self) -> bool:
-        """It has a row for each object, and loses it when the object is dropped."""
+        """It describes the picture's objects."""
         return self.collation is Collation.LISTED
 
 
@@ -132,6 +132,18 @@ class Field:
     @property
     def has_channels(self) -> bool:
         return self.traits.channels or (self.traits.is_on_grid and len(self.shape) == 3)
+
+    @property
+    def height_axis(self) -> int:
+        """Of one sample that has a value for each pixel. The width comes next."""
+        is_last = self.has_channels and not self.channels_first
+        return len(self.shape) - (3 if is_last else 2)
+
+    @property
+    def is_per_instance(self) -> bool:
+        """It has a row for each object. A lone box, (4,), or one object's points do not."""
+        lone_rank = {Geometry.BOXES: 1, Geometry.POINTS: 2}.get(self.traits.geometry)
+        return self.traits.is_per_instance and len(self.shape) != lone_rank
 
     @property
     def channels(self) -> int | None:

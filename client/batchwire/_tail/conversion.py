@@ -125,6 +125,12 @@ class Conversion:
         self.field = replace(self.field, shape=shape, channels_first=True)
         self._transposes = True
 
+    def of_batch(self, values: Any, allocate: Allocate) -> Any:
+        """Convert stacked samples, or a list of them."""
+        if isinstance(values, list):
+            return [self(sample[None])[0] for sample in values]
+        return self(values, allocate)
+
     def __call__(self, pixels: Any, allocate: Allocate = np.empty) -> Any:
         """Convert samples stacked along the first axis."""
         if self._transposes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 
 import numpy as np
 
@@ -12,15 +12,20 @@ from batchwire._core.draws import Draws
 from batchwire._core.fields import Schema
 from batchwire._tail.conversion import CONVERSIONS, conversions, widened
 from batchwire._tail.mixing import Erasing, Mixing, is_mixing
-from batchwire.transforms import RandomErasing, Transform
+from batchwire._tail.padding import PIXEL_MASK, Padding
+from batchwire.transforms import PadBatch, RandomErasing, Transform
 
 
 def is_tail(step: Transform) -> bool:
-    return isinstance(step, (*CONVERSIONS, RandomErasing)) or is_mixing(step)
+    return isinstance(step, (*CONVERSIONS, RandomErasing, PadBatch)) or is_mixing(step)
+
+
+def _converts(numbered: tuple[int, Transform]) -> bool:
+    return isinstance(numbered[1], CONVERSIONS)
 
 
 class Tail:
-    """Raises ValueError if a step does not fit the fields."""
+    """Raises ValueError if a step does not fit the fields. `fields` is what the job names."""
 
     def __init__(
         self,
@@ -29,13 +34,29 @@ class Tail:
         first_slot: int,
         seed: int,
         allocate: Allocate = np.empty,
+        fields: Sequence[str] = (),
     ) -> None:
-        self._seed, self._allocate = seed, allocate
+        self._seed, self._allocate, self._fields = seed, allocate, fields
         self._widened = [name for name, field in schema.items() if field.widens]
         self._parts: list[tuple[int, Callable[[Batch, Draws], None]]] = []
+        self._padding: Padding | None = None
         self.schema = dict(schema)
-        numbered = enumerate(steps, first_slot)
-        for converts, run in groupby(numbered, lambda pair: isinstance(pair[1], CONVERSIONS)):
+        pads = [step for step in steps if isinstance(step, PadBatch)]
+        numbered = [pair for pair in enumerate(steps, first_slot) if pair[1] not in pads]
+        if not pads:
+            self._add(numbered)
+            return
+        if len(pads) > 1 or any(map(is_mixing, steps)):
+            raise ValueError("PadBatch goes with neither MixUp, CutMix nor another PadBatch")
+        # The padding comes last wherever it stands, and takes over the conversions at the end.
+        rest = len(numbered) - len(list(takewhile(_converts, reversed(numbered))))
+        self._add(numbered[:rest])
+        fused = conversions(self.schema, [step for _, step in numbered[rest:]])
+        self._padding = Padding(pads[0], dict(self.schema), fused, allocate)
+        self.schema.update({name: each.field for name, each in fused.items()})
+
+    def _add(self, numbered: Sequence[tuple[int, Transform]]) -> None:
+        for converts, run in groupby(numbered, _converts):
             if converts:
                 self._add_conversions([step for _, step in run])
                 continue
@@ -53,10 +74,7 @@ class Tail:
 
         def convert(batch: Batch, draws: Draws) -> None:
             for name, each in fused.items():
-                if isinstance(batch[name], list):
-                    batch[name] = [each(sample[None])[0] for sample in batch[name]]
-                else:
-                    batch[name] = each(batch[name], self._allocate)
+                batch[name] = each.of_batch(batch[name], self._allocate)
 
         self._parts.append((0, convert))
         self.schema.update({name: each.field for name, each in fused.items()})
@@ -69,4 +87,8 @@ class Tail:
             part(
                 batch, Draws(self._seed, slot, np.arange(count, dtype=np.uint64) + np.uint64(start))
             )
+        if self._padding:
+            self._padding(batch)
+            if PIXEL_MASK in self._fields:  # tuples go by the order of the names
+                return {**{name: batch[name] for name in self._fields}, **batch}
         return batch

@@ -173,7 +173,9 @@ class Call:
                 steps = [build(t.name, json.loads(t.arguments_json)) for t in response.opened.tail]
                 schema = schema_from_wire(list(response.opened.fields))
                 first_slot = len(self._job.transforms) - len(steps)
-                tail = Tail(schema, steps, first_slot, self._job.seed, buffers.empty)
+                tail = Tail(
+                    schema, steps, first_slot, self._job.seed, buffers.empty, self._job.fields
+                )
                 self._report(response.opened)
                 continue
             if tail is None:

@@ -5,10 +5,12 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from batchwire._core import checks as check
-from batchwire.transforms._base import Transform
+from batchwire.transforms._base import Transform, omitted_at
 
 MAX_SIDE = 16_384
-WARP_METHODS = ("nearest", "bilinear")
+WARP_METHODS = ("nearest", "bilinear", "bicubic")
+_RESIZE_METHODS = ("bilinear", "bicubic", "nearest", "lanczos", "box", "hamming")
+_PILLOWS_NUMBERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 Size = int | Sequence[int]
 
 
@@ -29,11 +31,26 @@ def _padding(padding: Any, fill: Any, mode: Any) -> dict[str, Any]:
     }
 
 
-def _resampling(interpolation: Any, antialias: Any, *extra_modes: str) -> dict[str, Any]:
+def interpolation_of(given: Any, valid: Sequence[str]) -> str:
+    """From a name, torchvision's enum or Pillow's number."""
+    name = getattr(given, "value", given)
+    if type(name) is int and 0 <= name < len(_PILLOWS_NUMBERS):
+        name = _PILLOWS_NUMBERS[name]
+    # Our "nearest" is Pillow's, which is what torchvision calls exact.
+    return check.choice("interpolation", "nearest" if name == "nearest-exact" else name, valid)
+
+
+def resampling(interpolation: Any, antialias: Any, *extra_modes: str) -> dict[str, Any]:
     if antialias is not True:
         raise check.wrong("antialias", "True: resizing is always antialiased", antialias)
-    modes = ("bilinear", "bicubic", "nearest", *extra_modes)
-    return {"interpolation": check.choice("interpolation", interpolation, modes)}
+    return {"interpolation": interpolation_of(interpolation, (*_RESIZE_METHODS, *extra_modes))}
+
+
+def interval_from_0(name: str, value: Any) -> tuple[float, float]:
+    low, high = (check.number(name, item, 0) for item in check.items(name, value, [2]))
+    if low > high or not high:
+        raise check.wrong(name, "(least, greatest), the greatest above 0", value)
+    return low, high
 
 
 @dataclass(frozen=True)
@@ -59,7 +76,7 @@ class Resize(Transform):
         return {
             "size": sides[0] if keeps_aspect else sides,
             "max_size": max_size,
-            **_resampling(self.interpolation, self.antialias),
+            **resampling(self.interpolation, self.antialias),
         }
 
 
@@ -111,9 +128,9 @@ class RandomResizedCrop(Transform):
     def _checked(self) -> dict[str, Any]:
         return {
             "size": height_and_width("size", self.size),
-            "scale": check.interval("scale", self.scale),
+            "scale": interval_from_0("scale", self.scale),
             "ratio": check.interval("ratio", self.ratio),
-            **_resampling(self.interpolation, self.antialias, "random"),
+            **resampling(self.interpolation, self.antialias, "random"),
         }
 
 
@@ -143,23 +160,34 @@ def degree_range(name: str, degrees: Any) -> tuple[float, float]:
     return least, most
 
 
+def _centre(center: Any) -> tuple[float, ...] | None:
+    if center is None:
+        return None
+    return tuple(check.number("center", x, -1e6, 1e6) for x in check.items("center", center, [2]))
+
+
 @dataclass(frozen=True)
 class RandomRotation(Transform):
-    """Rotate anticlockwise about the centre, by up to `degrees` either way or within a range.
+    """Rotate anticlockwise, by up to `degrees` either way or within a range.
 
+    It turns about `center`, (x, y), or the middle. `expand` grows the image to hold all of it.
     `relative` turns the second frame of a pair by up to so many degrees more.
     """
 
     degrees: float | Sequence[float]
     interpolation: str = "nearest"
-    _: KW_ONLY  # torchvision has other arguments here
+    expand: bool = omitted_at(False)
+    center: Sequence[float] | None = omitted_at(None)
     fill: float | Sequence[float] = 0
+    _: KW_ONLY
     relative: float = 0.0
 
     def _checked(self) -> dict[str, Any]:
         return {
             "degrees": degree_range("degrees", self.degrees),
-            "interpolation": check.choice("interpolation", self.interpolation, WARP_METHODS),
+            "interpolation": interpolation_of(self.interpolation, WARP_METHODS),
+            "expand": check.flag("expand", self.expand),
+            "center": _centre(self.center),
             "fill": check.numbers("fill", self.fill),
             "relative": check.number("relative", self.relative, 0, 180),
         }
@@ -194,6 +222,7 @@ class RandomAffine(Transform):
     shear: float | Sequence[float] | None = None
     interpolation: str = "nearest"
     fill: float | Sequence[float] = 0
+    center: Sequence[float] | None = omitted_at(None)
 
     def _checked(self) -> dict[str, Any]:
         shares = check.items("translate", self.translate or (0, 0), [2])
@@ -207,7 +236,26 @@ class RandomAffine(Transform):
                 for each in check.interval("scale", self.scale or (1, 1))
             ),
             "shear": tuple(check.number("shear", angle, -89, 89) for angle in shears),
-            "interpolation": check.choice("interpolation", self.interpolation, WARP_METHODS),
+            "interpolation": interpolation_of(self.interpolation, WARP_METHODS),
+            "fill": check.numbers("fill", self.fill),
+            "center": _centre(self.center),
+        }
+
+
+@dataclass(frozen=True)
+class RandomPerspective(Transform):
+    """With probability `p`, pull each corner inwards by up to `distortion_scale` of the way."""
+
+    distortion_scale: float = 0.5
+    p: float = 0.5
+    interpolation: str = "bilinear"
+    fill: float | Sequence[float] = 0
+
+    def _checked(self) -> dict[str, Any]:
+        return {
+            "distortion_scale": check.number("distortion_scale", self.distortion_scale, 0, 1),
+            "p": check.number("p", self.p, 0, 1),
+            "interpolation": interpolation_of(self.interpolation, WARP_METHODS),
             "fill": check.numbers("fill", self.fill),
         }
 

@@ -26,6 +26,7 @@ from batchwire_server.pipeline.probing import with_outlines
 from batchwire_server.pipeline.recipe import Recipe, apply_options, build_transforms
 from batchwire_server.pipeline.sampling import Sampling, Subset
 from batchwire_server.sources import Source
+from batchwire_server.sources.object_kinds import spelling_of
 from batchwire_server.transforms import implementation_of
 
 _DECODERS = [version(name) for name in ("batchwire", "pillow", "simplejpeg", "numpy")] + [
@@ -119,7 +120,7 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
 
 def kinds_digest(job: Job, plan: Plan) -> str:
     """Declaring a field `plain` changes no batch of a job that could run before."""
-    kinds = {name: field.kind for name, field in plan.source.schema.items() if name in plan.read}
+    kinds = {name: spelling_of(f) for name, f in plan.source.schema.items() if name in plan.read}
     kinds |= {name: kind for name, kind in job.recipe.kinds if name in plan.read}
     touched = {name: kind for name, kind in kinds.items() if kind not in ("plain", "undeclared")}
     return fingerprint(touched if job.recipe.transforms else {})

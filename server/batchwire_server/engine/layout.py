@@ -12,7 +12,6 @@ from batchwire_server.engine.memory.mappings import round_up
 from batchwire_server.engine.messages import Column, Region
 from batchwire_server.pipeline.collation import collate, needs_whole_batch
 from batchwire_server.pipeline.planner import Plan
-from batchwire_server.transforms.canvas import height_axis
 
 _ALIGNMENT = 64
 
@@ -26,6 +25,7 @@ class UnequalShapes(Exception):
         if self._field.traits.is_on_grid and _only_size_differs(self._field, *self._shapes):
             advice = (
                 f"Add a resize and a crop, such as Resize(256), CenterCrop(224), or pass {as_list}"
+                ", or end with PadBatch()"
             )
         elif self._field.kind == "audio":
             advice = f"Recordings differ in length, so pass {as_list}, or add Spectrogram() to pad"
@@ -39,7 +39,7 @@ class UnequalShapes(Exception):
 
 def _only_size_differs(field: Field, shape: tuple[int, ...], other_shape: tuple[int, ...]) -> bool:
     """No resize changes the number of frames, pages or bands."""
-    at = height_axis(field)
+    at = field.height_axis
     return (shape[:at], shape[at + 2 :]) == (other_shape[:at], other_shape[at + 2 :])
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from batchwire._core.fields import Field, Schema
 from batchwire._core.text import unknown_name
+from batchwire._tail.padding import PIXEL_MASK, is_padded
 from batchwire_server.errors import Refused
 from batchwire_server.transforms import Stage
 from batchwire_server.transforms.refusals import explain, fields_argument
@@ -17,8 +18,15 @@ Origins = Mapping[str, str | None]
 """For each field of a batch, the field of a sample that it is; None for one of ours."""
 
 
-def choose_fields(stage: Stage, wanted: Sequence[str], mark_real: bool) -> Origins:
+def choose_fields(
+    stage: Stage, wanted: Sequence[str], mark_real: bool, pads: bool = False
+) -> Origins:
+    """`pads` says that the client will add PadBatch's mask."""
     produced = stage.schema
+    if pads and PIXEL_MASK in wanted and PIXEL_MASK not in produced:
+        wanted = [name for name in wanted if name != PIXEL_MASK]
+        if not any(is_padded(produced[name]) for name in wanted if name in produced):
+            raise Refused(f"{PIXEL_MASK!r} is made from the images, so `fields` must name them too")
     aliases = {STORED + name: name for name in OUR_FIELDS if name in produced}
     ours = dict.fromkeys(name for name in OUR_FIELDS if name != IS_REAL or mark_real)
     available: dict[str, str | None] = {**ours, **aliases, **{name: name for name in produced}}

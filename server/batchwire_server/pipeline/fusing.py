@@ -20,7 +20,6 @@ from batchwire_server.kernels.pictures import BaselineJpeg, Pixels, render
 from batchwire_server.pipeline.applying import apply_steps
 from batchwire_server.pipeline.stages import PlannedStep
 from batchwire_server.sources import Source
-from batchwire_server.transforms.canvas import height_axis
 
 DrawsOf = Callable[[int], Draws]
 
@@ -50,10 +49,8 @@ class Chain:
         self._rest = tuple(steps[len(self.fused) :])
         self._framers = [(p.slot, p.step.framer) for p in self.fused if p.step.framer]
         moved = self.fused[0].step.changes if self.fused else ()
-        self.companions = {
-            n: height_axis(f) for n, f in schema.items() if n in moved and n != self.picture
-        }
-        """Other fields on the picture's grid, such as masks. They take the steps one by one."""
+        self.has_companions = any(name in moved and name != self.picture for name in schema)
+        """Other fields move with the picture, such as masks. They take the steps one by one."""
         self.ends_the_picture = bool(self.fused) and not any(
             self.picture in planned.step.changes for planned in self._rest
         )
@@ -82,17 +79,12 @@ class Chain:
     def _apply_fused(self, samples: Samples, draws_of: DrawsOf, out: Pixels | None) -> Samples:
         given = samples[self.picture]
         timers.switch("decode" if isinstance(given[0], Encoded) else self.fused[0].name)
-        if not self.companions:
+        if not self.has_companions:
             return {**samples, self.picture: self._render(given, draws_of, out)}
-        others = {name: value for name, value in samples.items() if name != self.picture}
         picture = self._opened(given[0])  # their sizes vary, so there is one sample
-        sizes = {others[name].shape[1:][axis : axis + 2] for name, axis in self.companions.items()}
-        if sizes != {picture.shape[:2]}:  # the first step says so
-            return apply_steps(
-                self.fused, {**others, self.picture: _pixels(picture)[None]}, draws_of
-            )
-        rendered = self._render([picture], draws_of, out)
-        return {**apply_steps(self.fused, others, draws_of), self.picture: rendered}
+        size_alone = np.empty((1, *picture.shape[:2], 0), np.uint8)
+        others = apply_steps(self.fused, {**samples, self.picture: size_alone}, draws_of)
+        return {**others, self.picture: self._render([picture], draws_of, out)}
 
     def _opened(self, picture: Encoded | BaselineJpeg | Pixels) -> BaselineJpeg | Pixels:
         if isinstance(picture, Encoded):

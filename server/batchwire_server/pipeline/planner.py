@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from batchwire._core.fields import Field, Geometry, Schema
 from batchwire._core.text import unknown_name
-from batchwire.transforms import Views
+from batchwire._tail.padding import is_padded
+from batchwire.transforms import PadBatch, Transform, Views
 from batchwire_server.errors import Refused
 from batchwire_server.pipeline.collation import needs_whole_batch
 from batchwire_server.pipeline.delivery import Origins, choose_fields, schema_of
@@ -93,8 +94,11 @@ def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None =
     if recipe.draft and steps:
         source = _drafted(source, steps[0].step)
 
-    origins = choose_fields(last, recipe.fields, recipe.mark_real)
-    ragged = _ragged_fields(recipe.ragged, schema_of(last, origins))
+    pads = any(isinstance(spec, PadBatch) for spec in specs[tail_slot:])
+    origins = choose_fields(last, recipe.fields, recipe.mark_real, pads)
+    schema = schema_of(last, origins)
+    unpadded = [n for n, f in schema.items() if pads and is_padded(f) and None in f.shape]
+    ragged = _ragged_fields((*recipe.ragged, *unpadded), schema)
     check_tail(specs, tail_slot, last, origins, recipe.ragged)
     tail = specs[tail_slot:]
     if recipe.client_runs_tail and steps and isinstance(ending := specs[tail_slot - 1], Views):
@@ -128,7 +132,7 @@ def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None =
         fixed=fixed.steps,
         random=random,
         batch=batch,
-        tail=recipe_steps(tail),
+        tail=recipe_steps([_for_client(spec, source) for spec in tail]),
         schema=schema,
         origins=origins,
         extras=frozenset(name for name, origin in origins.items() if origin is None),
@@ -141,6 +145,12 @@ def make_plan(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None =
         fixed_chain=Chain(fixed.steps, as_read, source),
         random_chain=Chain(random, as_cached, source),
     )
+
+
+def _for_client(spec: Transform, source: Source) -> Transform:
+    if isinstance(spec, PadBatch) and spec.mask_fill is None:
+        return replace(spec, mask_fill=source.mask_fill)
+    return spec
 
 
 def _drafted(source: Source, first: Step) -> Source:
@@ -161,7 +171,7 @@ def _ragged_fields(names: Sequence[str], schema: Schema) -> frozenset[str]:
     for name in names:
         if name not in schema:
             raise Refused(f"ragged: {unknown_name('field', name, schema)}")
-    listed = [name for name, field in schema.items() if field.traits.is_per_instance]
+    listed = [name for name, field in schema.items() if field.is_per_instance]
     return frozenset(name for name in (*names, *listed) if schema[name].dtype != "str")
 
 
@@ -202,7 +212,7 @@ def _group_size(source: Source, chain: Chain, stages: Sequence[Stage], used: set
         return 1 if source.one_at_a_time else _fitting(stages, used)
     # The picture's size varies only before the kernel, which takes each as it comes.
     after = stages[chain.fused[-1].slot + 1 :]
-    if chain.companions or source.is_drafted or not after[0].schema[chain.picture].sample_bytes:
+    if chain.has_companions or source.is_drafted or not after[0].schema[chain.picture].sample_bytes:
         return 1
     of_picture = _MOST_FUSED if chain.ends_the_picture else _fitting(after, {chain.picture})
     of_files = max(1, _FUSED_FILE_BYTES * len(source) // max(1, source.stored_bytes))

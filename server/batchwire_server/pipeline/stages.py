@@ -7,15 +7,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire._core.fields import Schema
+from batchwire._core.fields import Field, Geometry, Schema
 from batchwire._core.text import byte_size
 from batchwire._tail.mixing import is_mixing
 from batchwire._tail.tail import Tail, is_tail
-from batchwire.transforms import Transform
+from batchwire.transforms import PadBatch, Transform
 from batchwire_server.core.limits import MAX_SAMPLE_BYTES
 from batchwire_server.errors import OverLimit, Refused
 from batchwire_server.pipeline.delivery import Origins, check_deliverable, schema_of
 from batchwire_server.sources import Source
+from batchwire_server.sources.object_kinds import with_pairs
+from batchwire_server.sources.places import flip_pairs_of
 from batchwire_server.transforms import Stage, Step, plan_step
 from batchwire_server.transforms.facts import Facts
 from batchwire_server.transforms.refusals import Cause
@@ -45,7 +47,14 @@ def first_stage(
         unservable=source.unservable,
         wanted=wanted,
     )
-    return Stage(source.schema, facts, refused=dict.fromkeys(source.unservable, Cause.ABSENT))
+    schema = {name: _with_known_pairs(field, source) for name, field in source.schema.items()}
+    return Stage(schema, facts, refused=dict.fromkeys(source.unservable, Cause.ABSENT))
+
+
+def _with_known_pairs(field: Field, source: Source) -> Field:
+    """What has been declared goes before what the format knows."""
+    is_open = field.traits.geometry is Geometry.POINTS and flip_pairs_of(field) is None
+    return with_pairs(field, source.flip_pairs) if is_open else field
 
 
 def plan_stages(
@@ -85,7 +94,7 @@ def check_tail(
                 if any(sent[name].traits.is_picture for name in ragged):
                     raise ValueError("it needs images of one size, not ragged ones")
                 stage = stage.refusing(Cause.MIXED, lies_on_image)
-            else:
+            elif not isinstance(spec, PadBatch):
                 stage = plan_step(spec, stage).after
     check_deliverable(stage, origins)
     for slot, spec in enumerate(specs[start:], start):

@@ -29,9 +29,11 @@ from batchwire_server.sources.inference import decide
 from batchwire_server.sources.located import Hints, LocatedSource
 from batchwire_server.sources.native_pixels import native_field
 from batchwire_server.sources.pixels import check_pixels
+from batchwire_server.sources.places import is_place
 from batchwire_server.sources.probes import Probed, Survey, probe
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.samples import conformed, probe_indices
+from batchwire_server.sources.turned_places import placed_on_image
 from batchwire_server.state import State
 from batchwire_server.storage.fetching import fetch
 from batchwire_server.storage.file_table import FileTable
@@ -278,11 +280,16 @@ class FeatureSource(LocatedSource):
             raise BadSample(f'EXIF turns its image, but not its {name!r}. Set exif = "ignore".')
         if np.ndim(values) != len(field.shape):
             return values  # and is then refused for its shape
-        if not field.channels_first:
+        if is_place(field):
+            assert image
+            return placed_on_image(
+                name, conformed(name, values, field)[0], field, image, self._settings
+            )
+        if not field.channels_first and not field.is_per_instance:
             return laid_on_image(values, 1, image, self._settings)
         turned = laid_on_image(np.moveaxis(values, 0, 2), 1, image, self._settings)
         return np.moveaxis(turned, 2, 0)
 
 
 def _follows_image(field: Field) -> bool:
-    return field.traits.is_on_grid and not field.traits.is_picture
+    return field.traits.geometry not in (Geometry.STAYS, Geometry.BLENDED, Geometry.REFUSED)

@@ -9,16 +9,25 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from batchwire._core.fields import KINDS, Field, Schema, Traits
+from batchwire._core.fields import Field, Geometry, Schema, Traits
 from batchwire._core.text import unknown_name
 from batchwire_server.sources.base import Source
 from batchwire_server.sources.evidence import Evidence, Seen, Shape
 from batchwire_server.sources.kinds import (
     USUAL_CHANNELS,
     Undeclared,
+    Unplaced,
     axes_of,
     check_kinds,
     declare,
+    traits_of,
+)
+from batchwire_server.sources.object_kinds import (
+    could_be_boxes,
+    could_be_points,
+    have_equal_counts,
+    parse_pairs,
+    with_pairs,
 )
 
 _COORDINATES = re.compile(
@@ -27,6 +36,7 @@ _COORDINATES = re.compile(
 _MASK = re.compile(r"(^|[._/])(mask|seg|segmentation|annotation)($|[._/])")
 _LABEL_MAP = re.compile(r"labels?|(.*[._/])?masks")
 _SEQUENCE = re.compile(r"(^|[./])(labels?|input_ids|attention_mask|token_type_ids)$")
+_LABELS = re.compile(r"(^|[./])labels?$")
 _INPUT = re.compile(
     r"image/encoded|images?|imgs?|pixel_values|pixels|photo|picture|rgb|frames|video"
     r"|x|inputs?|data|features",
@@ -43,6 +53,10 @@ _LEAST_PICTURE_SIDE = 32
 
 def is_mask_name(name: str) -> bool:
     return bool(_MASK.search(name))
+
+
+def is_labels_name(name: str) -> bool:
+    return bool(_LABELS.search(name))
 
 
 def is_coordinates_name(name: str) -> bool:
@@ -76,6 +90,11 @@ def _redeclared(name: str, field: Field, kind: str) -> Field:
     """For a format that knows its fields. Only what leaves its reading alone can change."""
     if kind == field.kind:
         return field
+    if field.kind == "keypoints" and kind.startswith("keypoints:"):
+        try:
+            return with_pairs(field, parse_pairs(kind.partition(":")[2]))
+        except ValueError as error:
+            raise ValueError(f"kinds: {name!r}: {error}") from None
     if field.kind == "mask" and field.widens and kind == "dense":
         return replace(field, kind=kind, widens=False)
     if field.kind == "tensor" and None not in field.shape:
@@ -122,7 +141,7 @@ class _Decision:
         return {name: self._pictures.get(name) or self._field(name) for name in self._seen}
 
     def _traits(self, name: str) -> Traits:
-        return KINDS[self._kinds[name].partition(":")[0]]
+        return traits_of(self._kinds[name])
 
     def _is_picture(self, name: str) -> bool:
         return self._traits(name).is_picture
@@ -178,7 +197,39 @@ class _Decision:
     def _as(self, name: str, kind: str) -> Field:
         if kind == "undeclared":
             return self._undeclared(name, self._seen[name])
-        return declare(name, self._seen[name], kind, self._lies_on_image)
+        field = declare(name, self._seen[name], kind, self._lies_on_image)
+        if kind == "coordinates":
+            return Unplaced(**vars(field), object_kinds=self._object_kinds(name))
+        return field
+
+    def _lists_declared_objects(self, seen: Seen) -> bool:
+        """Whether it has as many rows as the declared boxes, points or instance masks."""
+        ranks = {Geometry.BOXES: 2, Geometry.POINTS: 3, Geometry.INSTANCES: 3}
+        for name in self._kinds:
+            other, rank = self._seen[name], ranks.get(self._traits(name).geometry)
+            is_list = rank and (len(other.shape) == rank or other.shape == (0,))
+            if is_list and have_equal_counts(seen, other):
+                return True
+        return False
+
+    def _object_kinds(self, name: str) -> tuple[str, ...]:
+        """Those that its shape fits. They are only ever proposed."""
+        seen = self._seen[name]
+        if seen.form != "array" or not seen.shape or not self._pictures:
+            return ()
+        if self._is_on_grid(seen):
+            is_stack = len(seen.shape) == 3 and self._lies_on_image(seen.sizes(True))
+            return ("instances",) if is_stack and seen.holds_integers else ()
+        is_named = _PLACES.search(name) or is_coordinates_name(name)
+        if could_be_boxes(seen) and (len(seen.shape) == 2 or is_named):
+            return ("boxes",)
+        if could_be_points(seen):
+            return ("keypoints",)
+        if is_named:  # such as polygons, which would be left behind
+            return ()
+        boxes = (each for each in self._seen.values() if each.shape[1:] == (4,))
+        is_beside_boxes = any(have_equal_counts(seen, each) for each in boxes)
+        return ("per_instance",) if is_beside_boxes or self._lists_declared_objects(seen) else ()
 
     def _field(self, name: str) -> Field:
         seen = self._seen[name]
@@ -186,6 +237,11 @@ class _Decision:
             return self._as(name, self._kinds[name])
         if seen.dtype == "str":
             return Field("str")
+        if self._lists_declared_objects(seen):
+            if len(seen.shape) == 1 and is_labels_name(name):
+                return self._as(name, "per_instance")
+            if self._object_kinds(name) == ("instances",):  # even if it has just one mask here
+                return self._as(name, "coordinates")
         is_label_map = _LABEL_MAP.fullmatch(name) and seen.holds_integers
         is_mask_picture = is_mask_name(name) and seen.form == "picture"
         if is_mask_picture or ((is_mask_name(name) or is_label_map) and self._is_on_grid(seen)):
@@ -218,7 +274,12 @@ class _Decision:
                 self._as(name, kind)
                 offers.append(kind)
         return Undeclared(
-            seen.dtype, axes_of(seen), "undeclared", is_picture=is_picture, offers=tuple(offers)
+            seen.dtype,
+            axes_of(seen),
+            "undeclared",
+            object_kinds=self._object_kinds(name),
+            is_picture=is_picture,
+            offers=tuple(offers),
         )
 
     def _likely_kinds(self, name: str, seen: Seen, is_picture: bool, on_grid: bool) -> list[str]:

@@ -4,15 +4,20 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from batchwire._core.fields import KINDS, Field
+from batchwire._core.fields import BOX_KINDS, KINDS, Field, Traits
 from batchwire._core.text import unknown_name
 from batchwire_server.sources.evidence import Seen, Shape
+from batchwire_server.sources.object_kinds import PAIRS_SPELLING, declare_objects
 
-DECLARABLE = ("image", "clip", "mask", "dense", "flow", "tensor", "audio", "coordinates", "plain")
+DECLARABLE = (
+    *("image", "clip", "mask", "dense", "flow", "tensor", "audio", "coordinates", "plain"),
+    *(*BOX_KINDS, "keypoints", "instances", "per_instance"),
+)
 USUAL_CHANNELS = (1, 3, 4)
 
 _SPELLING = re.compile(
     rf"{'|'.join(DECLARABLE)}|(image|clip|dense):(hwc|chw)|audio:[1-9][0-9]{{1,5}}"
+    rf"|keypoints:({PAIRS_SPELLING})"
 )
 
 LiesOnImage = Callable[[Sequence[Shape | None]], bool]
@@ -26,20 +31,37 @@ class Audio(Field):
 
 
 @dataclass(frozen=True)
-class Undeclared(Field):
-    """With what a refusal needs to know."""
+class Unplaced(Field):
+    """A field that geometry cannot move, with what a refusal needs to know."""
 
-    is_picture: bool = False
-    offers: tuple[str, ...] = ()
-    """The kinds to propose, likeliest first. There are none for what may be boxes or points."""
+    object_kinds: tuple[str, ...] = ()
+    """Which of boxes, keypoints, instances and per_instance its shape fits."""
     made_by: str = ""
     """The Custom function that gave it, unless the source did."""
 
 
+@dataclass(frozen=True)
+class Undeclared(Unplaced):
+    is_picture: bool = False
+    offers: tuple[str, ...] = ()
+    """The other kinds to propose, likeliest first. None for what may be boxes or points."""
+
+
+def traits_of(spelling: str) -> Traits:
+    return KINDS.get(spelling) or KINDS[spelling.partition(":")[0]]
+
+
 def check_kinds(kinds: Mapping[str, object]) -> None:
     for name, kind in kinds.items():
-        if not isinstance(kind, str) or not _SPELLING.fullmatch(kind):
-            raise ValueError(f"kinds: {name!r}: {unknown_name('kind', str(kind), DECLARABLE)}")
+        if isinstance(kind, str) and _SPELLING.fullmatch(kind):
+            continue
+        if str(kind).startswith("box"):
+            problem = f"boxes need their format, as one of {', '.join(BOX_KINDS)}"
+        elif str(kind).startswith("keypoints:"):
+            problem = 'flip pairs are written as "keypoints:1-2,3-4", or "keypoints:unpaired"'
+        else:
+            problem = unknown_name("kind", str(kind), DECLARABLE)
+        raise ValueError(f"kinds: {name!r}: {problem}")
 
 
 def declare(name: str, seen: Seen, spelling: str, lies_on_image: LiesOnImage) -> Field:
@@ -51,6 +73,8 @@ def declare(name: str, seen: Seen, spelling: str, lies_on_image: LiesOnImage) ->
             raise ValueError(reading)
         if reading.dtype == "str" and kind != "plain":
             raise ValueError("it is text")
+        if traits_of(spelling).is_per_instance:
+            return declare_objects(reading, spelling)
         if KINDS[kind].is_on_grid:
             return _on_grid(reading, kind, detail, lies_on_image)
         if kind == "audio":

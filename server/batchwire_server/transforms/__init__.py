@@ -1,6 +1,7 @@
 """What each description in `batchwire.transforms` does to arrays. Importing a family adds it."""
 
 from batchwire_server.transforms import (
+    boxes,
     caffe,
     colour,
     containers,
@@ -20,6 +21,7 @@ __all__ = [
     "Stage",
     "Step",
     "Values",
+    "boxes",
     "caffe",
     "colour",
     "containers",

@@ -1,7 +1,8 @@
 """Crop, pad, mirror and resize, done alike to every field that lies on a sample's pixel grid.
 
 Arrays here are (samples, ..., H, W, C); masks and dense fields are made so on the way in. Flow
-vectors move with the grid, and are zero wherever `valid` is false.
+vectors move with the grid, and are zero wherever `valid` is false. Boxes and key points come after
+those arrays, in their own shapes. A picture may have no channels, and then only gives its size.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,10 +18,13 @@ from batchwire._core.fields import Field, Geometry
 from batchwire_server.core.arrays import Indices, Samples, stack
 from batchwire_server.core.limits import MAX_MADE_PIXELS
 from batchwire_server.kernels import stacks
+from batchwire_server.sources import places
+from batchwire_server.sources.places import Move, Size
 from batchwire_server.transforms.base import Misfit, Step
 from batchwire_server.transforms.refusals import Cause
 from batchwire_server.transforms.resample import resample
 from batchwire_server.transforms.stage import Stage, channels_last
+from batchwire_server.transforms.vectors import blend_known, twice
 
 Array = NDArray[Any]
 KnownSize = tuple[int | None, int | None]
@@ -36,10 +39,7 @@ class Canvas:
     def __init__(self, stage: Stage) -> None:
         if stage.has_views:
             raise ValueError("views differ in place and size, so put it inside Views")
-        self._stage = stage.refusing(
-            Cause.MOVED,
-            lambda f: f.traits.geometry is not Geometry.STAYS and not f.traits.is_on_grid,
-        )
+        self._stage = stage.refusing(Cause.MOVED, lambda f: f.traits.geometry is Geometry.REFUSED)
         self.fields = {name: each for name, each in stage.schema.items() if each.traits.is_on_grid}
         # Without a picture, any other array may be an image that would be left behind.
         others = (field for name, field in stage.schema.items() if name not in self.fields)
@@ -55,9 +55,14 @@ class Canvas:
         valid = self.fields.get(VALID)
         if self.flows and valid and (valid.dtype, len(valid.shape)) != ("bool", 2):
             raise ValueError(f"beside a flow, {VALID!r} must be a mask of bool, but is {valid}")
-        first = next(iter((self._pictures or self.fields).values()))
-        height = height_axis(first)
+        self._measured, first = next(iter((self._pictures or self.fields).items()))
+        height = first.height_axis
         self.known_size: KnownSize = (first.shape[height], first.shape[height + 1])
+        self.places = {name: each for name, each in stage.schema.items() if places.is_place(each)}
+        self._instances = {
+            n: f for n, f in stage.schema.items() if f.traits.geometry is Geometry.INSTANCES
+        }
+        self.fields |= self._instances
 
     def may_blend(self, name: str) -> bool:
         return name in self._pictures
@@ -76,21 +81,50 @@ class Canvas:
             after = replace(after.with_fields(resized), short_side=short_side)
 
         def on_grid(samples: Samples, draws: Draws) -> Samples:
-            present = {
-                name: _with_channels_last(samples[name], field)
-                for name, field in self.fields.items()
-                if name in samples
-            }
+            present = self._present(samples)
             names = list(present)
-            if len(present) > 1 and len(sizes := {a.shape[-3:-1] for a in present.values()}) > 1:
-                raise Misfit(f"{', '.join(present)} must be of one size, but are {sizes}")
             if VALID not in self.fields and (flows := self.flows.keys() & present.keys()):
                 present[VALID] = np.ones((*present[min(flows)].shape[:-1], 1), bool)
-            changed = apply(present, draws)
-            return {name: _as_stored(changed[name], self.fields[name]) for name in names}
+            placed = {name: samples[name] for name in self.places if name in samples}
+            changed = apply(present | placed, draws)
+            stored = {name: _as_stored(changed[name], self.fields[name]) for name in names}
+            return stored | {name: changed[name] for name in placed}
 
         needs = {name: (name, VALID) for name in self.flows if VALID in self.fields}
-        return Step(on_grid, after, self.fields, needs)
+        needs |= {name: (name, self._measured) for name in (*self.places, *self._instances)}
+        return Step(on_grid, after, self.fields | self.places, needs)
+
+    def _present(self, samples: Samples) -> Samples:
+        present = {
+            name: _with_channels_last(samples[name], field)
+            for name, field in self.fields.items()
+            if name in samples
+        }
+        for name in self._instances.keys() & present.keys():
+            if not present[name].shape[1]:  # [] says nothing of a size
+                present[name] = present[name].reshape(len(present[name]), 0, *size_of(present), 1)
+        if len(present) > 1 and len(sizes := {a.shape[-3:-1] for a in present.values()}) > 1:
+            raise Misfit(f"{', '.join(present)} must be of one size, but are {sizes}")
+        return present
+
+    def moved(
+        self,
+        samples: Samples,
+        size: Sequence[int],
+        pixels: Callable[[str, Array], Array],
+        move_of: Callable[[int], Move | None],
+    ) -> Samples:
+        """`pixels` takes an array on the grid to this size, and `move_of` a sample's row."""
+        result = {}
+        for name, array in samples.items():
+            if field := self.places.get(name):
+                rows = ((values, move_of(row)) for row, values in enumerate(array))
+                result[name] = stack([places.moved(name, v, field, m) if m else v for v, m in rows])
+            elif array.size:
+                result[name] = pixels(name, array)
+            else:
+                result[name] = np.empty((*array.shape[:-3], *size, array.shape[-1]), array.dtype)
+        return result
 
     def check_fill(self, fill: Sequence[float]) -> None:
         for name, field in self._pictures.items():
@@ -112,10 +146,13 @@ class Canvas:
     def without_unknown_flow(self, samples: Samples) -> Samples:
         flows = (name for name in self.flows if name in samples)
         # A product, not np.where: the sign of each zero is part of a batch's bytes.
-        return {**samples, **{name: samples[name] * _twice(samples[VALID]) for name in flows}}
+        return {**samples, **{name: samples[name] * twice(samples[VALID]) for name in flows}}
 
     def crop(self, samples: Samples, top: Indices, left: Indices, size: Sequence[int]) -> Samples:
-        return {name: crop(array, top, left, *size) for name, array in samples.items()}
+        def pixels(name: str, array: Array) -> Array:
+            return crop(array, top, left, *size)
+
+        return self.moved(samples, size, pixels, partial(_shift, samples, top, left, size))
 
     def crop_or_pad(
         self,
@@ -126,10 +163,11 @@ class Canvas:
         fill: Sequence[float],
     ) -> Samples:
         """`crop`, where the windows may reach outside."""
-        return {
-            name: stacks.crop(array, top, left, size, self.fill_of(name, fill))
-            for name, array in samples.items()
-        }
+
+        def pixels(name: str, array: Array) -> Array:
+            return stacks.crop(array, top, left, size, self.fill_of(name, fill))
+
+        return self.moved(samples, size, pixels, partial(_shift, samples, top, left, size))
 
     def pad(
         self,
@@ -143,74 +181,72 @@ class Canvas:
         if not any(sides):
             return samples
         height, width = size_of(samples)
-        check_made_size(height + top + bottom, width + left + right)
-        padded = {}
-        for name, array in samples.items():
+        size = height + top + bottom, width + left + right
+        check_made_size(*size)
+
+        def pixels(name: str, array: Array) -> Array:
             *outer, _, _, channels = array.shape
-            # Mirrored or repeated frames do not move as the flow beside them says.
-            if mode == "constant" or name in (*self.flows, VALID):
-                row = np.full(
-                    (left + width + right, channels), self.fill_of(name, fill), array.dtype
-                )
-                padded[name] = np.empty((*outer, top + height + bottom, *row.shape), array.dtype)
-                padded[name][...] = row
-                padded[name][..., top : top + height, left : left + width, :] = array
-            else:
+            # Mirrored or repeated frames do not move as the flow beside them says, and an
+            # object's mask must stay inside its box.
+            if mode != "constant" and name not in (*self.flows, VALID, *self._instances):
                 widths = [*[(0, 0)] * len(outer), (top, bottom), (left, right), (0, 0)]
-                padded[name] = np.pad(array, widths, mode)
-        return padded
+                return np.asarray(np.pad(array, widths, mode))
+            padded = np.empty((*outer, *size, channels), array.dtype)
+            padded[...] = np.full((size[1], channels), self.fill_of(name, fill), array.dtype)
+            padded[..., top : top + height, left : left + width, :] = array
+            return padded
+
+        return self.moved(samples, size, pixels, partial(_shift, samples, [-top], [-left], size))
 
     def mirror(self, samples: Samples, where: NDArray[np.bool_], horizontal: bool) -> Samples:
-        chosen = np.count_nonzero(where)
+        chosen, size = np.count_nonzero(where), size_of(samples)
         if not chosen:
             return samples
-        mirrored = {}
-        for name, array in samples.items():
+
+        def pixels(name: str, array: Array) -> Array:
             if horizontal and name not in self.flows:
-                mirrored[name] = stacks.mirror(array, where)
-                continue
+                return stacks.mirror(array, where)
             part = array if chosen == len(where) else array[where]
             part = mirror_columns(part) if horizontal else part[..., ::-1, :, :]
             if name in self.flows:
                 signs = np.array([-1, 1] if horizontal else [1, -1], np.float32)
                 part = part * np.tile(signs, (part.shape[-2], 1))
             if chosen == len(where):
-                mirrored[name] = part
-            else:
-                mirrored[name] = array.copy()
-                mirrored[name][where] = part
-        return mirrored
+                return part
+            mirrored = array.copy()
+            mirrored[where] = part
+            return mirrored
+
+        def move_of(row: int) -> Move | None:
+            return places.reversal(size, horizontal, not horizontal) if where[row] else None
+
+        return self.moved(samples, size, pixels, move_of)
 
     def resize(self, samples: Samples, size: Sequence[int], interpolation: str) -> Samples:
-        height, width = size
+        (height, width), old = size, size_of(samples)
         check_made_size(height, width)
 
-        def each_frame(array: Array, method: str) -> Array:
-            frames = array.reshape(-1, *array.shape[-3:])
-            result = stack([resample(frame, height, width, method) for frame in frames])
-            return result.reshape(*array.shape[:-3], *result.shape[1:])
-
-        resized = {}
-        for name, array in samples.items():
-            if name in self.flows:
-                method = "nearest" if interpolation == "nearest" else "bilinear"  # no overshoot
-                old_height, old_width = array.shape[-3:-1]
-                flow = blend_known(array, samples[VALID], partial(each_frame, method=method))
-                factors = np.array([width / old_width, height / old_height], np.float32)
-                resized[name] = flow * np.tile(factors, (width, 1))
-            else:
+        def pixels(name: str, array: Array) -> Array:
+            if name not in self.flows:
                 method = interpolation if self.may_blend(name) else "nearest"
-                resized[name] = each_frame(array, method)
+                return resample(array, height, width, method)
+            method = "nearest" if interpolation == "nearest" else "bilinear"  # no overshoot
+            flow = blend_known(array, samples[VALID], lambda a: resample(a, height, width, method))
+            factors = np.array([width / old[1], height / old[0]], np.float32)
+            return flow * np.tile(factors, (width, 1))
+
+        resized = self.moved(samples, size, pixels, lambda _: places.scaling(old, (height, width)))
         return self.without_unknown_flow(resized) if self.flows else resized
 
 
-def height_axis(field: Field) -> int:
-    is_last = field.has_channels and not field.channels_first
-    return len(field.shape) - (3 if is_last else 2)
+def _shift(samples: Samples, top: Any, left: Any, size: Sequence[int], row: int) -> Move:
+    """To a sample's window, or to the one that all have."""
+    row = row if len(top) > 1 else 0
+    return Move(places.translation(-left[row], -top[row]), size_of(samples), (size[0], size[1]))
 
 
 def _with_size(field: Field, size: KnownSize) -> Field:
-    height = height_axis(field)
+    height = field.height_axis
     return replace(field, shape=(*field.shape[:height], *size, *field.shape[height + 2 :]))
 
 
@@ -231,19 +267,7 @@ def check_made_size(height: int, width: int) -> None:
         raise Misfit(f"{height:,} x {width:,} pixels is over the limit of {MAX_MADE_PIXELS:,}")
 
 
-def blend_known(flow: Array, valid: Array, blend: Callable[[Array], Array]) -> Array:
-    """Blend neighbouring vectors, giving no weight to unknown ones or to what lies outside."""
-    weights = np.maximum(blend(valid.astype(np.float32)), np.float32(1e-12))
-    return np.asarray(blend(flow) / _twice(weights))
-
-
-def _twice(array: Array) -> Array:
-    """`array.repeat(2, -1)` for one channel of bool or float32, in a fraction of the time."""
-    row = array.view(np.uint8) if array.dtype == bool else array
-    return cv2.merge([row.reshape(1, -1)] * 2).view(array.dtype).reshape(*array.shape[:-1], 2)
-
-
-def size_of(samples: Samples) -> tuple[int, int]:
+def size_of(samples: Samples) -> Size:
     shape = next(iter(samples.values())).shape
     return shape[-3], shape[-2]
 

@@ -84,7 +84,8 @@ def _collated_fields(batch: Mapping[str, Any], given: Schema) -> Schema:
             schema[name] = Field(array.dtype.name, (None,) * max(1, array.ndim), "collated")
     lists = {name: value for name, value in batch.items() if name not in schema}
     rows = [dict(zip(lists, row, strict=False)) for row in zip(*lists.values(), strict=False)]
-    stacked = {n: f for n, f in given.items() if f.traits.collation is Collation.STACKED}
+    kept = (Collation.STACKED, Collation.LISTED)
+    stacked = {n: f for n, f in given.items() if f.traits.collation in kept}
     schema |= fields_given("", observe(list(map(plain_sample, rows))), stacked, {})
     return {**{name: schema[name] for name in batch if name in schema}, **schema}
 

@@ -6,8 +6,17 @@ from dataclasses import replace
 from batchwire._core.fields import Collation, Field, Schema
 from batchwire._core.text import unknown_name
 from batchwire_server.sources.evidence import Evidence, Seen
-from batchwire_server.sources.inference import decide
-from batchwire_server.sources.kinds import Audio, Undeclared, check_kinds, declare
+from batchwire_server.sources.inference import decide, is_labels_name
+from batchwire_server.sources.kinds import (
+    Audio,
+    Undeclared,
+    Unplaced,
+    check_kinds,
+    declare,
+    traits_of,
+)
+from batchwire_server.sources.object_kinds import spelling_of
+from batchwire_server.sources.places import Keypoints
 
 
 def fields_given(
@@ -20,6 +29,9 @@ def fields_given(
             raise ValueError(f"the kinds of {function}: {unknown_name('field', name, seen)}")
     returned = {name: before[name] for name in seen if name in before and name not in declared}
     kept = {name: same for name in returned if (same := _kept(name, before[name], seen[name]))}
+    if any(traits_of(kind).is_per_instance for kind in declared.values()):
+        # Beside new boxes, the convention says anew whether the labels are theirs.
+        kept = {n: kind for n, kind in kept.items() if kind != "plain" or not is_labels_name(n)}
     schema = decide(Evidence(seen, {**kept, **declared}))
     had_picture = any(field.traits.is_picture for field in before.values())
     if not had_picture and any(field.traits.is_picture for field in schema.values()):
@@ -32,15 +44,18 @@ def fields_given(
             schema[name] = _like(old, seen[name])
         elif old and name in kept and field.kind == "plain":
             schema[name] = replace(field, widens=old.widens and old.dtype == field.dtype)
-        elif isinstance(field, Undeclared):
-            made_by = old.made_by if isinstance(old, Undeclared) else function
+        elif isinstance(field, Unplaced | Keypoints):
+            made_by = getattr(old, "made_by", "") if name in kept else function
             schema[name] = replace(field, made_by=made_by)
     return schema
 
 
 def _is_made_by_a_step(field: Field) -> bool:
     """Such kinds cannot be declared."""
-    return field.kind == "patches" or field.traits.collation is not Collation.STACKED
+    return field.kind == "patches" or field.traits.collation not in (
+        Collation.STACKED,
+        Collation.LISTED,
+    )
 
 
 def _like(old: Field, seen: Seen) -> Field:
@@ -59,7 +74,11 @@ def _kept(name: str, old: Field, seen: Seen) -> str | None:
         return "plain" if len(seen.shape) == len(old.shape) and seen.dtype != "str" else None
     if old.kind in ("plain", "tensor") and len(seen.shape) != len(old.shape):
         return None
-    spelling = old.kind
+    if old.traits.is_per_instance and seen.shape == (0,):
+        return spelling_of(old)
+    # Other points have other pairs.
+    has_other_points = old.kind == "keypoints" and old.shape[-2] not in (None, *seen.shape[-2:-1])
+    spelling = old.kind if has_other_points else spelling_of(old)
     if isinstance(old, Audio) and old.sample_rate:
         spelling = f"audio:{old.sample_rate}"
     elif (

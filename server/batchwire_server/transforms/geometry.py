@@ -1,7 +1,7 @@
 """Resizes, crops and flips, with torchvision's arithmetic."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -9,12 +9,15 @@ import numpy as np
 
 from batchwire import transforms as T
 from batchwire._core.draws import Draws
+from batchwire._core.fields import Field, Geometry
 from batchwire_server.core.arrays import Samples, stack
 from batchwire_server.core.limits import MAX_MADE_PIXELS
 from batchwire_server.kernels.framing import Framing
 from batchwire_server.kernels.library import FILTERS
+from batchwire_server.sources.places import flip_pairs_of
 from batchwire_server.transforms.base import Framer, Misfit, Step, Values, implements
-from batchwire_server.transforms.canvas import Canvas, check_made_size, size_of
+from batchwire_server.transforms.canvas import Canvas, KnownSize, check_made_size, size_of
+from batchwire_server.transforms.refusals import Cause
 from batchwire_server.transforms.stage import Stage
 
 Pair = tuple[int, int]
@@ -33,25 +36,68 @@ def _resized_size(spec: T.Resize, height: int, width: int) -> Pair:
     return (long, short) if width <= height else (short, long)
 
 
-@implements(T.Resize, values=Values.KEPT)
-def resize(spec: T.Resize, before: Stage) -> Step:
+def _resizing(
+    before: Stage,
+    interpolation: str,
+    size_for: Callable[[int, int, Sequence[float]], Pair],
+    draws_needed: int = 0,
+    size: KnownSize = (None, None),
+    short_side: int | None = None,
+) -> Step:
+    """`size_for` takes a sample's height, width and draws. With draws, sizes differ by sample."""
     canvas = Canvas(before)
 
     def apply(samples: Samples, draws: Draws) -> Samples:
-        size = _resized_size(spec, *size_of(samples))
-        return canvas.resize(samples, size, spec.interpolation)
+        numbers = draws.uniform(draws_needed)[0].tolist() if draws_needed else []
+        return canvas.resize(samples, size_for(*size_of(samples), numbers), interpolation)
 
     def frame(framing: Framing, draws: Sequence[float]) -> bool:
-        size = _resized_size(spec, *framing.size)
-        return size[0] * size[1] <= MAX_MADE_PIXELS and framing.resize(*size, spec.interpolation)
+        height, width = size_for(*framing.size, draws)
+        return height * width <= MAX_MADE_PIXELS and framing.resize(height, width, interpolation)
 
-    framer = Framer(frame, resizes=True) if spec.interpolation in FILTERS else None
-    height, width = canvas.known_size
+    framer = Framer(frame, draws_needed, resizes=True) if interpolation in FILTERS else None
+    step = canvas.step(apply, size, short_side)
+    return replace(step, framer=framer, one_at_a_time=draws_needed > 0)
+
+
+@implements(T.Resize, values=Values.KEPT)
+def resize(spec: T.Resize, before: Stage) -> Step:
+    def size_for(height: int, width: int, draws: Sequence[float]) -> Pair:
+        return _resized_size(spec, height, width)
+
+    height, width = Canvas(before).known_size
     if isinstance(spec.size, int) and not (height and width):
-        step = canvas.step(apply, (None, None), short_side=spec.size)
+        step = _resizing(before, spec.interpolation, size_for, short_side=spec.size)
     else:
-        step = canvas.step(apply, _resized_size(spec, height or 0, width or 0))
-    return replace(step, framer=framer, draft_side=int(np.max(spec.size))).as_pure()
+        size = _resized_size(spec, height or 0, width or 0)
+        step = _resizing(before, spec.interpolation, size_for, size=size)
+    return replace(step, draft_side=int(np.max(spec.size))).as_pure()
+
+
+def _scaled(height: int, width: int, factor: float) -> Pair:
+    return max(1, int(height * factor)), max(1, int(width * factor))
+
+
+@implements(T.ScaleJitter, values=Values.KEPT)
+def scale_jitter(spec: T.ScaleJitter, before: Stage) -> Step:
+    (widest, tallest), (least, most) = cast(Pair, spec.target_size), spec.scale_range
+
+    def size_for(height: int, width: int, draws: Sequence[float]) -> Pair:
+        scale = least + (most - least) * draws[0]
+        return _scaled(height, width, min(tallest / height, widest / width) * scale)
+
+    return _resizing(before, spec.interpolation, size_for, 1)
+
+
+@implements(T.RandomShortestSize, values=Values.KEPT)
+def random_shortest_size(spec: T.RandomShortestSize, before: Stage) -> Step:
+    sides = cast(Sequence[int], spec.min_size)
+
+    def size_for(height: int, width: int, draws: Sequence[float]) -> Pair:
+        factor = sides[int(draws[0] * len(sides))] / min(height, width)
+        return _scaled(height, width, min(factor, (spec.max_size or math.inf) / max(height, width)))
+
+    return _resizing(before, spec.interpolation, size_for, 1)
 
 
 @implements(T.CenterCrop, values=Values.KEPT)
@@ -151,23 +197,25 @@ def random_resized_crop(spec: T.RandomResizedCrop, before: Stage) -> Step:
         parts = []
         for row, numbers in enumerate(draws.uniform(_BOX_DRAWS + 1).tolist()):
             top, left, rows, columns = choose_box(spec, height, width, numbers)
-            box = {
-                name: array[row : row + 1, ..., top : top + rows, left : left + columns, :]
-                for name, array in samples.items()
-            }
+            sample = {name: array[row : row + 1] for name, array in samples.items()}
+            box = canvas.crop(sample, np.array([top]), np.array([left]), (rows, columns))
             parts.append(canvas.resize(box, size, method(numbers)))
         return {name: stack([part[name][0] for part in parts]) for name in samples}
 
     # The least that a box's shorter side can be, as a share of the picture's.
     least_share = math.sqrt(spec.scale[0] * min(spec.ratio[0], 1 / spec.ratio[1]))
-    draft_side = math.ceil(max(size) / least_share)
+    draft_side = math.ceil(max(size) / least_share) if least_share else None
     framer = Framer(frame, _BOX_DRAWS + 1, resizes=True) if methods[0] in FILTERS else None
     return replace(canvas.step(apply, size), framer=framer, draft_side=draft_side)
 
 
+def _has_unknown_pairs(field: Field) -> bool:
+    return field.traits.geometry is Geometry.POINTS and flip_pairs_of(field) is None
+
+
 @implements(T.RandomHorizontalFlip, T.RandomVerticalFlip, values=Values.KEPT)
 def flip(spec: T.RandomHorizontalFlip | T.RandomVerticalFlip, before: Stage) -> Step:
-    canvas = Canvas(before)
+    canvas = Canvas(before.refusing(Cause.MIRRORED, _has_unknown_pairs) if spec.p else before)
     horizontal = isinstance(spec, T.RandomHorizontalFlip)
 
     def apply(samples: Samples, draws: Draws) -> Samples:
@@ -192,3 +240,20 @@ def pad(spec: T.Pad, before: Stage) -> Step:
         return canvas.pad(samples, sides, fill, spec.padding_mode)
 
     return canvas.step(apply, size).as_pure()
+
+
+@implements(T.RandomZoomOut, values=Values.KEPT)
+def random_zoom_out(spec: T.RandomZoomOut, before: Stage) -> Step:
+    canvas, fill = Canvas(before), cast(Sequence[float], spec.fill)
+    canvas.check_fill(fill)
+    least, most = spec.side_range
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        chance, zoom, across, down = draws.uniform(4)[0].tolist()
+        if chance >= spec.p:
+            return samples
+        rows, columns = (int(n * (least + (most - least) * zoom)) - n for n in size_of(samples))
+        left, top = int(columns * across), int(rows * down)
+        return canvas.pad(samples, (left, top, columns - left, rows - top), fill)
+
+    return replace(canvas.step(apply, (None, None)), one_at_a_time=True)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 
 from batchwire._core.fields import Field, Schema
-from batchwire_server.sources.kinds import Undeclared
+from batchwire_server.sources.kinds import Undeclared, Unplaced
 from batchwire_server.sources.proposals import toml
 from batchwire_server.transforms.facts import Facts
 
@@ -16,8 +16,16 @@ _MEANINGS = {
     "image": "a picture, to be treated as the image is",
     "clip": "frames, to be treated as an image is",
     "tensor": "intensities, to be scaled but never moved",
+    "keypoints": "x, y and perhaps visibility, in pixels",
+    "instances": "a mask for each object",
+    "per_instance": "a row for each object, with no place in the image",
     "plain": "it has no place in the image, and holds no boxes or points",
 }
+_BOXES = "boxes:FORMAT"
+_BOX_FORMATS = (
+    " In place of FORMAT write xyxy (two corners), xywh (the top left corner and the size) or "
+    "cxcywh (the centre and the size), and then :relative if the numbers are shares of the image."
+)
 
 
 class Cause(enum.Enum):
@@ -26,11 +34,19 @@ class Cause(enum.Enum):
     MIXED = "the pipeline mixes images, but cannot mix {} with them"
     BLENDED = "AugMix blends differently moved copies of the image, but cannot blend {} with them"
     CHANGED = "the pipeline converts the image, but cannot tell whether to convert {} too"
+    MIRRORED = "the pipeline mirrors the image, but cannot tell which points of {} change places"
+    DROPPED = "the pipeline drops objects, but cannot tell whether to drop rows of {} with them"
     ABSENT = "some samples have no {}"
 
 
 def offers(field: Field, cause: Cause) -> Sequence[str]:
     """The kinds under which the pipeline would accept it."""
+    if isinstance(field, Unplaced) and cause in (Cause.MOVED, Cause.DROPPED):
+        others = field.offers if isinstance(field, Undeclared) else ()
+        # A stack of integers on the image may as well be one picture with its channels first.
+        if field.object_kinds == ("instances",):
+            return (*others, *field.object_kinds)
+        return (*field.object_kinds, *others)
     if not isinstance(field, Undeclared) or cause is Cause.ABSENT:
         return ()
     if cause in (Cause.SPLIT, Cause.MIXED, Cause.BLENDED):
@@ -52,6 +68,12 @@ def explain(
     if cause is Cause.ABSENT:
         return f"{facts.unservable[names[0]]}, so {leave_out}"
     what = cause.value.format(", ".join(repr(name) for name in names if causes[name] is cause))
+    if cause is Cause.MIRRORED:
+        advice = how_to_declare(facts, schema, {names[0]: ["keypoints:PAIRS"]})
+        return (
+            f"{what}. {advice} In place of PAIRS write the points' numbers, from 0, such as "
+            f"1-2,3-4 for two eyes and two ears, or unpaired if none has a twin. Or {leave_out}."
+        )
     if not hopeless:
         choices = {name: offers(schema[name], causes[name]) for name in names}
         advice = how_to_declare(facts, schema, choices)
@@ -68,13 +90,17 @@ def how_to_declare(facts: Facts, schema: Schema, choices: Mapping[str, Sequence[
     """The lines that declare each field as the first of its choices, and what all of them mean."""
     by_function: dict[str, dict[str, str]] = {}
     for name, kinds in choices.items():
-        by_function.setdefault(getattr(schema[name], "made_by", ""), {})[name] = kinds[0]
+        by_function.setdefault(getattr(schema[name], "made_by", ""), {})[name] = (
+            _BOXES if kinds[0] == "boxes" else kinds[0]
+        )
     lines = []
     for function, chosen in by_function.items():
         if function:
             lines.append(f"have {_argument(chosen)} in the @transform(...) of {function}")
+        elif facts.declared_kinds is None:  # such a format has no key `kinds`
+            lines.append(f"pass {_argument(chosen)} to the Loader")
         else:
-            merged = {**(facts.declared_kinds or {}), **chosen}
+            merged = {**facts.declared_kinds, **chosen}
             lines.append(
                 f"pass {_argument(merged)} to the Loader, or put kinds = {toml(merged)} in the "
                 "dataset's configuration"
@@ -82,7 +108,8 @@ def how_to_declare(facts: Facts, schema: Schema, choices: Mapping[str, Sequence[
     offered = dict.fromkeys(kind for kinds in choices.values() for kind in kinds)
     meanings = "; ".join(f'"{kind}": {_MEANINGS[kind]}' for kind in offered if kind in _MEANINGS)
     choice = f" Choose the kind that is true ({meanings})." if meanings else ""
-    return f"To declare it, {', and '.join(lines)}.{choice}"
+    formats = _BOX_FORMATS if "boxes" in offered else ""
+    return f"To declare it, {', and '.join(lines)}.{formats}{choice}"
 
 
 def fields_argument(names: Sequence[str]) -> str:

@@ -1,25 +1,36 @@
-"""Antialiased resizing of one (H, W, C) array."""
+"""Antialiased resizing of (..., H, W, C) arrays."""
 
+import functools
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from batchwire_server.core.arrays import stack
 from batchwire_server.kernels import pictures
 from batchwire_server.kernels.library import FILTERS
 
 
 def resample(pixels: NDArray[Any], height: int, width: int, interpolation: str) -> NDArray[Any]:
-    old_height, old_width, channels = pixels.shape
+    *outer, old_height, old_width, channels = pixels.shape
     if (old_height, old_width) == (height, width):
         return pixels
     if interpolation == "nearest":
-        return pixels.take(_nearest(old_height, height), 0).take(_nearest(old_width, width), 1)
+        rows, columns = _nearest(old_height, height), _nearest(old_width, width)
+        if height < old_height:  # picking columns is the slow part, so it gets the fewer rows
+            return pixels.take(rows, -3).take(columns, -2)
+        return pixels.take(columns, -2).take(rows, -3)
+    frames = pixels.reshape(-1, old_height, old_width, channels)
+    resized = stack([_blended(frame, height, width, interpolation) for frame in frames])
+    return resized.reshape(*outer, height, width, channels)
+
+
+def _blended(pixels: NDArray[Any], height: int, width: int, interpolation: str) -> NDArray[Any]:
     if interpolation in FILTERS and pixels.dtype == np.uint8:
         return pictures.resize(pixels, height, width, interpolation)
     method = Image.Resampling[interpolation.upper()]
-    if pixels.dtype == np.uint8 and channels == 3:
+    if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
         return np.asarray(Image.fromarray(pixels).resize((width, height), method))
     planes = np.moveaxis(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32), 2, 0)
     resized = [Image.fromarray(plane).resize((width, height), method) for plane in planes]
@@ -30,6 +41,7 @@ def resample(pixels: NDArray[Any], height: int, width: int, interpolation: str) 
     return result.astype(pixels.dtype, copy=False)
 
 
+@functools.lru_cache(64)
 def _nearest(old_length: int, length: int) -> NDArray[np.int32]:
     """Which source pixels Pillow picks along an axis, its rounding included."""
     places = Image.fromarray(np.arange(old_length, dtype=np.int32)[None])
