@@ -225,7 +225,7 @@ def _perspective(starts: Array, ends: Array, height: int, width: int) -> Matrix 
     following = np.roll(edges, -1, axis=0)
     if (edges[:, 0] * following[:, 1] <= edges[:, 1] * following[:, 0]).any():
         return None
-    matrix = np.asarray(cv2.getPerspectiveTransform(starts.astype("f4"), ends.astype("f4")))
+    matrix = cv2.getPerspectiveTransform(starts.astype("f4"), ends.astype("f4")).astype(np.float64)
     outline = np.array([[0, 0, 1], [width, 0, 1], [width, height, 1], [0, height, 1]])
     return by_centres(matrix) if (outline @ matrix[2] > 0).all() else None
 
