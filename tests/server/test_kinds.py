@@ -24,6 +24,8 @@ GEOMETRY = [
     T.RandomResizedCrop(9),
     T.RandomRotation(30, "bilinear"),
     T.RandAugment(interpolation="bilinear"),
+    T.AutoAugment(),
+    T.TimmRandAugment("rand-m9-mstd0.5-inc1"),
     T.RandomApply([FLIP]),
     T.Pad(1),
 ]

@@ -39,10 +39,28 @@ def test_grey_is_pillows():
 
 
 @pytest.mark.parametrize("turn", [-0.5, -0.31, -1e-12, 0, 0.013, 1 / 6, 0.4, 0.5])
-def test_a_turned_hue_is_the_nearest_level_to_the_exact_one(turn):
+def test_a_turned_hue_is_the_exact_one_as_torchvision_rounds_it(turn):
     colours = [colorsys.rgb_to_hsv(*each) for each in COLOURS[0].tolist()]
-    exact = [colorsys.hsv_to_rgb((hue + turn) % 1, *rest) for hue, *rest in colours]
-    assert np.abs(recolouring.turn_hue(COLOURS, turn)[0] - np.array(exact)).max() < 0.501
+    exact = np.array([colorsys.hsv_to_rgb((hue + turn) % 1, *rest) for hue, *rest in colours])
+    below = exact * 255.999 / 255 - recolouring.turn_hue(COLOURS, turn)[0]
+    assert np.abs(below - 0.5).max() < 0.501
+
+
+def rounded_once(a, b, c):
+    """a * b + c as float32. For these numbers, float64 holds it exactly."""
+    return (np.float64(np.float32(a)) * np.float64(np.float32(b)) + c).astype(np.float32)
+
+
+@pytest.mark.parametrize("factor", [0, 0.3, 1, 1.7, 1000])
+def test_saturation_and_blends_round_as_fused_multiply_adds(factor):
+    pixels = noise(200, 301)
+    red, green, blue = np.moveaxis(np.float32(pixels), 2, 0)[..., None]
+    luma = np.floor(rounded_once(blue, 0.114, rounded_once(green, 0.587, red * 0.2989)))
+    assert recolouring.mean_luma(pixels) == luma.mean(dtype=np.float64)
+    saturated = rounded_once(luma, 1 - factor, np.float32(pixels) * factor)
+    assert np.array_equal(recolouring.saturate(pixels, factor), np.uint8(saturated.clip(0, 255)))
+    blended = rounded_once(np.float32(pixels[::-1]) - pixels, factor, pixels).clip(0, 255)
+    assert np.array_equal(recolouring.blend(pixels, pixels[::-1], factor), np.uint8(blended))
 
 
 @pytest.mark.parametrize("shape", [(40, 57, 3), (33, 20, 1), (9, 8, 6), (1, 5, 3), (2, 1, 3)])

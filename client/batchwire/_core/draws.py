@@ -66,10 +66,12 @@ class Draws:
         self._parts: tuple[Any, ...] = (seed, Purpose.TRANSFORMS, slot, positions[:, None])
         self._rows: Any = slice(None)
         self._made: dict[tuple[int, ...], NDArray[np.float64]] = {}
+        self._hashes: dict[tuple[int, ...], Words] = {}
 
     def _like(self, parts: tuple[Any, ...], rows: Any) -> Draws:
         other = object.__new__(Draws)
-        other._parts, other._rows, other._made = parts, rows, self._made
+        other._parts, other._rows = parts, rows
+        other._made, other._hashes = self._made, self._hashes
         return other
 
     def __getitem__(self, rows: Any) -> Draws:
@@ -90,8 +92,18 @@ class Draws:
         """Each sample's first `count` draws, from 0 up to but not including 1."""
         key = (*self._parts[4:], count)
         if key not in self._made:
-            self._made[key] = unit(hash_of(*self._parts, np.arange(count)))
+            self._made[key] = unit(_hash_on(self._hash(self._parts[4:]), [np.arange(count)]))
         return np.asarray(self._made[key][self._rows])
+
+    def _hash(self, members: tuple[int, ...]) -> Words:
+        """Kept, since all that a transform holds go on from it."""
+        if members not in self._hashes:
+            self._hashes[members] = (
+                _hash_on(self._hash(members[:-1]), members[-1:])
+                if members
+                else hash_of(*self._parts[:4])
+            )
+        return self._hashes[members]
 
 
 def unit(words: Words) -> NDArray[np.float64]:
@@ -104,17 +116,31 @@ def normal(seed: int, shape: tuple[int, ...]) -> NDArray[np.float64]:
     return np.asarray(np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * angle))
 
 
+def one_normal(radius: float, angle: float) -> float:
+    """From two uniform draws."""
+    return math.sqrt(-2 * math.log1p(-radius)) * math.cos(2 * math.pi * angle)
+
+
+def _log_gamma(alpha: float, draws: Sequence[float]) -> float:
+    """The logarithm of a Gamma(alpha), by Marsaglia and Tsang's method."""
+    shape = alpha + 2 / 3
+    for radius, angle, accept in zip(draws[1::3], draws[2::3], draws[3::3], strict=False):
+        x = one_normal(radius, angle)
+        cube = (1 + x / math.sqrt(9 * shape)) ** 3
+        if cube > 0 and math.log1p(-accept) < x * x / 2 + shape * (1 - cube + math.log(cube)):
+            return math.log(shape * cube) + math.log1p(-draws[0]) / alpha
+    return math.log(shape)
+
+
 def beta(alpha: float, draws: Sequence[float]) -> float:
-    """Beta(alpha, alpha), as a ratio of two gammas by Marsaglia and Tsang's method."""
-
-    def log_gamma(numbers: Sequence[float]) -> float:
-        shape = alpha + 2 / 3
-        for radius, angle, accept in zip(numbers[1::3], numbers[2::3], numbers[3::3], strict=False):
-            x = math.sqrt(-2 * math.log1p(-radius)) * math.cos(2 * math.pi * angle)
-            cube = (1 + x / math.sqrt(9 * shape)) ** 3
-            if cube > 0 and math.log1p(-accept) < x * x / 2 + shape * (1 - cube + math.log(cube)):
-                return math.log(shape * cube) + math.log1p(-numbers[0]) / alpha
-        return math.log(shape)
-
+    """Beta(alpha, alpha), as a ratio of two gammas."""
     half = len(draws) // 2
-    return (1 + math.tanh((log_gamma(draws[:half]) - log_gamma(draws[half:])) / 2)) / 2
+    first, second = _log_gamma(alpha, draws[:half]), _log_gamma(alpha, draws[half:])
+    return (1 + math.tanh((first - second) / 2)) / 2
+
+
+def dirichlet(alpha: float, count: int, draws: Sequence[float]) -> list[float]:
+    """So many shares of 1. Each takes an equal part of the draws."""
+    logs = [_log_gamma(alpha, draws[number::count]) for number in range(count)]
+    gammas = [math.exp(each - max(logs)) for each in logs]
+    return [each / sum(gammas) for each in gammas]

@@ -12,9 +12,14 @@ from batchwire.transforms._caffe import CaffeTransform
 from batchwire.transforms._colour import (
     ColorJitter,
     GaussianBlur,
-    RandAugment,
+    RandomAdjustSharpness,
+    RandomAutocontrast,
+    RandomEqualize,
     RandomGrayscale,
-    TrivialAugmentWide,
+    RandomInvert,
+    RandomPhotometricDistort,
+    RandomPosterize,
+    RandomSolarize,
 )
 from batchwire.transforms._containers import Custom, RandomApply, RandomChoice, Views
 from batchwire.transforms._detection import (
@@ -42,11 +47,20 @@ from batchwire.transforms._geometry import (
     Resize,
 )
 from batchwire.transforms._mixing import CutMix, MixUp, RandomErasing
+from batchwire.transforms._policies import (
+    AugMix,
+    AutoAugment,
+    RandAugment,
+    TimmRandAugment,
+    TrivialAugmentWide,
+)
 from batchwire.transforms._speech import Spectrogram
 from batchwire.transforms._values import ChannelsFirst, Grayscale, Normalize, ToFloat
 from batchwire.transforms._video import InjectAction, ReshapePatch, ReverseTime
 
 __all__ = [
+    "AugMix",
+    "AutoAugment",
     "CaffeTransform",
     "CenterCrop",
     "ChannelsFirst",
@@ -63,18 +77,25 @@ __all__ = [
     "Pad",
     "PadBatch",
     "RandAugment",
+    "RandomAdjustSharpness",
     "RandomAffine",
     "RandomApply",
+    "RandomAutocontrast",
     "RandomChoice",
     "RandomCrop",
+    "RandomEqualize",
     "RandomErasing",
     "RandomGrayscale",
     "RandomHorizontalFlip",
+    "RandomInvert",
     "RandomIoUCrop",
     "RandomPerspective",
+    "RandomPhotometricDistort",
+    "RandomPosterize",
     "RandomResizedCrop",
     "RandomRotation",
     "RandomShortestSize",
+    "RandomSolarize",
     "RandomTranslation",
     "RandomVerticalFlip",
     "RandomZoomOut",
@@ -86,6 +107,7 @@ __all__ = [
     "ScaleJitter",
     "Spectrogram",
     "StackPair",
+    "TimmRandAugment",
     "ToFloat",
     "Transform",
     "TrivialAugmentWide",

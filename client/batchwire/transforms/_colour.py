@@ -1,14 +1,16 @@
 """Photometric augmentations. They leave masks and flow alone."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from batchwire._core import checks as check
 from batchwire.transforms._base import Transform
-from batchwire.transforms._geometry import WARP_METHODS, Size, height_and_width
+from batchwire.transforms._geometry import Size, height_and_width
 
 Amount = float | Sequence[float] | None
+_FACTORS = ("brightness", "contrast", "saturation")
 
 
 def _jitter(name: str, value: Amount, centre: float, least: float, most: float) -> Sequence[float]:
@@ -18,6 +20,11 @@ def _jitter(name: str, value: Amount, centre: float, least: float, most: float) 
         return max(least, centre - spread), centre + spread
     low = check.number(name, given[0], least, most)
     return low, check.number(name, given[1], low, most)
+
+
+def _ranges(step: "ColorJitter | RandomPhotometricDistort") -> dict[str, Any]:
+    factors = {name: _jitter(name, getattr(step, name), 1, 0, 1000) for name in _FACTORS}
+    return {**factors, "hue": _jitter("hue", step.hue, 0, -0.5, 0.5)}
 
 
 @dataclass(frozen=True)
@@ -30,9 +37,7 @@ class ColorJitter(Transform):
     hue: Amount = None
 
     def _checked(self) -> dict[str, Any]:
-        factors = ("brightness", "contrast", "saturation")
-        checked = {name: _jitter(name, getattr(self, name), 1, 0, 1000) for name in factors}
-        return {**checked, "hue": _jitter("hue", self.hue, 0, -0.5, 0.5)}
+        return _ranges(self)
 
 
 @dataclass(frozen=True)
@@ -62,40 +67,85 @@ class GaussianBlur(Transform):
         return {"kernel_size": size, "sigma": check.interval("sigma", sigma)}
 
 
-def _policy(step: "RandAugment | TrivialAugmentWide") -> dict[str, Any]:
-    return {
-        "num_magnitude_bins": check.integer("num_magnitude_bins", step.num_magnitude_bins, 2, 1000),
-        "interpolation": check.choice("interpolation", step.interpolation, WARP_METHODS),
-        "fill": check.numbers("fill", 0 if step.fill is None else step.fill),
-    }
+@dataclass(frozen=True)
+class RandomPhotometricDistort(Transform):
+    """SSD's: make each of four changes, and shuffle the channels, each with probability `p`."""
+
+    brightness: Sequence[float] = (0.875, 1.125)
+    contrast: Sequence[float] = (0.5, 1.5)
+    saturation: Sequence[float] = (0.5, 1.5)
+    hue: Sequence[float] = (-0.05, 0.05)
+    p: float = 0.5
+
+    def _checked(self) -> dict[str, Any]:
+        for name in (*_FACTORS, "hue"):
+            check.items(name, getattr(self, name), [2])
+        return {**_ranges(self), "p": check.number("p", self.p, 0, 1)}
 
 
 @dataclass(frozen=True)
-class RandAugment(Transform):
-    """Apply `num_ops` of 14 operations, chosen at random, at one magnitude."""
-
-    num_ops: int = 2
-    magnitude: int = 9
-    num_magnitude_bins: int = 31
-    interpolation: str = "nearest"
-    fill: Amount = None
+class _ByChance(Transform):
+    p: float = 0.5
 
     def _checked(self) -> dict[str, Any]:
-        policy = _policy(self)
+        return {"p": check.number("p", self.p, 0, 1)}
+
+
+@dataclass(frozen=True)
+class RandomInvert(_ByChance):
+    """With probability `p`, give 255 minus each level."""
+
+
+@dataclass(frozen=True)
+class RandomEqualize(_ByChance):
+    """With probability `p`, flatten each channel's histogram."""
+
+
+@dataclass(frozen=True)
+class RandomAutocontrast(_ByChance):
+    """With probability `p`, stretch each channel to run from 0 to 255."""
+
+
+@dataclass(frozen=True)
+class RandomSolarize(Transform):
+    """With probability `p`, invert the levels from `threshold` up."""
+
+    threshold: float
+    p: float = 0.5
+
+    def _checked(self) -> dict[str, Any]:
+        threshold = check.number("threshold", self.threshold, 0, 256)
+        if 0 < threshold < 1:
+            raise ValueError(
+                f"threshold is a level from 0 to 255, and {threshold} seems to be for floats from "
+                f"0 to 1. Write threshold={math.ceil(255 * threshold)}."
+            )
+        return {"threshold": threshold, "p": check.number("p", self.p, 0, 1)}
+
+
+@dataclass(frozen=True)
+class RandomPosterize(Transform):
+    """With probability `p`, keep only the highest `bits` of each level."""
+
+    bits: int
+    p: float = 0.5
+
+    def _checked(self) -> dict[str, Any]:
         return {
-            "num_ops": check.integer("num_ops", self.num_ops, 0, 64),
-            "magnitude": check.integer("magnitude", self.magnitude, 0, self.num_magnitude_bins - 1),
-            **policy,
+            "bits": check.integer("bits", self.bits, 0, 8),
+            "p": check.number("p", self.p, 0, 1),
         }
 
 
 @dataclass(frozen=True)
-class TrivialAugmentWide(Transform):
-    """Apply one of 14 operations, chosen at random, at a random magnitude."""
+class RandomAdjustSharpness(Transform):
+    """With probability `p`, change the sharpness: 0 blurs, 1 keeps it, and 2 doubles it."""
 
-    num_magnitude_bins: int = 31
-    interpolation: str = "nearest"
-    fill: Amount = None
+    sharpness_factor: float
+    p: float = 0.5
 
     def _checked(self) -> dict[str, Any]:
-        return _policy(self)
+        return {
+            "sharpness_factor": check.number("sharpness_factor", self.sharpness_factor, 0, 1000),
+            "p": check.number("p", self.p, 0, 1),
+        }

@@ -10,17 +10,19 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 SOURCES = sorted(HERE.glob("c/*.c"))
 LIBRARY = HERE / "libbatchwire.so"
-# Fused multiply-adds would make the resizing's weights differ between CPUs.
+# Fused multiply-adds would make the resizing's weights differ between CPUs. Loops that choose
+# between floats are vectorised only if nothing may trap.
 FLAGS = (
     "-std=gnu11",
     "-O3",
     "-ffp-contract=off",
+    "-fno-trapping-math",
     "-fPIC",
     "-fvisibility=hidden",
     "-Wall",
     "-Wextra",
 )
-_AVX2 = ("-mavx2", "-mbmi", "-mbmi2", "-mmovbe")
+_AVX2 = ("-mavx2", "-mbmi", "-mbmi2", "-mfma", "-mmovbe")
 _AVX512 = ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vbmi")
 X86_FLAGS = {"avx2.c": _AVX2, "avx512.c": (*_AVX2, *_AVX512)}
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from batchwire_server.errors import SetupError
 
-VERSION = 3
+VERSION = 4
 FILTERS = {"bilinear": 0, "bicubic": 1}
 
 
@@ -102,7 +102,12 @@ def _load() -> ctypes.CDLL:
     )
     loaded.bw_mirror.argtypes = (POINTER(Stack), c_void_p, c_void_p)
     loaded.bw_run.restype = loaded.bw_crop.restype = loaded.bw_mirror.restype = None
-    loaded.bw_scale_levels.argtypes = (c_void_p, c_size_t, c_float, c_float, c_void_p)
+    loaded.bw_scale_levels.argtypes = (c_void_p, c_size_t, c_float, c_float, c_float, c_void_p)
+    loaded.bw_blend_levels.argtypes = (c_void_p, c_void_p, c_size_t, c_float, c_void_p)
+    loaded.bw_saturate.argtypes = (c_void_p, c_size_t, c_float, c_float, c_void_p)
+    loaded.bw_blend_levels.restype = loaded.bw_saturate.restype = None
+    loaded.bw_sum_luma.argtypes = (c_void_p, c_size_t)
+    loaded.bw_sum_luma.restype = c_uint64
     loaded.bw_to_grey.argtypes = (c_void_p, c_size_t, c_int32, c_void_p)
     loaded.bw_turn_hue.argtypes = (c_void_p, c_size_t, c_float, c_void_p)
     loaded.bw_scale_levels.restype = loaded.bw_to_grey.restype = loaded.bw_turn_hue.restype = None

@@ -17,11 +17,39 @@ def _packed(pixels: Pixels, needs_rgb: bool = False) -> Pixels:
     return np.ascontiguousarray(pixels)
 
 
-def scale_levels(pixels: Pixels, factor: float, offset: float = 0) -> Pixels:
-    """`pixels * factor + offset` in float32, rounded down and kept from 0 to 255."""
+def scale_levels(pixels: Pixels, factor: float, offset: float = 0, weight: float = 1) -> Pixels:
+    """`pixels * factor + offset * weight` in float32, rounded down and kept from 0 to 255."""
     pixels = _packed(pixels)
     out = np.empty_like(pixels)
-    library.bw_scale_levels(pixels.ctypes.data, pixels.size, factor, offset, out.ctypes.data)
+    library.bw_scale_levels(
+        pixels.ctypes.data, pixels.size, factor, offset, weight, out.ctypes.data
+    )
+    return out
+
+
+def blend(pixels: Pixels, other: Pixels, weight: float) -> Pixels:
+    """`pixels + (other - pixels) * weight`, rounded likewise."""
+    pixels, other = _packed(pixels), _packed(other)
+    if pixels.shape != other.shape:
+        raise ValueError(f"the kernel cannot blend {pixels.shape} with {other.shape}")
+    out = np.empty_like(pixels)
+    library.bw_blend_levels(
+        pixels.ctypes.data, other.ctypes.data, pixels.size, weight, out.ctypes.data
+    )
+    return out
+
+
+def mean_luma(rgb: Pixels) -> float:
+    """A luma is torchvision's grey, which is rounded down."""
+    rgb, count = _packed(rgb, needs_rgb=True), rgb.size // 3
+    return int(library.bw_sum_luma(rgb.ctypes.data, count)) / count
+
+
+def saturate(rgb: Pixels, factor: float) -> Pixels:
+    """Each pixel's distance from its luma is multiplied by `factor`."""
+    rgb = _packed(rgb, needs_rgb=True)
+    out = np.empty_like(rgb)
+    library.bw_saturate(rgb.ctypes.data, rgb.size // 3, factor, 1 - factor, out.ctypes.data)
     return out
 
 
@@ -34,10 +62,10 @@ def grey(rgb: Pixels, keep_channels: bool = False) -> Pixels:
 
 
 def turn_hue(rgb: Pixels, turn: float) -> Pixels:
-    """`turn` is 1 for the whole circle."""
+    """`turn` is from -0.5 to 0.5 of the whole circle."""
     rgb = _packed(rgb, needs_rgb=True)
     out = np.empty_like(rgb)
-    library.bw_turn_hue(rgb.ctypes.data, rgb.size // 3, turn % 1, out.ctypes.data)
+    library.bw_turn_hue(rgb.ctypes.data, rgb.size // 3, turn, out.ctypes.data)
     return out
 
 

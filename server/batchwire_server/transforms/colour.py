@@ -1,7 +1,6 @@
-"""Photometric augmentations, and the policies that mix them with geometric ones."""
+"""Photometric augmentations."""
 
-import functools
-import math
+import itertools
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -14,17 +13,21 @@ from batchwire._core.fields import Schema
 from batchwire_server.core.arrays import Samples, stack
 from batchwire_server.decoders.images import to_grey
 from batchwire_server.kernels import recolouring
-from batchwire_server.transforms import photometry, warps
+from batchwire_server.transforms import photometry
 from batchwire_server.transforms.base import Step, Values, implements
 from batchwire_server.transforms.canvas import Array
 from batchwire_server.transforms.stage import Stage, channels_last
 
 Range = tuple[float, float]
+Change = Callable[[Array, list[float]], Array]
+"""Takes one frame, as RGB or grey, and its sample's draws."""
+
 _NEUTRAL = {"brightness": (1, 1), "contrast": (1, 1), "saturation": (1, 1), "hue": (0, 0)}
 """The range in which each of ColorJitter's changes does nothing."""
+_CHANNEL_ORDERS = list(itertools.permutations(range(3)))
 
 
-def _colour_fields(before: Stage, needs_bytes: bool = True) -> Schema:
+def colour_fields(before: Stage, needs_bytes: bool = True) -> Schema:
     fields = channels_last(before.pictures())
     for name, field in fields.items():
         if field.channels not in (1, 3) or (needs_bytes and field.dtype != "uint8"):
@@ -35,28 +38,39 @@ def _colour_fields(before: Stage, needs_bytes: bool = True) -> Schema:
     return fields
 
 
-def _recolour(array: Array, change: Callable[[Array], Array], bgr: bool) -> Array:
+def recolour(array: Array, change: Callable[[Array], Array], bgr: bool) -> Array:
     """One sample: an image, or each frame of a clip."""
-    order = -1 if bgr else 1
-    frames = array.reshape(-1, *array.shape[-3:])[..., ::order]
-    changed = stack([change(np.ascontiguousarray(frame)) for frame in frames])
-    return changed.reshape(array.shape)[..., ::order]
+    if bgr:
+        return recolour(array[..., ::-1], change, bgr=False)[..., ::-1]
+    if array.ndim > 3:
+        return stack([recolour(frame, change, bgr=False) for frame in array])
+    return change(np.ascontiguousarray(array)).reshape(array.shape)
 
 
-def _step(
-    before: Stage, fields: Schema, draws_needed: int, change: Callable[[Array, list[float]], Array]
-) -> Step:
-    """`change` takes one frame and its sample's draws."""
-
-    def recolour(array: Array, numbers: list[float]) -> Array:
-        return _recolour(array, lambda frame: change(frame, numbers), before.facts.bgr)
+def _step(before: Stage, fields: Schema, draws_needed: int, change: Change) -> Step:
+    def changed(array: Array, numbers: list[float]) -> Array:
+        return recolour(array, lambda frame: change(frame, numbers), before.facts.bgr)
 
     def apply(samples: Samples, draws: Draws) -> Samples:
         rows = draws.uniform(draws_needed).tolist()
         present = (name for name in fields if name in samples)
-        return {name: stack(list(map(recolour, samples[name], rows))) for name in present}
+        return {name: stack(list(map(changed, samples[name], rows))) for name in present}
 
     return Step(apply, before, fields)
+
+
+def _by_chance(p: float, before: Stage, change: Callable[[Array], Array]) -> Step:
+    def maybe(pixels: Array, draws: list[float]) -> Array:
+        return change(pixels) if draws[0] < p else pixels
+
+    return _step(before, colour_fields(before), 1, maybe)
+
+
+def _adjusted(pixels: Array, name: str, amounts: Sequence[float], draw: float) -> Array:
+    least, most = amounts
+    if (least, most) == _NEUTRAL[name]:
+        return pixels
+    return cast(Array, getattr(photometry, name)(pixels, least + (most - least) * draw))
 
 
 @implements(T.ColorJitter, values=Values.KEPT)
@@ -64,12 +78,58 @@ def color_jitter(spec: T.ColorJitter, before: Stage) -> Step:
     def change(pixels: Array, draws: list[float]) -> Array:
         amounts, order = draws[:4], draws[4:]
         for _, draw, name in sorted(zip(order, amounts, _NEUTRAL, strict=True)):
-            least, most = getattr(spec, name)
-            if (least, most) != _NEUTRAL[name]:
-                pixels = getattr(photometry, name)(pixels, least + (most - least) * draw)
+            pixels = _adjusted(pixels, name, getattr(spec, name), draw)
         return pixels
 
-    return _step(before, _colour_fields(before), 8, change)
+    return _step(before, colour_fields(before), 8, change)
+
+
+@implements(T.RandomPhotometricDistort, values=Values.KEPT)
+def random_photometric_distort(spec: T.RandomPhotometricDistort, before: Stage) -> Step:
+    def change(pixels: Array, draws: list[float]) -> Array:
+        contrast_first, shuffles, channel_order = draws[8:]
+        order = ["brightness", "saturation", "hue"]
+        order.insert(1 if contrast_first < 0.5 else 3, "contrast")
+        for name, chance, draw in zip(order, draws[:4], draws[4:8], strict=True):
+            if chance < spec.p:
+                pixels = _adjusted(pixels, name, getattr(spec, name), draw)
+        if shuffles >= spec.p or pixels.shape[2] == 1:
+            return pixels
+        planes = cv2.split(pixels)
+        return cv2.merge([planes[each] for each in _CHANNEL_ORDERS[int(channel_order * 6)]])
+
+    return _step(before, colour_fields(before), 11, change)
+
+
+@implements(T.RandomInvert, values=Values.KEPT)
+def random_invert(spec: T.RandomInvert, before: Stage) -> Step:
+    return _by_chance(spec.p, before, photometry.invert)
+
+
+@implements(T.RandomEqualize, values=Values.KEPT)
+def random_equalize(spec: T.RandomEqualize, before: Stage) -> Step:
+    return _by_chance(spec.p, before, photometry.equalize)
+
+
+@implements(T.RandomAutocontrast, values=Values.KEPT)
+def random_autocontrast(spec: T.RandomAutocontrast, before: Stage) -> Step:
+    return _by_chance(spec.p, before, photometry.autocontrast)
+
+
+@implements(T.RandomSolarize, values=Values.KEPT)
+def random_solarize(spec: T.RandomSolarize, before: Stage) -> Step:
+    return _by_chance(spec.p, before, lambda pixels: photometry.solarize(pixels, spec.threshold))
+
+
+@implements(T.RandomPosterize, values=Values.KEPT)
+def random_posterize(spec: T.RandomPosterize, before: Stage) -> Step:
+    return _by_chance(spec.p, before, lambda pixels: photometry.posterize(pixels, spec.bits))
+
+
+@implements(T.RandomAdjustSharpness, values=Values.KEPT)
+def random_adjust_sharpness(spec: T.RandomAdjustSharpness, before: Stage) -> Step:
+    factor = spec.sharpness_factor
+    return _by_chance(spec.p, before, lambda pixels: photometry.sharpness(pixels, factor))
 
 
 @implements(T.RandomGrayscale, values=Values.KEPT)
@@ -81,7 +141,7 @@ def random_grayscale(spec: T.RandomGrayscale, before: Stage) -> Step:
             return recolouring.grey(pixels, keep_channels=True)
         return to_grey(pixels).repeat(3, axis=2)
 
-    return _step(before, _colour_fields(before, needs_bytes=False), 1, change)
+    return _step(before, colour_fields(before, needs_bytes=False), 1, change)
 
 
 @implements(T.GaussianBlur, values=Values.KEPT)
@@ -99,79 +159,3 @@ def gaussian_blur(spec: T.GaussianBlur, before: Stage) -> Step:
     if any(field.dtype not in ("uint8", "float32", "float64") for field in fields.values()):
         raise ValueError("it needs uint8 or floats")
     return _step(before, fields, 1, change)
-
-
-OPERATIONS = (
-    *("Identity", "ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate", "Brightness", "Color"),
-    *("Contrast", "Sharpness", "Posterize", "Solarize", "AutoContrast", "Equalize"),
-)
-_FACTORS = {
-    "Brightness": "brightness",
-    "Color": "saturation",
-    "Contrast": "contrast",
-    "Sharpness": "sharpness",
-}
-
-
-def amount_of(
-    operation: str, strength: float, sign: int, wide: bool, height: int, width: int
-) -> float:
-    """`strength` runs from 0 to 1. `wide` is for TrivialAugmentWide, not RandAugment."""
-    if operation == "Posterize":
-        return 8 - round(strength * (6 if wide else 4))
-    if operation == "Solarize":
-        return 255 * (1 - strength)
-    if operation.startswith("Translate"):
-        most = 32 if wide else 150 / 331 * (width if operation == "TranslateX" else height)
-        return int(sign * strength * most)
-    if operation == "Rotate":
-        most = 135 if wide else 30
-    elif operation.startswith("Shear"):
-        most = 0.99 if wide else 0.3
-    else:
-        most = 0.99 if wide else 0.9
-    return sign * strength * most
-
-
-def motion_of(operation: str, amount: float, height: int, width: int) -> warps.Matrix | None:
-    if operation == "Rotate":
-        return warps.about_centre(warps.rotation(amount), height, width)
-    if operation.startswith("Translate"):
-        return warps.translation(*((amount, 0) if operation == "TranslateX" else (0, amount)))
-    if operation.startswith("Shear"):  # about the top left corner
-        angle = math.degrees(math.atan(amount))
-        shear = warps.affine(0, 1, *((angle, 0) if operation == "ShearX" else (0, angle)))
-        return warps.about_centre(shear, 0, 0)
-    return None
-
-
-def recoloured(operation: str, amount: float, pixels: Array) -> Array:
-    if operation in _FACTORS:
-        return np.asarray(getattr(photometry, _FACTORS[operation])(pixels, 1 + amount))
-    if operation == "Identity":
-        return pixels
-    return np.asarray(getattr(photometry, operation.lower())(pixels, amount))
-
-
-@implements(T.RandAugment, T.TrivialAugmentWide, values=Values.KEPT)
-def policy(spec: T.RandAugment | T.TrivialAugmentWide, before: Stage) -> Step:
-    pictures, bins = _colour_fields(before), spec.num_magnitude_bins
-    warper = warps.Warper(before, spec.interpolation, spec.fill)
-    count, level = (spec.num_ops, spec.magnitude) if isinstance(spec, T.RandAugment) else (1, None)
-    is_wide = isinstance(spec, T.TrivialAugmentWide)
-
-    def change(sample: Samples, draws: Sequence[float], height: int, width: int) -> Samples:
-        for choice, size, direction in zip(draws[::3], draws[1::3], draws[2::3], strict=True):
-            operation = OPERATIONS[int(choice * len(OPERATIONS))]
-            strength = (int(size * bins) if level is None else level) / (bins - 1)
-            sign = -1 if direction < 0.5 else 1
-            amount = amount_of(operation, strength, sign, is_wide, height, width)
-            if (matrix := motion_of(operation, amount, height, width)) is not None:
-                sample = warper.move(sample, matrix, matrix)
-                continue
-            recolour = functools.partial(recoloured, operation, amount)
-            for name in pictures.keys() & sample.keys():
-                sample[name] = _recolour(sample[name], recolour, before.facts.bgr)
-        return sample
-
-    return warper.step(change, 3 * count)

@@ -7,7 +7,7 @@
 // Asked directly, since __builtin_cpu_supports wrongly says no when built by Zig.
 static bool has(unsigned registers, unsigned in_b, unsigned in_c) {
     unsigned a, b, c, d, saved_registers;
-    const unsigned first = bit_OSXSAVE | bit_AVX | bit_MOVBE;
+    const unsigned first = bit_OSXSAVE | bit_AVX | bit_FMA | bit_MOVBE;
     if (!__get_cpuid(1, &a, &b, &c, &d) || (c & first) != first)
         return false;
     __asm__("xgetbv" : "=a"(saved_registers), "=d"(d) : "c"(0));

@@ -135,7 +135,12 @@ Status blend_picture(const Picture *source, const Blending *rows, const Blending
 
 // See kernel.h.
 typedef struct {
-    void (*scale_levels)(const uint8_t *in, size_t count, float factor, float offset, uint8_t *out);
+    void (*scale_levels)(const uint8_t *in, size_t count, float factor, float offset, float weight,
+                         uint8_t *out);
+    void (*blend_levels)(const uint8_t *in, const uint8_t *other, size_t count, float weight,
+                         uint8_t *out);
+    uint64_t (*sum_luma)(const uint8_t *in, size_t pixels);
+    void (*saturate)(const uint8_t *in, size_t pixels, float factor, float weight, uint8_t *out);
     void (*to_grey)(const uint8_t *in, size_t pixels, int channels, uint8_t *out);
     void (*turn_hue)(const uint8_t *in, size_t pixels, float turn, uint8_t *out);
     Status (*blur)(const Stack *in, const Bell *down, const Bell *across, uint8_t *out);

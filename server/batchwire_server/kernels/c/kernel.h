@@ -8,7 +8,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 // Goes up when this file, the marks' format or any pixel changes.
-enum { KERNEL_VERSION = 3 };
+enum { KERNEL_VERSION = 4 };
 
 typedef enum { BILINEAR, BICUBIC } Filter;
 
@@ -91,12 +91,19 @@ EXPORT void bw_crop(const Stack *in, const int64_t *tops, const int64_t *lefts, 
 // Swaps left and right in the pictures where `chosen` is not 0, and copies the others.
 EXPORT void bw_mirror(const Stack *in, const uint8_t *chosen, uint8_t *out);
 
-// Each byte times `factor` plus `offset`, rounded down and clamped. That must fit in an int.
+// The levels that these three give are rounded down and clamped, and must first fit in an int.
+// in * factor + offset * weight
 EXPORT void bw_scale_levels(const uint8_t *in, size_t count, float factor, float offset,
+                            float weight, uint8_t *out);
+// in + (other - in) * weight
+EXPORT void bw_blend_levels(const uint8_t *in, const uint8_t *other, size_t count, float weight,
                             uint8_t *out);
+// in * factor + luma * weight, for RGB. A luma is torchvision's grey.
+EXPORT void bw_saturate(const uint8_t *in, size_t pixels, float factor, float weight, uint8_t *out);
+EXPORT uint64_t bw_sum_luma(const uint8_t *in, size_t pixels);
 // From RGB, to 1 or 3 `channels`.
 EXPORT void bw_to_grey(const uint8_t *in, size_t pixels, int channels, uint8_t *out);
-// For RGB. `turn` is from 0 to 1, which is the whole circle.
+// For RGB. `turn` is from -0.5 to 0.5 of the whole circle.
 EXPORT void bw_turn_hue(const uint8_t *in, size_t pixels, float turn, uint8_t *out);
 // Each byte of a pixel is a channel. Gives a Status.
 EXPORT int bw_blur(const Stack *in, const Bell *down, const Bell *across, uint8_t *out);

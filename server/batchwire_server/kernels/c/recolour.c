@@ -1,8 +1,22 @@
 // The way in to recolour.h, as compiled for this CPU.
 #include "internal.h"
 
-void bw_scale_levels(const uint8_t *in, size_t count, float factor, float offset, uint8_t *out) {
-    routines->recolouring->scale_levels(in, count, factor, offset, out);
+void bw_scale_levels(const uint8_t *in, size_t count, float factor, float offset, float weight,
+                     uint8_t *out) {
+    routines->recolouring->scale_levels(in, count, factor, offset, weight, out);
+}
+
+void bw_blend_levels(const uint8_t *in, const uint8_t *other, size_t count, float weight,
+                     uint8_t *out) {
+    routines->recolouring->blend_levels(in, other, count, weight, out);
+}
+
+uint64_t bw_sum_luma(const uint8_t *in, size_t pixels) {
+    return routines->recolouring->sum_luma(in, pixels);
+}
+
+void bw_saturate(const uint8_t *in, size_t pixels, float factor, float weight, uint8_t *out) {
+    routines->recolouring->saturate(in, pixels, factor, weight, out);
 }
 
 void bw_to_grey(const uint8_t *in, size_t pixels, int channels, uint8_t *out) {

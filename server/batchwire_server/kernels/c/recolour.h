@@ -4,10 +4,59 @@
 
 #include "internal.h"
 
+// The arithmetic on floats is torchvision's, step by step. A level that differed by one would be
+// several apart after the next few changes.
+
+// a * b + c, rounded once.
+INLINE float fused(float a, float b, float c) {
+#if defined(__FMA__) || defined(__aarch64__)
+    return __builtin_fmaf(a, b, c);
+#else
+    // The product is exact. An inexact sum is made odd, so that rounding it again does no harm.
+    double product = (double)a * b, sum = product + c, part = sum - product;
+    double error = (product - (sum - part)) + (c - part);
+    uint64_t bits;
+    memcpy(&bits, &sum, sizeof bits);
+    if (error != 0 && bits % 2 == 0)
+        bits += (error > 0) == (sum > 0) ? 1 : -1;
+    memcpy(&sum, &bits, sizeof sum);
+    return sum;
+#endif
+}
+
+INLINE uint8_t level_of(float value) { return clamp((int)value, 0, 255); }
+
 static void scale_levels(const uint8_t *restrict in, size_t count, float factor, float offset,
-                         uint8_t *restrict out) {
+                         float weight, uint8_t *restrict out) {
     for (size_t n = 0; n < count; n++)
-        out[n] = clamp((int)(in[n] * factor + offset), 0, 255);
+        out[n] = level_of(fused(offset, weight, in[n] * factor));
+}
+
+static void blend_levels(const uint8_t *restrict in, const uint8_t *restrict other, size_t count,
+                         float weight, uint8_t *restrict out) {
+    for (size_t n = 0; n < count; n++)
+        out[n] = level_of(fused(other[n] - in[n], weight, in[n]));
+}
+
+// torchvision's grey, which is rounded down.
+INLINE int luma_of(const uint8_t *rgb) {
+    return fused(rgb[2], 0.114f, fused(rgb[1], 0.587f, rgb[0] * 0.2989f));
+}
+
+static uint64_t sum_luma(const uint8_t *in, size_t pixels) {
+    uint64_t sum = 0;
+    for (size_t n = 0; n < pixels; n++)
+        sum += (uint32_t)luma_of(in + 3 * n);
+    return sum;
+}
+
+static void saturate(const uint8_t *restrict in, size_t pixels, float factor, float weight,
+                     uint8_t *restrict out) {
+    for (size_t n = 0; n < pixels; n++) {
+        float luma = luma_of(in + 3 * n);
+        for (int c = 0; c < 3; c++)
+            out[3 * n + c] = level_of(fused(luma, weight, in[3 * n + c] * factor));
+    }
 }
 
 // With Pillow's weights.
@@ -26,32 +75,75 @@ static void to_grey(const uint8_t *restrict in, size_t pixels, int channels,
     }
 }
 
-// In 16 bits, so that twice as many fit in a vector.
-INLINE int16_t min16(int16_t a, int16_t b) { return a < b ? a : b; }
-INLINE int16_t max16(int16_t a, int16_t b) { return a > b ? a : b; }
+INLINE uint8_t smaller(uint8_t a, uint8_t b) { return a < b ? a : b; }
+INLINE uint8_t larger(uint8_t a, uint8_t b) { return a > b ? a : b; }
 
-// How far a channel lies below the largest. `hue` counts from the start of that channel's dip.
-INLINE int16_t dip(int16_t hue, int16_t chroma) {
-    int16_t circle = 6 * chroma;
-    hue = hue >= circle ? (int16_t)(hue - circle) : hue;
-    return max16(0, min16(chroma, min16(hue, 4 * chroma - hue)));
+// `condition ? a : b`, which compilers cannot turn into a jump.
+INLINE uint8_t pick(bool condition, uint8_t a, uint8_t b) {
+    uint8_t mask = condition ? 255 : 0;
+    return (a & mask) | (b & ~mask);
 }
 
-// A hue is measured in steps of which the circle has 6 * chroma, so nothing need be divided.
-static void turn_hue(const uint8_t *restrict in, size_t pixels, float turn, uint8_t *restrict out) {
+// The way through HSV and back keeps a pixel's largest and least level. So only the middle one is
+// worked out, and the sixth of the circle that says which channel gets which. Bytes and floats
+// have loops of their own, to be vectorised apart.
+enum { HUE_BLOCK = 256 };
+
+typedef struct {
+    uint8_t most[HUE_BLOCK], least[HUE_BLOCK], middle[HUE_BLOCK], sixth[HUE_BLOCK];
+    uint8_t behind[HUE_BLOCK], ahead[HUE_BLOCK]; // the channels on either side of the largest
+} Hues;
+
+INLINE void split_hues(const uint8_t *restrict in, size_t pixels, Hues *restrict hues) {
     for (size_t n = 0; n < pixels; n++) {
-        int16_t red = in[3 * n], green = in[3 * n + 1], blue = in[3 * n + 2];
-        int16_t most = max16(red, max16(green, blue));
-        int16_t chroma = most - min16(red, min16(green, blue)), circle = 6 * chroma;
-        int16_t hue = 4 * chroma + red - green;
-        hue = most == green ? (int16_t)(2 * chroma + blue - red) : hue;
-        hue = most == red ? (int16_t)(green - blue) : hue;
-        hue += (int16_t)(circle * turn + 0.5f);
-        hue = hue < 0 ? (int16_t)(hue + circle) : hue;
-        hue = hue >= circle ? (int16_t)(hue - circle) : hue;
-        out[3 * n] = most - dip(hue + 5 * chroma, chroma);
-        out[3 * n + 1] = most - dip(hue + 3 * chroma, chroma);
-        out[3 * n + 2] = most - dip(hue + chroma, chroma);
+        uint8_t red = in[3 * n], green = in[3 * n + 1], blue = in[3 * n + 2];
+        uint8_t most = larger(red, larger(green, blue));
+        hues->most[n] = most;
+        hues->least[n] = smaller(red, smaller(green, blue));
+        hues->sixth[n] = pick(most == red, 0, pick(most == green, 2, 4));
+        hues->behind[n] = pick(most == red, blue, pick(most == green, red, green));
+        hues->ahead[n] = pick(most == red, green, pick(most == green, blue, red));
+    }
+}
+
+INLINE void move_hues(Hues *hues, size_t pixels, float turn) {
+    const float unit = 1.0 / 255, tiny = 1e-18; // adding it changes no divisor but 0
+    for (size_t n = 0; n < pixels; n++) {
+        float value = hues->most[n] * unit, chroma = value - hues->least[n] * unit;
+        float divisor = chroma + tiny, saturation = chroma / (value + tiny);
+        float behind = (value - hues->behind[n] * unit) / divisor;
+        float ahead = (value - hues->ahead[n] * unit) / divisor;
+        float hue = (behind + hues->sixth[n] - ahead) * (float)(1.0 / 6) + 1;
+        hue = hue - (int)hue + turn;
+        int turns = (int)hue + (hue < 0 ? -1 : 0);
+        hue -= turns;
+        int sixth = hue * 6;
+        float part = saturation * (hue * 6 - sixth);
+        // In an odd sixth the middle level falls, and in an even one it rises.
+        float odd = sixth & 1, share = odd * (1 - part) + (1 - odd) * (part + (1 - saturation));
+        hues->middle[n] = (int)(share * value * 255.999f);
+        hues->sixth[n] = sixth;
+    }
+}
+
+INLINE void join_hues(const Hues *restrict hues, size_t pixels, uint8_t *restrict out) {
+    for (size_t n = 0; n < pixels; n++) {
+        uint8_t most = hues->most[n], least = hues->least[n], middle = hues->middle[n];
+        uint8_t sixth = pick(hues->sixth[n] == 6, 0, hues->sixth[n]);
+        uint8_t falling = pick(sixth & 1, middle, most), rising = pick(sixth & 1, most, middle);
+        out[3 * n] = pick(sixth < 2, falling, pick(sixth < 4, least, rising));
+        out[3 * n + 1] = pick(sixth < 2, rising, pick(sixth < 4, falling, least));
+        out[3 * n + 2] = pick(sixth < 2, least, pick(sixth < 4, rising, falling));
+    }
+}
+
+static void turn_hue(const uint8_t *restrict in, size_t pixels, float turn, uint8_t *restrict out) {
+    Hues hues;
+    for (size_t done = 0; done < pixels; done += HUE_BLOCK) {
+        size_t count = pixels - done < HUE_BLOCK ? pixels - done : HUE_BLOCK;
+        split_hues(in + 3 * done, count, &hues);
+        move_hues(&hues, count, turn);
+        join_hues(&hues, count, out + 3 * done);
     }
 }
 
@@ -121,4 +213,5 @@ static Status blur(const Stack *in, const Bell *down, const Bell *across, uint8_
     return DONE;
 }
 
-static const Recolouring RECOLOURING = {scale_levels, to_grey, turn_hue, blur};
+static const Recolouring RECOLOURING = {scale_levels, blend_levels, sum_luma, saturate,
+                                        to_grey,      turn_hue,     blur};

@@ -1,0 +1,50 @@
+"""Reading timm's RandAugment strings. What timm would pass over in silence is refused."""
+
+import re
+from typing import Any, NamedTuple
+
+from batchwire._core import checks as check
+from batchwire._core.text import shorten
+
+_SECTION = re.compile(
+    r"(mmax|inc|m|n)([0-9]{1,9})|(mstd|p)([0-9]{1,9}(?:\.[0-9]*)?)|(t)(weights|3aw|3a)"
+)
+_WEIGHTED_COUNTS = {"weights": 15, "3aw": 14}
+"""How many operations these lists have. Each is drawn at most once."""
+
+
+class TimmConfig(NamedTuple):
+    magnitude: int
+    deviation: float
+    """Of a normal draw about the magnitude. Above 100, it is uniform from 0 to the magnitude."""
+    most_magnitude: int
+    layers: int
+    probability: float
+    """That a layer's operation is applied."""
+    operations: str
+    """The name of their list: plain, increasing, weights, 3a or 3aw."""
+
+
+def parse_config(text: Any) -> TimmConfig:
+    if not isinstance(text, str) or text.split("-")[0] != "rand":
+        raise check.wrong("config", 'a string such as "rand-m9-mstd0.5-inc1"', text)
+    given: dict[str, str] = {}
+    for section in text.split("-")[1:]:
+        if not (match := _SECTION.fullmatch(section)):
+            raise ValueError(
+                f"config has the section {shorten(section, 40)!r}. Valid are m, n, mmax or inc "
+                "with a whole number, mstd or p with a number such as 0.5, tweights, t3a and t3aw."
+            )
+        key, value = filter(None, match.groups())
+        if key in given:
+            raise ValueError(f"config gives {key} twice")
+        given[key] = value
+    operations = given.get("t", "increasing" if int(given.get("inc", 0)) else "plain")
+    return TimmConfig(
+        magnitude=int(given.get("m", 10)),
+        deviation=float(given.get("mstd", 0)),
+        most_magnitude=check.integer("mmax", int(given.get("mmax", 0)), 0, 100) or 10,
+        layers=check.integer("n", int(given.get("n", 2)), 0, _WEIGHTED_COUNTS.get(operations, 64)),
+        probability=check.number("p", float(given.get("p", 0.5)), 0, 1),
+        operations=operations,
+    )
