@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import batchwire
 from batchwire import transforms as T
 
 PIPELINE = [
@@ -24,6 +25,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("checkpoints", type=Path, help="a folder; a run resumes from what is there")
     parser.add_argument("--stop-at", type=int, help="save and stop after this step")
     return parser.parse_args()
+
+
+def train_and_validation(dataset: str) -> list[batchwire.Loader]:
+    settings: dict[str, Any] = {"transforms": PIPELINE, "fields": ["image", "label", "index"]}
+    return [
+        batchwire.Loader(dataset=dataset, split=split, batch_size=BATCH_SIZE, **settings)
+        for split in ("train", "val")
+    ]
 
 
 def say(*words: object) -> None:

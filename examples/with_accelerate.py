@@ -6,24 +6,12 @@ torchrun --nproc-per-node 2 examples/with_accelerate.py DATASET CHECKPOINTS
 import torch
 from torch import nn
 
-import batchwire
 import common
 from batchwire.integrations.accelerate import Accelerator
 
 arguments = common.parse_arguments()
 accelerator = Accelerator(cpu=not torch.cuda.is_available())
-loader, validation = (
-    accelerator.as_dataloader(
-        batchwire.Loader(
-            dataset=arguments.dataset,
-            split=split,
-            batch_size=common.BATCH_SIZE,
-            transforms=common.PIPELINE,
-            fields=["image", "label", "index"],
-        )
-    )
-    for split in ("train", "val")
-)
+loader, validation = map(accelerator.as_dataloader, common.train_and_validation(arguments.dataset))
 torch.manual_seed(0)
 model = nn.Linear(common.INPUTS, len(loader.dataset.classes))
 optimizer = torch.optim.SGD(model.parameters(), 0.01)

@@ -9,21 +9,11 @@ import torch
 import transformers
 from torch import nn
 
-import batchwire
 import common
 from batchwire.integrations.transformers import Trainer
 
 arguments = common.parse_arguments()
-train, validation = (
-    batchwire.Loader(
-        dataset=arguments.dataset,
-        split=split,
-        batch_size=common.BATCH_SIZE,
-        transforms=common.PIPELINE,
-        fields=["image", "label", "index"],
-    )
-    for split in ("train", "val")
-)
+train, validation = common.train_and_validation(arguments.dataset)
 
 
 class Classifier(nn.Module):

@@ -121,6 +121,13 @@ def test_the_other_released_examples_still_run(serve, server, released, tmp_path
     assert len(weights) == 1
 
 
+def test_dino_learns_from_ten_views_and_resumes(server, tmp_path):
+    output = check_resumed(
+        "dino", server, "pets", tmp_path, expected_steps(server, "pets", 1), [15]
+    )
+    assert f"views 224 224{' 96' * 8}\n" in output
+
+
 def test_jax(server, tmp_path):
     expected = expected_steps(server, "pets", 1, pad_last=True)
     check_resumed("with_jax", server, "pets", tmp_path, expected, [15])

@@ -1,0 +1,66 @@
+"""DINO's ten crops from a DataLoader, made of Pillow's images as in DINO's code, or of tensors."""
+
+import random
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from PIL import ImageFilter
+from torchvision.datasets import ImageFolder
+from torchvision.datasets.folder import pil_loader
+from torchvision.transforms import v2
+
+import timing
+from with_pytorch import decode
+
+
+def pillow_blur(image: Any) -> Any:
+    return image.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2)))
+
+
+class Views:
+    def __init__(self, uses_pillow: bool) -> None:
+        self._uses_pillow = uses_pillow
+        self._pipelines = [
+            self._view(224, (0.4, 1), 1),
+            self._view(224, (0.4, 1), 0.1, v2.RandomSolarize(128, 0.2)),
+            *[self._view(96, (0.05, 0.4), 0.5)] * 8,
+        ]
+
+    def _view(self, size: int, scale: tuple[float, float], blur: float, *more: Any) -> Any:
+        steps = [
+            v2.RandomResizedCrop(size, scale, interpolation=v2.InterpolationMode.BICUBIC),
+            v2.RandomHorizontalFlip(),
+            v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.2, 0.1)], 0.8),
+            v2.RandomGrayscale(0.2),
+            v2.RandomApply([pillow_blur if self._uses_pillow else v2.GaussianBlur(9)], blur),
+            *more,
+        ]
+        return v2.Compose([*steps, v2.functional.pil_to_tensor] if self._uses_pillow else steps)
+
+    def __call__(self, image: Any) -> list[Any]:
+        return [pipeline(image) for pipeline in self._pipelines]
+
+
+def batches() -> Iterator[Any]:
+    settings = timing.settings()
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
+    torch.set_num_threads(1)
+    uses_pillow = settings["images"] == "Pillow"
+    read = pil_loader if uses_pillow else decode
+    loader = torch.utils.data.DataLoader(
+        ImageFolder(settings["path"], Views(uses_pillow), loader=read),
+        batch_size=settings["batch_size"],
+        shuffle=True,
+        drop_last=True,
+        num_workers=settings["workers"],
+        persistent_workers=True,
+    )
+    while True:
+        for views, _ in loader:
+            yield views[0]
+
+
+if __name__ == "__main__":
+    timing.serve(batches)

@@ -1,0 +1,86 @@
+"""DINO's ten crops, with its colour changes, blur and solarising, beside a DataLoader.
+
+The DataLoader gets the best of Pillow or tensors, and of two or three workers. Both sides deliver
+uint8 for a GPU to normalise, and the server has no cache.
+"""
+
+import argparse
+import contextlib
+import itertools
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import rig
+from peers_sides import TUNED_MALLOC
+
+NAMES, BATCH_SIZE, TARGET = 2000, 16, 3
+
+
+def view(size: int, scale: tuple[float, float], blur: float, more: str = "") -> str:
+    """trainers/with_pytorch_views.py has the same."""
+    return (
+        f"[RandomResizedCrop({size}, {scale}, interpolation='bicubic'), RandomHorizontalFlip(), "
+        "RandomApply([ColorJitter(0.4, 0.4, 0.2, 0.1)], 0.8), RandomGrayscale(0.2), "
+        f"RandomApply([GaussianBlur(9)], {blur}), {more}]"
+    )
+
+
+LARGE = [view(224, (0.4, 1), 1), view(224, (0.4, 1), 0.1, "RandomSolarize(128, 0.2)")]
+PIPELINE = f"Views([{', '.join(LARGE + [view(96, (0.05, 0.4), 0.5)] * 8)}])"
+
+
+def rates_of(sides: dict[str, rig.Trainer], seconds: float, runs: int) -> dict[str, list[float]]:
+    def rate(trainer: rig.Trainer) -> Callable[[], float]:
+        return lambda: float(trainer.run(seconds)["rate"])
+
+    rates = rig.alternate({name: rate(trainer) for name, trainer in sides.items()}, runs)
+    for name, each in rates.items():
+        print(f"{name:32} {rig.spread(each)} photos a second", flush=True)
+    return rates
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--python", type=Path, help="one with torchvision; else one is installed")
+    arguments = parser.parse_args()
+    torch = arguments.python or rig.frameworks_python()
+    rig.pin(2)
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as started:
+        photos = rig.link_photos(arguments.photos, Path(name, "photos"), NAMES)
+        start_peer = partial(rig.Trainer, torch, "with_pytorch_views.py", TUNED_MALLOC, path=photos)
+        peers = {
+            f"DataLoader, {images}, {workers} workers": started.enter_context(
+                start_peer(images=images, workers=workers, batch_size=BATCH_SIZE, burst=workers)
+            )
+            for images, workers in itertools.product(("Pillow", "tensors"), (2, 3))
+        }
+        trials = rates_of(peers, arguments.seconds / 2, min(2, arguments.runs))
+        best = max(trials, key=lambda name: sum(trials[name]))
+
+        server = started.enter_context(rig.uncached_server(photos, "--state", Path(name, "state")))
+        settings: dict[str, Any] = {
+            "url": server.url,
+            "dataset": "photos",
+            "batch_size": BATCH_SIZE,
+        }
+        ours = started.enter_context(
+            rig.Trainer(sys.executable, "with_batchwire.py", pipeline=PIPELINE, **settings)
+        )
+        rates = rates_of({"batchwire": ours, best: peers[best]}, arguments.seconds, arguments.runs)
+
+    ratio = statistics.median(rates["batchwire"]) / statistics.median(rates[best])
+    targets = rig.Targets()
+    targets.check(f"DINO's crops: {ratio:.2f}× the DataLoader, at least {TARGET}×", ratio >= TARGET)
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()
