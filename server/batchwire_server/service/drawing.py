@@ -14,11 +14,13 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from batchwire._core.codec import Batch
 from batchwire._core.fields import Collation, Field, Geometry, Schema
 from batchwire._core.text import printable
+from batchwire_server.service.drawing_objects import has_objects, with_objects
 
 Array = NDArray[Any]
 
 _WIDTH, _MOST_HEIGHT = 1240, 1000  # small enough for one gRPC message, even as noise
 _TILE, _GAP, _CAPTION = 146, 8, 20
+_TILE_WITH_OBJECTS = 300
 _MOST_FRAMES = 10
 _BACKGROUND, _INK = (17, 21, 28), (214, 221, 230)
 
@@ -100,19 +102,23 @@ def _fitted(picture: Image.Image, width: int, height: int) -> Image.Image:
 
 
 def _cell(sample: dict[str, Any], schema: Schema, classes: Sequence[str], bgr: bool) -> Image.Image:
-    pictures = [
-        Image.fromarray(np.ascontiguousarray(picture)).convert("RGB")
+    named = [
+        (name, Image.fromarray(np.ascontiguousarray(picture)).convert("RGB"))
         for name, value in sample.items()
         if isinstance(value, np.ndarray)
         for picture in _pictures(value, schema[name], bgr)
     ][:_MOST_FRAMES]
+    pictures = [picture for _, picture in named]
     is_wide = not pictures or any(
         field.traits.collation is Collation.PADDED for field in schema.values()
     )
-    side = min(_TILE, (_WIDTH - 2 * _GAP) // max(1, len(pictures)) - 2)
+    tile = _TILE_WITH_OBJECTS if pictures and has_objects(schema) else _TILE
+    side = min(tile, (_WIDTH - 2 * _GAP) // max(1, len(pictures)) - 2)
     width = 2 * side + _GAP if is_wide else side
     cell = Image.new("RGB", ((width + 2) * max(1, len(pictures)) - 2, side + _CAPTION), _BACKGROUND)
-    for number, picture in enumerate(pictures):
+    for number, (name, picture) in enumerate(named):
+        if schema[name].traits.is_picture and has_objects(schema):
+            picture = with_objects(picture, side, sample, schema, classes)
         cell.paste(_fitted(picture, width, side), (number * (width + 2), 0))
     pen, font = ImageDraw.Draw(cell), ImageFont.load_default(13)
     if not pictures:

@@ -6,11 +6,11 @@ import numpy as np
 
 from batchwire import transforms as T
 from batchwire._core.draws import Draws
-from batchwire._core.fields import Geometry
+from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Samples
 from batchwire_server.transforms.base import Misfit, Step, Values, implements
 from batchwire_server.transforms.refusals import Cause
-from batchwire_server.transforms.stage import Stage, channels_last
+from batchwire_server.transforms.stage import Stage, channels_last, lies_on_image
 
 _CLIP_KINDS = ("clip", "patches")
 
@@ -34,6 +34,11 @@ def reshape_patch(spec: T.ReshapePatch, before: Stage) -> Step:
     return Step(apply, before.with_fields(patched), fields).as_pure()
 
 
+def _may_vary_by_frame(field: Field) -> bool:
+    """What is undeclared or holds places may have a row for each frame."""
+    return lies_on_image(field) and not field.traits.is_on_grid
+
+
 @implements(T.ReverseTime, values=Values.KEPT)
 def reverse_time(spec: T.ReverseTime, before: Stage) -> Step:
     names = list(before.of_kind(*_CLIP_KINDS))
@@ -52,8 +57,7 @@ def reverse_time(spec: T.ReverseTime, before: Stage) -> Step:
             array[where] = samples[name][where, ::-1]
         return changed
 
-    # What is undeclared or holds places may have a value for each frame.
-    after = before.refusing(Cause.MOVED, lambda field: field.traits.geometry is Geometry.REFUSED)
+    after = before.refusing(Cause.MOVED, _may_vary_by_frame)
     return Step(apply, after, names)
 
 
