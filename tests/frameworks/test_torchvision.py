@@ -65,11 +65,9 @@ def test_warps_give_torchvisions_pixels(name, arguments):
     for method in (NEAREST, BILINEAR):
         ours = apply(PHOTO[None], getattr(T, name)(**arguments, interpolation=method))[0]
         expected = theirs(getattr(v2, name)(**arguments, interpolation=method))
-        # torchvision darkens the pixels on the picture's edge twice.
-        white = apply(
-            np.full_like(PHOTO, 255)[None], getattr(T, name)(**arguments, interpolation=method)
-        )[0]
-        assert (difference(ours, expected)[(white == 0) | (white == 255)] <= 2).mean() > 0.995
+        if method is BILINEAR:
+            assert difference(ours, expected).max() <= 2
+        assert (difference(ours, expected) <= 2).mean() > 0.995
 
 
 @pytest.mark.parametrize("operation", policies.OPERATIONS)

@@ -182,6 +182,7 @@ def test_rows_of_an_undeclared_field_are_never_left_among_dropped_objects(mine):
     assert 0 < sum(map(len, batch["target.area"])) < 12
 
 
+@pytest.mark.slow
 def test_kinds_and_pairs_pass_through_custom_steps(mine):
     steps = [FLIP, T.CenterCrop(60), SANITIZE]
     expected = first(mine, "scenes", *steps)
@@ -189,6 +190,8 @@ def test_kinds_and_pairs_pass_through_custom_steps(mine):
     lists = first(mine, "scenes", *steps, T.Custom("as_lists"), ragged=[])
     assert digests([lists]) == digests([{"boxes": expected["boxes"]}])
     assert "in the @transform(...) of corners" in refusal(mine, "listed", T.Custom("corners"), FLIP)
+    left_out = {"kinds": {"points": "keypoints"}, "fields": ["image"]}
+    assert list(first(mine, "scenes", FLIP, T.Custom("same"), **left_out)) == ["image"]
     stacked = first(mine, "listed", T.Custom("paired_corners"), FLIP)["landmarks"]
     assert stacked.tolist() == [[[129, 2], [158, 2], [150, 9]]] * 8
 

@@ -71,8 +71,7 @@ class Traits(NamedTuple):
         return self.geometry in _ON_GRID
 
     @property
-    def is_per_instance(self) -> bool:
-        """It describes the picture's objects."""
+    def describes_objects(self) -> bool:
         return self.collation is Collation.LISTED
 
 
@@ -143,7 +142,7 @@ class Field:
     def is_per_instance(self) -> bool:
         """It has a row for each object. A lone box, (4,), or one object's points do not."""
         lone_rank = {Geometry.BOXES: 1, Geometry.POINTS: 2}.get(self.traits.geometry)
-        return self.traits.is_per_instance and len(self.shape) != lone_rank
+        return self.traits.describes_objects and len(self.shape) != lone_rank
 
     @property
     def channels(self) -> int | None:

@@ -15,7 +15,6 @@ from batchwire._tail.conversion import Conversion
 from batchwire.transforms import PadBatch
 
 PIXEL_MASK = "pixel_mask"
-_STRIP_VALUES = 1 << 17  # a strip of rows stays in the CPU's cache while it is converted
 
 Size = tuple[int, int]
 
@@ -97,19 +96,14 @@ class Padding:
             target[_part(made, slice(height), slice(width, None))] = fill
             window = target[_part(made, slice(height), slice(width))]
             if converter:
-                _convert(converter, sample, field, window)
+                _convert(converter, sample, window)
             elif 0 not in sample.shape:
                 window[...] = sample
         return result
 
 
-def _convert(converter: Conversion, sample: Any, field: Field, window: Any) -> None:
-    if not isinstance(sample, np.ndarray):
+def _convert(converter: Conversion, sample: Any, window: Any) -> None:
+    if isinstance(sample, np.ndarray):
+        converter(sample[None], lambda shape, dtype: window[None])
+    else:
         window[...] = converter(sample[None])[0]
-        return
-    height, _ = _size_of(sample, field)
-    count = max(1, _STRIP_VALUES * height // max(1, sample.size))
-    for start in range(0, height, count):
-        rows = slice(start, start + count)
-        strip = window[_part(converter.field, rows)][None]
-        converter(sample[_part(field, rows)][None], lambda shape, dtype: strip)  # noqa: B023

@@ -237,11 +237,12 @@ class _Decision:
             return self._as(name, self._kinds[name])
         if seen.dtype == "str":
             return Field("str")
-        if self._lists_declared_objects(seen):
-            if len(seen.shape) == 1 and is_labels_name(name):
-                return self._as(name, "per_instance")
-            if self._object_kinds(name) == ("instances",):  # even if it has just one mask here
-                return self._as(name, "coordinates")
+        lists_objects = self._lists_declared_objects(seen)
+        if lists_objects and len(seen.shape) == 1 and is_labels_name(name):
+            return self._as(name, "per_instance")
+        counts = {shape[0] for shape in seen.shapes if shape}
+        if (lists_objects or len(counts) > 1) and self._object_kinds(name) == ("instances",):
+            return self._as(name, "coordinates")  # even if the first sample has just one mask
         is_label_map = _LABEL_MAP.fullmatch(name) and seen.holds_integers
         is_mask_picture = is_mask_name(name) and seen.form == "picture"
         if is_mask_picture or ((is_mask_name(name) or is_label_map) and self._is_on_grid(seen)):

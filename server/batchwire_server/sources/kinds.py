@@ -73,7 +73,7 @@ def declare(name: str, seen: Seen, spelling: str, lies_on_image: LiesOnImage) ->
             raise ValueError(reading)
         if reading.dtype == "str" and kind != "plain":
             raise ValueError("it is text")
-        if traits_of(spelling).is_per_instance:
+        if traits_of(spelling).describes_objects:
             return declare_objects(reading, spelling)
         if KINDS[kind].is_on_grid:
             return _on_grid(reading, kind, detail, lies_on_image)

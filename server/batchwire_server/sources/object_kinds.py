@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from batchwire._core.fields import KINDS, Field, Geometry
 from batchwire_server.sources.evidence import Seen
@@ -65,9 +66,7 @@ def declare_objects(seen: Seen, spelling: str) -> Field:
         raise ValueError("that is (N, K, 2 or 3), or (K, 2 or 3) for one object")
     # A skeleton always has its K points, but a bare list of points may have any number.
     axes = _axes(seen, len(shape), 2 if len(shape) == 3 else 1)
-    field = with_pairs(Field(dtype, axes, kind), parse_pairs(detail))
-    with_pairs(Field(dtype, shape, kind), field.flip_pairs)
-    return field
+    return replace(with_pairs(Field(dtype, shape, kind), parse_pairs(detail)), shape=axes)
 
 
 def _axes(seen: Seen, rank: int, fixed: int) -> tuple[int | None, ...]:
@@ -86,6 +85,6 @@ def could_be_points(seen: Seen) -> bool:
 
 
 def have_equal_counts(one: Seen, other: Seen) -> bool:
-    """Whether they have as many rows as each other, in all probed samples."""
+    """Whether they have as many rows as each other, in most probed samples."""
     pairs = [(a, b) for a, b in zip(one.shapes, other.shapes, strict=True) if a and b]
-    return bool(pairs) and all(a[0] == b[0] for a, b in pairs)
+    return 2 * sum(1 for a, b in pairs if a[0] == b[0]) > len(pairs)

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from batchwire._core.draws import Draws
 from batchwire._core.fields import Field, Geometry
 from batchwire_server.core.arrays import Indices, Samples, stack
-from batchwire_server.core.limits import MAX_MADE_PIXELS
+from batchwire_server.core.limits import MAX_MADE_PIXELS, MAX_SAMPLE_BYTES
+from batchwire._core.text import byte_size
 from batchwire_server.kernels import stacks
 from batchwire_server.sources import places
 from batchwire_server.sources.places import Move, Size
@@ -58,9 +59,10 @@ class Canvas:
         self._measured, first = next(iter((self._pictures or self.fields).items()))
         height = first.height_axis
         self.known_size: KnownSize = (first.shape[height], first.shape[height + 1])
-        self.places = {name: each for name, each in stage.schema.items() if places.is_place(each)}
+        following = {n: f for n, f in stage.schema.items() if n not in stage.refused}
+        self.places = {name: each for name, each in following.items() if places.is_place(each)}
         self._instances = {
-            n: f for n, f in stage.schema.items() if f.traits.geometry is Geometry.INSTANCES
+            n: f for n, f in following.items() if f.traits.geometry is Geometry.INSTANCES
         }
         self.fields |= self._instances
 
@@ -121,6 +123,8 @@ class Canvas:
                 rows = ((values, move_of(row)) for row, values in enumerate(array))
                 result[name] = stack([places.moved(name, v, field, m) if m else v for v, m in rows])
             elif array.size:
+                if name in self._instances:
+                    _check_stack(name, array, size)
                 result[name] = pixels(name, array)
             else:
                 result[name] = np.empty((*array.shape[:-3], *size, array.shape[-1]), array.dtype)
@@ -265,6 +269,13 @@ def _as_stored(array: Array, field: Field) -> Array:
 def check_made_size(height: int, width: int) -> None:
     if height * width > MAX_MADE_PIXELS:
         raise Misfit(f"{height:,} x {width:,} pixels is over the limit of {MAX_MADE_PIXELS:,}")
+
+
+def _check_stack(name: str, masks: Array, size: Sequence[int]) -> None:
+    made = masks.shape[1] * size[0] * size[1] * masks.itemsize
+    if made > MAX_SAMPLE_BYTES:
+        limit = byte_size(MAX_SAMPLE_BYTES)
+        raise Misfit(f"{name!r} would be {byte_size(made)}, and the limit is {limit}")
 
 
 def size_of(samples: Samples) -> Size:

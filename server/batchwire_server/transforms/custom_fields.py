@@ -29,7 +29,7 @@ def fields_given(
             raise ValueError(f"the kinds of {function}: {unknown_name('field', name, seen)}")
     returned = {name: before[name] for name in seen if name in before and name not in declared}
     kept = {name: same for name in returned if (same := _kept(name, before[name], seen[name]))}
-    if any(traits_of(kind).is_per_instance for kind in declared.values()):
+    if any(traits_of(kind).describes_objects for kind in declared.values()):
         # Beside new boxes, the convention says anew whether the labels are theirs.
         kept = {n: kind for n, kind in kept.items() if kind != "plain" or not is_labels_name(n)}
     schema = decide(Evidence(seen, {**kept, **declared}))
@@ -74,7 +74,7 @@ def _kept(name: str, old: Field, seen: Seen) -> str | None:
         return "plain" if len(seen.shape) == len(old.shape) and seen.dtype != "str" else None
     if old.kind in ("plain", "tensor") and len(seen.shape) != len(old.shape):
         return None
-    if old.traits.is_per_instance and seen.shape == (0,):
+    if old.traits.describes_objects and seen.shape == (0,):
         return spelling_of(old)
     # Other points have other pairs.
     has_other_points = old.kind == "keypoints" and old.shape[-2] not in (None, *seen.shape[-2:-1])

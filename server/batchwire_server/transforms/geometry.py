@@ -1,4 +1,4 @@
-"""Resizes, crops and flips, with torchvision's arithmetic."""
+"""Resizes, crops, pads and flips, with torchvision's arithmetic."""
 
 import math
 from collections.abc import Callable, Sequence
