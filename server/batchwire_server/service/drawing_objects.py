@@ -70,7 +70,7 @@ def _draw_boxes(pen: ImageDraw.ImageDraw, corners: Array, names: Sequence[str]) 
         )
         if number < len(names):
             place, text = (left + 2, top), printable(names[number][:24])
-            pen.text(place, text, _colour(number), font, stroke_width=1, stroke_fill="black")
+            pen.text(place, text, "white", font, stroke_width=1, stroke_fill="black")
 
 
 def _draw_points(pen: ImageDraw.ImageDraw, objects: Array, scale: float, side: int) -> None:

@@ -280,6 +280,8 @@ class FeatureSource(LocatedSource):
             raise BadSample(f'EXIF turns its image, but not its {name!r}. Set exif = "ignore".')
         if np.ndim(values) != len(field.shape):
             return values  # and is then refused for its shape
+        if field.is_per_instance and not len(values):
+            return values
         if is_place(field):
             assert image
             return placed_on_image(
