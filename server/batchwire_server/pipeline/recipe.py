@@ -11,7 +11,7 @@ from batchwire.transforms._containers import walk
 from batchwire_server.core.limits import MAX_TRANSFORMS
 from batchwire_server.errors import OverLimit, Refused
 from batchwire_server.sources import Source
-from batchwire_server.sources.inference import with_kinds
+from batchwire_server.sources.redeclaring import with_kinds
 from batchwire_server.transforms.stage import Outline
 
 

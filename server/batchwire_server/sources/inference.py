@@ -4,21 +4,16 @@ docs/fields.md states the convention. Whatever it does not cover is undeclared.
 """
 
 import contextlib
-import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 from batchwire._core.fields import Field, Geometry, Schema, Traits
-from batchwire._core.text import unknown_name
-from batchwire_server.sources.base import Source
 from batchwire_server.sources.evidence import Evidence, Seen, Shape
 from batchwire_server.sources.kinds import (
     USUAL_CHANNELS,
     Undeclared,
     Unplaced,
     axes_of,
-    check_kinds,
     declare,
     traits_of,
 )
@@ -26,8 +21,6 @@ from batchwire_server.sources.object_kinds import (
     could_be_boxes,
     could_be_points,
     have_equal_counts,
-    parse_pairs,
-    with_pairs,
 )
 
 _COORDINATES = re.compile(
@@ -66,41 +59,6 @@ def is_coordinates_name(name: str) -> bool:
 def decide(evidence: Evidence) -> Schema:
     """Raises ValueError if a declaration does not fit its field."""
     return _Decision(evidence).schema()
-
-
-def with_kinds(source: Source, kinds: Mapping[str, str]) -> Source:
-    """The source under a trainer's declarations. Raises ValueError for bad ones."""
-    if not kinds:
-        return source
-    check_kinds(kinds)
-    for name in kinds:
-        if name not in source.schema:
-            raise ValueError(f"kinds: {unknown_name('field', name, source.schema)}")
-    changed = copy.copy(source)
-    if source.evidence:
-        changed.evidence = replace(source.evidence, kinds={**source.evidence.kinds, **kinds})
-        changed.schema = decide(changed.evidence)
-    else:
-        redeclared = {name: _redeclared(name, source.schema[name], kinds[name]) for name in kinds}
-        changed.schema = source.schema | redeclared
-    return changed
-
-
-def _redeclared(name: str, field: Field, kind: str) -> Field:
-    """For a format that knows its fields. Only what leaves its reading alone can change."""
-    if kind == field.kind:
-        return field
-    if field.kind == "keypoints" and kind.startswith("keypoints:"):
-        try:
-            return with_pairs(field, parse_pairs(kind.partition(":")[2]))
-        except ValueError as error:
-            raise ValueError(f"kinds: {name!r}: {error}") from None
-    if field.kind == "mask" and field.widens and kind == "dense":
-        return replace(field, kind=kind, widens=False)
-    if field.kind == "tensor" and None not in field.shape:
-        seen = Seen(field.dtype, (tuple(length or 0 for length in field.shape),), is_fixed=True)
-        return declare(name, seen, kind, lambda sizes: False)
-    raise ValueError(f"kinds: this format reads {name!r} as {field.kind}, so it cannot be {kind}")
 
 
 def _picture_kind(seen: Seen) -> str | None:

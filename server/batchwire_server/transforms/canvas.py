@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from batchwire._core.draws import Draws
 from batchwire._core.fields import Field, Geometry
+from batchwire._core.text import byte_size
 from batchwire_server.core.arrays import Indices, Samples, stack
 from batchwire_server.core.limits import MAX_MADE_PIXELS, MAX_SAMPLE_BYTES
-from batchwire._core.text import byte_size
 from batchwire_server.kernels import stacks
 from batchwire_server.sources import places
 from batchwire_server.sources.places import Move, Size
