@@ -17,7 +17,7 @@ from pathlib import Path
 
 from batchwire_server.errors import SetupError
 
-VERSION = 4
+VERSION = 5
 FILTERS = {"bilinear": 0, "bicubic": 1}
 
 

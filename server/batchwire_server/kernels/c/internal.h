@@ -144,6 +144,7 @@ typedef struct {
     void (*to_grey)(const uint8_t *in, size_t pixels, int channels, uint8_t *out);
     void (*turn_hue)(const uint8_t *in, size_t pixels, float turn, uint8_t *out);
     Status (*blur)(const Stack *in, const Bell *down, const Bell *across, uint8_t *out);
+    void (*from_yuv)(const Yuv *in, uint8_t *out);
 } Recolouring;
 
 typedef void Transpose(const uint8_t *in, ptrdiff_t in_step, size_t rows, size_t columns,

@@ -8,7 +8,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 // Goes up when this file, the marks' format or any pixel changes.
-enum { KERNEL_VERSION = 4 };
+enum { KERNEL_VERSION = 5 };
 
 typedef enum { BILINEAR, BICUBIC } Filter;
 
@@ -76,6 +76,14 @@ typedef struct {
     int32_t radius;
 } Bell;
 
+// A frame of 8-bit video, with one U and V for every 2 x 2 pixels. The factors have 13 bits.
+typedef struct {
+    const uint8_t *planes[3];
+    ptrdiff_t row_steps[3];
+    int32_t height, width;
+    int16_t black, luma, red_v, blue_u, green_u, green_v;
+} Yuv;
+
 EXPORT int bw_version(void);
 EXPORT const char *bw_instruction_set(void);
 // Gives 0 if this CPU lacks the set. Call it before any thread uses the kernel.
@@ -107,3 +115,5 @@ EXPORT void bw_to_grey(const uint8_t *in, size_t pixels, int channels, uint8_t *
 EXPORT void bw_turn_hue(const uint8_t *in, size_t pixels, float turn, uint8_t *out);
 // Each byte of a pixel is a channel. Gives a Status.
 EXPORT int bw_blur(const Stack *in, const Bell *down, const Bell *across, uint8_t *out);
+// To RGB.
+EXPORT void bw_from_yuv(const Yuv *in, uint8_t *out);

@@ -30,3 +30,5 @@ void bw_turn_hue(const uint8_t *in, size_t pixels, float turn, uint8_t *out) {
 int bw_blur(const Stack *in, const Bell *down, const Bell *across, uint8_t *out) {
     return routines->recolouring->blur(in, down, across, out);
 }
+
+void bw_from_yuv(const Yuv *in, uint8_t *out) { routines->recolouring->from_yuv(in, out); }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "internal.h"
+#include "yuv.h"
 
 // The arithmetic on floats is torchvision's, step by step. A level that differed by one would be
 // several apart after the next few changes.
@@ -214,4 +215,4 @@ static Status blur(const Stack *in, const Bell *down, const Bell *across, uint8_
 }
 
 static const Recolouring RECOLOURING = {scale_levels, blend_levels, sum_luma, saturate,
-                                        to_grey,      turn_hue,     blur};
+                                        to_grey,      turn_hue,     blur,     from_yuv};
