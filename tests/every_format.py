@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow
 from pyarrow import feather
 
+import videos
 import writers
 from batchwire import transforms as T
 from harness import noise, save
@@ -20,6 +21,7 @@ PIPELINES = {
     **dict.fromkeys(["webdataset", "parquet", "arrow", "tfrecord", "python", "demo"], PHOTOS),
     **dict.fromkeys(["caffe", "leveldb", "cifar", "idx", "arrays", "flying-chairs"], SMALL),
     **dict.fromkeys(["moving-mnist", "kth", "bair"], SMALL),
+    **dict.fromkeys(["video-folder", "video-table"], PHOTOS),
     **dict.fromkeys(["raw", "deepspeech", "text", "tokens"], ([],)),
     "speech": [[T.Spectrogram("lantern")]],
 }
@@ -88,6 +90,10 @@ def write_all(root):
     writers.write_video(root / "kth/jogging/person02_jogging_d1.avi", 38)
     writers.write_bair(root / "bair/train/traj_0_to_1.tfrecords", [writers.trajectory(23)])
     writers.write_chairs(root / "flying-chairs", COUNT + 1)
+    for n in range(COUNT):  # as long as a clip, so that random ones have one place to start
+        videos.write_video(root / f"video-folder/{'ab'[n % 2]}/{n}.mp4", 16, seed=n)
+        videos.write_video(root / f"video-table/{n}.avi", 16, "mpeg4", seed=n)
+    write(root / "video-table/train.txt", "".join(f"{n}.avi {n % 3}\n" for n in range(COUNT)))
     write(root / "mine.py", CODE)
     datasets = {name: {"path": name} for name in PIPELINES}
     datasets["image-list"]["path"] += "/train.txt"

@@ -49,7 +49,7 @@ UNREADABLE = {
     "masks in each class": (["a/images/{}.png", "!a/masks/m{}.png", "b/{}.png"], {}, "masks"),
     "a class of documents": (PETS, {"docs/notes.md": ""}, "docs would be a class"),
     "splits in classes": (["a/train/{}.png", "a/test/{}.png", "b/{}.png"], {}, "test and train"),
-    "thumbnails": (["run/{}.jpg", "walk/{}.jpg"], {"run/{}.mp4": "", "walk/{}.mp4": ""}, ".mp4"),
+    "thumbnails": (["run/{}.jpg", "walk/{}.jpg"], {"run/{}.dcm": "", "walk/{}.dcm": ""}, ".dcm"),
 }
 
 

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+import videos
 import writers
 from harness import REPOSITORY, noise, run_python, save, write_images
 from writers import write
@@ -51,6 +52,8 @@ def examples(tmp_path_factory):
 
     for name in ("moving-mnist-train", "more-train", "moving-mnist-valid"):
         writers.write_moving_mnist(root / f"{name}.npz", 5, side=64, half=10)
+    for name in ("train/a/0", "train/b/1", "val/a/2"):
+        videos.write_video(root / f"actions/{name}.mp4")
     writers.write_frames(root / "kth_action/running/person01_running_d1", range(30))
     bair = root / "bair/softmotion30_44k/train/traj_0_to_255.tfrecords"
     writers.write_bair(bair, [writers.trajectory(30)])

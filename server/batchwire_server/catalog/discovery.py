@@ -16,7 +16,7 @@ _PARTS = {
     *mask_folders.IMAGE_FOLDERS,
     *mask_folders.MASK_FOLDERS,
     *mask_folders.DOUBTFUL_MASK_FOLDERS,
-    *("imagesets", "segmentationobject", "leftimg8bit", "gtfine"),
+    *("imagesets", "segmentationobject", "leftimg8bit", "gtfine", "videos"),
 }
 
 
@@ -42,20 +42,20 @@ def _format_of(path: Path) -> str | None:
 
 def _are_parts_of_one(root: Path, folders: list[Path], own: str | None) -> bool:
     """Such as `images` and `labels`, which served apart would each lose their meaning."""
-    if own in ("image-list", "image-table") and len(folders) == 1:
+    if own in ("image-list", "image-table", "video-table") and len(folders) == 1:
         return bool(files.contents(root))  # the table is here, not in that folder
     others = [folder for folder in folders if not _is_part(folder.name)]
     if (
         own is None
         or others == folders
-        or any(_format_of(each) == "image-folder" for each in others)
+        or any(_format_of(each) in ("image-folder", "video-folder") for each in others)
     ):
         return False
     if own == "segmentation":
         return True
     has_table = bool(files.contents(root, ".csv", ".tsv", ".jsonl", ".txt", ".json"))
-    is_of_images = own in ("image-folder", "image-list", "image-table")
-    return is_of_images and not any(map(_format_of, others)) and (len(folders) > 1 or has_table)
+    is_of_files = own.startswith(("image-", "video-"))
+    return is_of_files and not any(map(_format_of, others)) and (len(folders) > 1 or has_table)
 
 
 def _is_part(name: str) -> bool:
@@ -76,7 +76,7 @@ def _is_one_dataset(root: Path, folders: list[Path]) -> bool:
         return own is not None
     if set(inside.values()) != {own} or len(inside) == 1:
         return False
-    if own == "image-folder":  # a folder per class, or per split
+    if own in ("image-folder", "video-folder"):  # a folder per class, or per split
         is_flat = not any(map(files.subfolders, inside))
         return is_flat or all(split_named(folder.name) for folder in inside)
     try:

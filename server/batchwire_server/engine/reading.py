@@ -125,19 +125,19 @@ class Reader:
         if source.is_random:
             seed_everything(self._run.source_seed(rows))
         read = source.read_encoded if chain.fused else source.read
-        samples = read(self._run.indices[rows], fields)
+        samples = read(self._run.to_read(rows), fields)
         return {name: samples[name] for name in fields}
 
     def _read_ahead(self, ahead: readahead.ReadAhead, row: int) -> None:
         upcoming = self._upcoming()
         ahead.begin(self._task.id, [task.id for task in upcoming])
-        ahead.expect(self._task.id, lambda: self._requests(self._run.indices[row:]))
+        ahead.expect(self._task.id, lambda: self._requests(self._run.to_read(slice(row, None))))
         for task in upcoming:
             if task.job == self._task.job:
                 ahead.expect(task.id, functools.partial(self._requests_of, task))
 
     def _requests_of(self, task: Task) -> list[readahead.Request]:
-        return self._requests(self._run_of(task).indices)
+        return self._requests(self._run_of(task).to_read(slice(None)))
 
     def _requests(self, indices: Indices) -> list[readahead.Request]:
         source, cached, located = self._plan.source, [], []

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from batchwire._core.draws import Draws, Purpose, hash_of
+from batchwire._core.draws import Draws, Purpose, hash_of, unit
 from batchwire._core.text import shorten
+from batchwire_server.core.arrays import Indices
 from batchwire_server.engine.memory.shared_objects import Handle
 from batchwire_server.engine.messages import Task
 from batchwire_server.sources import Source
@@ -48,6 +49,13 @@ class Run:
         if slot not in self._draws:  # made for all rows at once, which is much faster
             self._draws[slot] = Draws(self.sampling.seed, slot, self.positions)
         return self._draws[slot][rows]
+
+    def to_read(self, rows: Rows) -> Indices:
+        """What the source is asked for."""
+        if not self._source.takes_draws:
+            return self.indices[rows]
+        draws = unit(hash_of(self.sampling.seed, Purpose.SOURCE, self.positions[rows]))
+        return self._source.drawn(self.indices[rows], draws)
 
     def source_seed(self, rows: Rows) -> int:
         """For a source that draws from the global generators, and so reads one row at a time."""

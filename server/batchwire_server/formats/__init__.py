@@ -35,8 +35,11 @@ from batchwire_server.formats.tables import finding
 from batchwire_server.formats.text import TextFormat
 from batchwire_server.formats.tfrecord import TFRecordFormat
 from batchwire_server.formats.tokens import TokensFormat
+from batchwire_server.formats.video_folder import GuardedVideoFolder, VideoFolderFormat
+from batchwire_server.formats.video_table import VideoTableFormat, lists_videos
 from batchwire_server.formats.webdataset import WebDatasetFormat
 from batchwire_server.sources.base import Format
+from batchwire_server.sources.media import VIDEOS
 from batchwire_server.sources.proposals import toml
 from batchwire_server.storage import files
 from batchwire_server.storage.locations import Location
@@ -58,6 +61,8 @@ FORMATS: list[Format[Any]] = [
     ImageListFormat(),
     ImageTableFormat(),
     SegmentationFormat(),
+    VideoTableFormat(lambda: _after("video-folder")),
+    GuardedVideoFolder(lambda: _after("image-folder")),
     GuardedImageFolder(lambda: FORMATS),
     ParquetFormat(),
     ArrowFormat(),
@@ -69,13 +74,19 @@ FORMATS: list[Format[Any]] = [
     PythonFormat(),
     DemoFormat(),
 ]
-_AS_NAMED = [ImageFolderFormat()]  # a configuration that names the format is obeyed
+# A configuration that names the format is obeyed.
+_AS_NAMED: list[Format[Any]] = [ImageFolderFormat(), VideoFolderFormat()]
+_FOLDERS_OF_FILES = (GuardedImageFolder, GuardedVideoFolder)
 _TABLE_KEYS = {"extension", "file_column", "label_column", "split_column", "labels"} | {
     *("targets", "search_folders", "decimal_mark")
 }
 _MASK_KEYS = {"images", "masks", "image_ending", "mask_ending", "mask_channel"} | {
     *("palette", "palette_file", "mask_values", "mask_others")
 }
+
+
+def _after(name: str) -> list[Format[Any]]:
+    return FORMATS[[each.name for each in FORMATS].index(name) + 1 :]
 
 
 @functools.cache
@@ -109,7 +120,9 @@ def can_read(known: Format[Any], path: Location) -> bool:
 def _told_by_keys(path: Location, keys: Collection[str]) -> Format[Any] | None:
     """A table does not show what it is if it lists bare ids, or images that lie elsewhere."""
     if _TABLE_KEYS.intersection(keys) and files.contents(path, *finding.TABLES):
-        return find_format("image-table")
+        tables = files.contents(path, *finding.TABLES)
+        is_of_videos = lists_videos(path) and not any(map(finding.names_images, tables))
+        return find_format("video-table" if is_of_videos else "image-table")
     if _MASK_KEYS.intersection(keys):
         return find_format("segmentation")
     return find_format("image-list") if "root_folder" in keys and is_list(path) else None
@@ -140,8 +153,9 @@ def unwrapped(path: Location) -> Location:
     inside = inside_wrappers(path)
     for folder in [path, *inside] if inside else ():
         with contextlib.suppress(SetupError):
-            if layout_at(folder) or not isinstance(recognise(folder), GuardedImageFolder):
+            if layout_at(folder) or not isinstance(recognise(folder), _FOLDERS_OF_FILES):
                 return folder
-    # A lone folder that holds images itself is a class.
-    holders = [each for each in inside if not files.contents(each, *IMAGE_EXTENSIONS)]
-    return holders[-1] if holders and files.holds(path, IMAGE_EXTENSIONS) else path
+    # A lone folder that holds images or videos itself is a class.
+    media = IMAGE_EXTENSIONS | VIDEOS.extensions
+    holders = [each for each in inside if not files.contents(each, *media)]
+    return holders[-1] if holders and files.holds(path, media) else path

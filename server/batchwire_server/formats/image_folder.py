@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchwire._core.text import unknown_name
+from batchwire_server.core.arrays import Indices
 from batchwire_server.decoders.images import ImageSettings
 from batchwire_server.decoders.opening import IMAGE_EXTENSIONS
 from batchwire_server.errors import SetupError
@@ -20,6 +21,7 @@ from batchwire_server.sources.image_trees import (
     scan,
 )
 from batchwire_server.sources.labels import class_names, composed, numbering
+from batchwire_server.sources.media import IMAGES, Media
 from batchwire_server.sources.proposals import NeedsKeys, location
 from batchwire_server.sources.splits import split_named, split_within
 from batchwire_server.state import State
@@ -51,29 +53,7 @@ class ImageFolderFormat(Format[FolderSettings]):
         return files.is_folder(path) and files.holds(path, IMAGE_EXTENSIONS)
 
     def find_splits(self, path: Location, settings: FolderSettings) -> Splits:
-        folders = files.subfolders(path)
-        named = [folder for folder in folders if split_named(folder.name)]
-        if not named:
-            return {"train": [path]}
-        splits: Splits = {}
-        for folder in named:
-            splits.setdefault(split_named(folder.name) or folder.name, []).append(folder)
-        others = [f for f in folders if f not in named and files.holds(f, IMAGE_EXTENSIONS)]
-        if others and not any(map(_has_classes, named)):
-            if len(named) == 1:  # a class such as "train", beside "car" and "plane"
-                return {"train": [path]}
-            raise NeedsKeys(
-                f"{path}: {named[0].name!r} and {named[1].name!r} look like splits, but "
-                f"{others[0].name!r} like a class. If all are classes, name the folder itself "
-                "under `splits`. To serve only the splits, without labels",
-                location(splits),
-            )
-        for folder in others:
-            if (name := _split_by_another_name(folder, splits)) and name not in splits:
-                splits[name] = [folder]
-                continue
-            log.warning("%s is not served: name it under `splits` in a configuration", folder)
-        return splits
+        return split_folders(path, IMAGES)
 
     def open_paths(
         self, paths: list[Location], settings: FolderSettings, state: State
@@ -100,6 +80,32 @@ class ImageFolderFormat(Format[FolderSettings]):
         }
 
 
+def split_folders(path: Location, media: Media) -> Splits:
+    folders = files.subfolders(path)
+    named = [folder for folder in folders if split_named(folder.name)]
+    if not named:
+        return {"train": [path]}
+    splits: Splits = {}
+    for folder in named:
+        splits.setdefault(split_named(folder.name) or folder.name, []).append(folder)
+    others = [f for f in folders if f not in named and files.holds(f, media.extensions)]
+    if others and not any(_has_classes(each, media) for each in named):
+        if len(named) == 1:  # a class such as "train", beside "car" and "plane"
+            return {"train": [path]}
+        raise NeedsKeys(
+            f"{path}: {named[0].name!r} and {named[1].name!r} look like splits, but "
+            f"{others[0].name!r} like a class. If all are classes, name the folder itself "
+            "under `splits`. To serve only the splits, without labels",
+            location(splits),
+        )
+    for folder in others:
+        if (name := _split_by_another_name(folder, splits)) and name not in splits:
+            splits[name] = [folder]
+            continue
+        log.warning("%s is not served: name it under `splits` in a configuration", folder)
+    return splits
+
+
 def _split_by_another_name(folder: Location, splits: Splits) -> str | None:
     """Such as `test_images` or `eval`, if the training split has all its classes."""
     found = split_within(folder.name)
@@ -116,8 +122,8 @@ def _is_a_stand_in(class_folders: list[str]) -> bool:
     return len(class_folders) == 1 and class_folders[0].lower() in _STAND_INS
 
 
-def _has_classes(path: Location) -> bool:
-    return any(files.holds(folder, IMAGE_EXTENSIONS) for folder in files.subfolders(path))
+def _has_classes(path: Location, media: Media) -> bool:
+    return any(files.holds(folder, media.extensions) for folder in files.subfolders(path))
 
 
 def scan_splits(splits: Splits, settings: FolderSettings) -> Trees:
@@ -135,14 +141,20 @@ def classes_of(trees: Trees) -> list[str]:
 def _source(
     trees: list[Tree], classes: list[str], settings: FolderSettings, state: State, is_test: bool
 ) -> ImageFiles:
+    table = FileTable(listing for tree in trees for listing in tree.listings)
+    labels = labels_of(trees, classes, is_test)
+    return ImageFiles(table, labels, () if labels is None else classes, settings, state)
+
+
+def labels_of(trees: list[Tree], classes: list[str], is_test: bool) -> Indices | None:
+    """For each file of a split, unless it has no classes."""
     listings = [listing for tree in trees for listing in tree.listings]
-    table = FileTable(listings)
     label_of = numbering(classes)
     flat = [tree.root for tree in trees if not tree.class_folders]
     if is_test and all(_is_a_stand_in(tree.class_folders) for tree in trees):
         flat = [tree.root for tree in trees if tree.class_folders[0] not in label_of]
     if len(flat) == len(trees):
-        return ImageFiles(table, None, (), settings, state)
+        return None
     if flat:
         raise SetupError(f"{flat[0]} has no class folders, but is joined with paths that do")
     labels = []
@@ -155,5 +167,4 @@ def _source(
             )
         labels.append(label_of[composed(name)])
     counts = [len(listing.names) for listing in listings]
-    of_files = np.repeat(np.array(labels, np.int64), counts)
-    return ImageFiles(table, of_files, classes, settings, state)
+    return np.repeat(np.array(labels, np.int64), counts)

@@ -7,21 +7,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchwire._core.fields import Field
-from batchwire_server.core.arrays import Indices, Parts, Samples, fingerprint
-from batchwire_server.core.parallel import in_threads, parallel_map
+from batchwire_server.core.arrays import Parts, Samples, fingerprint
+from batchwire_server.core.parallel import in_threads
 from batchwire_server.decoders.images import Pixels, decode_rgb, to_grey
 from batchwire_server.decoders.opening import IMAGE_EXTENSIONS
-from batchwire_server.decoders.video import frame_checksums, read_frames
+from batchwire_server.decoders.video.reading import Clip
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Count, Format, NoKeys, Source, Splits, Stored
 from batchwire_server.sources.clips import Clips, Width, to_width
 from batchwire_server.sources.located import Hints, LocatedSource
-from batchwire_server.state import Arrays, State
+from batchwire_server.sources.video_sets import VideoSet
+from batchwire_server.state import State
 from batchwire_server.storage import copies, files
 from batchwire_server.storage.bulk import probes
 from batchwire_server.storage.file_table import FileTable
 from batchwire_server.storage.locations import Location, resolved
-from batchwire_server.storage.stored import ByteRange, StoredFile
+from batchwire_server.storage.stored import ByteRange
 
 CATEGORIES = ("boxing", "handclapping", "handwaving", "walking", "jogging", "running")
 _FAST_CATEGORIES, _FAST_STRIDE = ("jogging", "running"), 3
@@ -57,17 +58,22 @@ class _FrameFolder:
 
 
 class _VideoFile:
-    def __init__(self, file: StoredFile, checksums: Indices, probe: str) -> None:
-        self.path, self._file, self._checksums = file.path, file, checksums.astype(np.uint32)
-        self.numbers = np.arange(len(checksums))
-        self.identity = probe
+    def __init__(self, videos: VideoSet, number: int, probe: str) -> None:
+        self._videos, self._number, self.identity = videos, number, probe
+        file = videos.place_of(number).file
+        self.path = file.path
         self.stored: Stored = file
+        self.numbers = np.arange(videos.lengths[number])
+
+    def _clip(self, frames: range) -> Clip:
+        video, index = self._videos.place_of(self._number), self._videos.index(self._number)
+        return Clip(video, index, np.array(frames))
 
     def locate(self, frames: range) -> list[ByteRange]:
-        return [ByteRange(self._file, 0, 0)]  # the decoder opens the file itself
+        return self._clip(frames).locate()
 
     def decode(self, frames: range, blobs: Sequence[bytes]) -> list[Pixels]:
-        return read_frames(self._file, frames.start, self._checksums[frames.start : frames.stop])
+        return list(np.ascontiguousarray(self._clip(frames).decode(blobs)))
 
 
 def window_starts(numbers: Sequence[int], length: int, stride: int) -> Iterator[int]:
@@ -168,18 +174,13 @@ class KthFormat(Format[NoKeys]):
 
 
 def _open_videos(paths: list[Location], state: State) -> list[_FrameFolder | _VideoFile]:
-    stored = copies.local_files([path for path in paths if not files.is_folder(path)], state)
-
-    def compute() -> Arrays:
-        what = f"indexing {paths[0].parent.parent}"
-        found = parallel_map(frame_checksums, stored, what, "videos")
-        return {str(number): checksums for number, checksums in enumerate(found)}
-
-    subject = [resolved(file.path) for file in stored]
-    stamp = [file.stamp for file in stored]
-    index = state.remember("video", subject, stamp, compute) if stored else {}
-    videos = {
-        file.path: _VideoFile(file, index[str(number)], probe)
-        for number, (file, probe) in enumerate(zip(stored, probes(stored, state), strict=True))
-    }
+    videos = {}
+    if stored := copies.local_files([path for path in paths if not files.is_folder(path)], state):
+        subject, stamp = [resolved(file.path) for file in stored], [file.stamp for file in stored]
+        place_of, root = [file.whole for file in stored].__getitem__, paths[0].parent.parent
+        indexed = VideoSet(place_of, len(stored), root, subject, stamp, state)
+        if fault := indexed.first_fault(lambda number: str(stored[number].path)):
+            raise SetupError(fault)
+        for number, probe in enumerate(probes(stored, state)):
+            videos[stored[number].path] = _VideoFile(indexed, number, probe)
     return list(in_threads(lambda path: videos.get(path) or _FrameFolder(path), paths))

@@ -14,6 +14,8 @@ SIGNS = {
     "image-list": "a list with an image's name and a number on each line",
     "image-table": "a table that names an image in each row",
     "segmentation": "a folder of images beside a folder of masks",
+    "video-table": "a table that names a video in each row",
+    "video-folder": "videos in folders",
     "image-folder": "images in folders",
     "parquet": "Parquet files",
     "arrow": "Arrow files",

@@ -22,10 +22,14 @@ from batchwire_server.formats.webdataset_members import (
     surveys_of,
 )
 from batchwire_server.formats.webdataset_parts import WITH_PARTS, part_of
+from batchwire_server.formats.webdataset_videos import video_members, with_clips
+from batchwire_server.sources.base import Source
 from batchwire_server.sources.feature_settings import FeatureSettings
 from batchwire_server.sources.features import FeatureSource
 from batchwire_server.sources.probes import Survey
 from batchwire_server.sources.shards import ContainerFormat
+from batchwire_server.sources.video_clips import FRAMES
+from batchwire_server.sources.video_sets import VideoSet
 from batchwire_server.state import Arrays, State
 from batchwire_server.storage.bulk import probes
 from batchwire_server.storage.containers.npy import load_npz
@@ -99,6 +103,11 @@ class Shards(FeatureSource):
     def ranges(self, index: int, names: Collection[str]) -> Sequence[ByteRange]:
         return [where for _, where in self._members(index, names)]
 
+    def only_member(self, names: Collection[str], index: int) -> ByteRange:
+        if len(found := self.ranges(index, names)) != 1:
+            raise BadSample(f"it has {len(found)} members that end in {' or '.join(names)}")
+        return found[0]
+
     def key(self, index: int) -> str:
         part, place = self._parts.find(index)
         return f"{self._files[part].name}/{Names.from_arrays(self._indexes[part])[place]}"
@@ -127,7 +136,7 @@ class WebDatasetFormat(ContainerFormat):
     endings = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
     settings = WebDatasetSettings
 
-    def open_shards(self, paths: list[Location], settings: FeatureSettings, state: State) -> Shards:
+    def open_shards(self, paths: list[Location], settings: FeatureSettings, state: State) -> Source:
         stored = decompressed(paths, state)
         at_last_dot = getattr(settings, "name_ends_at", "") == "last dot"
         index = functools.partial(_remembered, state, at_last_dot)
@@ -139,8 +148,22 @@ class WebDatasetFormat(ContainerFormat):
         ]:
             path, name = examples[0]
             log.warning("%s: passed over members without an ending, such as %r", path, str(name))
+        videos = None
+        if members := video_members(surveys, len(source), settings.fields):
+            place_of = functools.partial(source.only_member, members)
+            subject = [[file.subject for file in stored], at_last_dot]
+            stamps = [file.stamp for file in stored]
+            videos = VideoSet(place_of, len(source), paths[0].parent, subject, stamps, state)
+            if not videos.lengths.any():  # such as recordings of sound
+                cause = videos.first_fault(source.key)
+                log.warning(
+                    "%s: no video can be read, so they stay bytes: %s", paths[0].parent, cause
+                )
+                videos = None
         source.add_parts(surveys, settings.fields)
-        source.describe(stored, surveys, settings, state)
+        if videos:
+            surveys = {n: s for n, s in surveys.items() if n not in members or n in settings.fields}
+        source.describe(stored, surveys, settings, state, besides=FRAMES if videos else "")
         layout = [fingerprint(each["text"], each["members"][:, 2]) for each in indexes]
         source.set_fingerprints(layout, probes(stored, state))
-        return source
+        return with_clips(source, videos, settings.kinds) if videos else source

@@ -89,6 +89,8 @@ class Source(ABC):
     """Then the serving process itself never reads it."""
     is_random = False
     """Reading may draw from the global generators, so they are seeded for each sample."""
+    takes_draws = False
+    """Its samples vary with their positions in a job, through `drawn`. It is not `cacheable`."""
     code = Code()
     """The operator's, for its Custom steps."""
     is_remote = False
@@ -133,6 +135,10 @@ class Source(ABC):
         It takes any number of indices, if the other fields have fixed shapes.
         """
         return self.read(indices, fields)
+
+    def drawn(self, indices: Indices, draws: NDArray[np.float64]) -> Indices:
+        """What to read and locate in place of these indices, given a draw from 0 up to 1 each."""
+        return indices
 
     def locate(self, index: int, fields: Collection[str]) -> Sequence[ByteRange]:
         """Where these fields of a sample lie. An empty range names only the file."""

@@ -74,18 +74,19 @@ class FeatureSource(LocatedSource):
         surveys: Mapping[str, Survey],
         settings: FeatureSettings,
         state: State,
+        besides: str = "",
     ) -> None:
-        """`surveys` has every field of every sample."""
+        """`surveys` has every field of every sample, but for one `besides` that is read apart."""
         self.files, self._settings, self.mask_fill = stored, settings, settings.mask_fill
         self.stored_names = list(surveys)
         paths = [(each.file(0) if isinstance(each, FileTable) else each).path for each in stored]
         origin = self._origin = paths[0]
-        if not surveys or not len(self):
+        if not (surveys or besides) or not len(self):
             raise SetupError(f"{origin}: it holds no samples that can be read")
         for name in (*settings.fields, *settings.shapes, *settings.dtypes, *settings.missing):
-            if name not in surveys:
+            if name not in surveys and not (besides and name == besides):
                 raise SetupError(f"{origin}: {unknown_name('field', name, surveys)}")
-        chosen = {name: surveys[name] for name in settings.fields or surveys}
+        chosen = {name: surveys[name] for name in settings.fields or surveys if name in surveys}
         if not settings.fields and any(survey.count for survey in chosen.values()):
             for name in [name for name, survey in chosen.items() if not survey.count]:
                 log.info("%s: no sample has a value for %r, so it is no field", origin.parent, name)
@@ -113,7 +114,7 @@ class FeatureSource(LocatedSource):
             self._check_samples([name for name in chosen if chosen[name].count >= len(self)])
             return msgspec.to_builtins(probed)
 
-        subject = [paths, repr(settings)]
+        subject = [paths, repr(settings), besides]
         found = state.remember_value("fields", subject, [file.stamp for file in stored], compute)
         self._adopt(msgspec.convert(found, Probed))
         self._check_stand_ins()

@@ -1,4 +1,4 @@
-"""Scanning a folder of images, flat or with a folder per class."""
+"""Scanning a folder of images or videos, flat or with a folder per class."""
 
 import logging
 from collections import Counter
@@ -9,6 +9,7 @@ from functools import partial
 from batchwire_server.core.parallel import in_ranges, parallel_map
 from batchwire_server.decoders.opening import IMAGE_EXTENSIONS
 from batchwire_server.errors import SetupError, as_seen
+from batchwire_server.sources.media import IMAGES, Media
 from batchwire_server.storage import files
 from batchwire_server.storage.file_table import Listing
 from batchwire_server.storage.locations import Location
@@ -53,10 +54,12 @@ def class_of(listing: Listing | OtherFiles) -> str:
     return listing.folder.partition("/")[0]
 
 
-def other_files(root: Location, folder: str, names: Iterable[str]) -> list[OtherFiles]:
+def other_files(
+    root: Location, folder: str, names: Iterable[str], media: Media = IMAGES
+) -> list[OtherFiles]:
     by_extension: dict[str, list[str]] = {}
     for name in names:
-        if (extension := files.extension(name)) not in IMAGE_EXTENSIONS:
+        if (extension := files.extension(name)) not in media.extensions:
             by_extension.setdefault(extension, []).append(name)
     return [
         OtherFiles(root, folder, extension, len(found), spread(sorted(found), _MOST_EXAMPLES))
@@ -74,13 +77,13 @@ def _look_up(root: Location, part: tuple[str, Sequence[str]]) -> tuple[Listing, 
     return files.list_files(root, *part, irregular), irregular
 
 
-def scan(root: Location, ignored: Collection[str] = ()) -> Tree:
-    """Images with the `ignored` extensions are passed over."""
+def scan(root: Location, ignored: Collection[str] = (), media: Media = IMAGES) -> Tree:
+    """Files with the `ignored` extensions are passed over."""
     parts, others, passed_over = [], [], Counter[str]()
     for folder, names in files.tree(root):
-        images = list(filter(is_image_name, names))
+        images = list(filter(media.is_name, names))
         if len(images) < len(names):
-            others += other_files(root, folder, names)
+            others += other_files(root, folder, names, media)
         if ignored:
             passed_over.update(each for each in map(files.extension, images) if each in ignored)
             images = [name for name in images if files.extension(name) not in ignored]
@@ -99,14 +102,14 @@ def scan(root: Location, ignored: Collection[str] = ()) -> Tree:
     labelled = sum(len(listing.names) for listing in nested)
     if labelled and loose >= labelled:
         raise SetupError(
-            f"{root} holds {loose:,} images itself and {labelled:,} in subfolders, so "
+            f"{root} holds {loose:,} {media.noun}s itself and {labelled:,} in subfolders, so "
             "it is neither flat nor a folder per class. Move one kind away."
         )
     if labelled and loose:
-        passed_over["images outside the class folders"] = loose
+        passed_over[f"{media.noun}s outside the class folders"] = loose
     if not labelled and not loose:
         report_passed_over(root, others, passed_over)
-        raise SetupError(f"{root} holds no images{as_seen(root)}")
+        raise SetupError(f"{root} holds no {media.noun}s{as_seen(root)}")
     if not labelled:
         return Tree(root, flat, [], others, passed_over)
     folders = dict.fromkeys(each.folder[:-1] for each in nested if each.folder.count("/") == 1)

@@ -47,6 +47,13 @@ def _camvid(images: str, masks: str, palette: str) -> Layout:
     return Layout("CamVid", signs, "segmentation", keys)
 
 
+def _ucf101(lists: str, videos: str) -> Layout:
+    splits = {name: f"{lists}{name}list01.txt" for name in ("train", "test")}
+    keys = {"splits": splits, "root_folder": videos, "labels": "folders"}
+    signs = (*splits.values(), videos if lists else "classInd.txt")
+    return Layout("the first of UCF-101's three folds", signs, "video-table", keys)
+
+
 LAYOUTS = [
     Layout(
         "Tiny-ImageNet",
@@ -74,6 +81,8 @@ LAYOUTS = [
             "labels": "folders",
         },
     ),
+    _ucf101("ucfTrainTestlist/", "UCF-101"),
+    _ucf101("", "../UCF-101"),
     _cityscapes("leftImg8bit", "gtFine"),
     _cityscapes("leftImg8bit_trainvaltest/leftImg8bit", "gtFine_trainvaltest/gtFine"),
     _camvid("{split}", "{split}_labels", "class_dict.csv"),

@@ -1,4 +1,4 @@
-"""Finding tables and lists that name images, and the images that they name."""
+"""Finding tables and lists that name images or videos, and the files that they name."""
 
 import contextlib
 import csv
@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from batchwire_server.decoders.opening import IMAGE_EXTENSIONS
-from batchwire_server.sources.image_trees import is_image_name
+from batchwire_server.sources.media import IMAGES, Media
 from batchwire_server.sources.splits import split_within
 from batchwire_server.storage import files, lists, rows
 from batchwire_server.storage.locations import Location
@@ -16,7 +16,6 @@ TABLES = (".csv", ".tsv", *rows.JSON_LINES)
 LISTS = (".txt", ".lst", ".list")
 EXTENSION_PATTERN = "|".join(map(re.escape, sorted(IMAGE_EXTENSIONS)))
 
-_EXTENSION = re.compile(EXTENSION_PATTERN.encode(), re.IGNORECASE)
 _FIRST_LINES = 8
 
 
@@ -27,28 +26,34 @@ def peek(path: Location) -> list[str]:
     return [os.fsdecode(line) for line in lists.peek_lines(path) if not line.startswith(b"# ")]
 
 
-def cut(line: str) -> list[str]:
-    """The cells of a line that names an image; none for any other."""
+def cut(line: str, media: Media = IMAGES) -> list[str]:
+    """The cells of a line that names such a file; none for any other."""
     with contextlib.suppress(csv.Error):
-        if found := rows.cut_row(line, is_image_name):
+        if found := rows.cut_row(line, media.is_name):
             return found[1]
     return []
 
 
 def names_images(path: Location) -> bool:
-    """Prose may mention an image, so most lines of a list must start with one."""
+    return names_files(path, IMAGES)
+
+
+def names_files(path: Location, media: Media) -> bool:
+    """Prose may mention a file, so most lines of a list must start with one."""
     extension = files.extension(path.name)
     if extension not in (*TABLES, *LISTS) or not files.is_file(path):
         return False
-    if not _EXTENSION.search(lists.first_bytes(path)):
+    start = lists.first_bytes(path).lower()
+    if not any(each.encode() in start for each in media.extensions):
         return False
     if extension in TABLES:
         return True
     lines = peek(path)
-    names = [cells[0] for cells in map(cut, lines) if cells and is_image_name(cells[0])]
+    found = (cut(line, media) for line in lines)
+    names = [cells[0] for cells in found if cells and media.is_name(cells[0])]
     if 2 * len(names) < max(1, len(lines) - 2):
         return False
-    return " " not in names[0] or bool(folder_with(path, names[0]))
+    return " " not in names[0] or bool(folder_with(path, names[0], media))
 
 
 def is_submission(path: Location) -> bool:
@@ -58,15 +63,15 @@ def is_submission(path: Location) -> bool:
 
 def first_name(path: Location) -> str:
     cells = (cell for line in peek(path) for cell in cut(line))
-    return next(filter(is_image_name, cells), "")
+    return next(filter(IMAGES.is_name, cells), "")
 
 
-def image_folders(table: Location) -> list[Location]:
-    """Where a table's images are looked for, in this order."""
-    stem = table.stem
-    names = ["", stem, "images", f"{stem}_images", f"images/{stem}", f"{stem}/images"]
+def usual_folders(table: Location, media: Media) -> list[Location]:
+    """Where a table's files are looked for, in this order."""
+    stem, top = table.stem, f"{media.noun}s"
+    names = ["", stem, top, f"{stem}_{top}", f"{top}/{stem}", f"{stem}/{top}"]
     split, _ = split_within(stem) or ("train", [])  # as for `labels.csv` and `trainLabels.csv`
-    names += [split, f"{split}_images", f"images/{split}", f"{split}/{split}", "images/images"]
+    names += [split, f"{split}_{top}", f"{top}/{split}", f"{split}/{split}", f"{top}/{top}"]
     # With `Images` for `images`, and so on.
     there = files.subfolders(table.parent) if files.can_list(table) else []
     spelt = {each.name.lower(): each.name for each in there} | {
@@ -74,13 +79,14 @@ def image_folders(table: Location) -> list[Location]:
     }
     tops = (name.partition("/") for name in names)
     names = [
-        spelt.get(top, spelt.get(top.lower(), top)) + slash + rest for top, slash, rest in tops
+        spelt.get(own, spelt.get(own.lower(), own)) + slash + rest for own, slash, rest in tops
     ]
     return [table.parent / name for name in dict.fromkeys(names)]
 
 
-def folder_with(table: Location, name: str) -> Location | None:
-    return next((each for each in image_folders(table) if lists.is_file_in(each, name)), None)
+def folder_with(table: Location, name: str, media: Media = IMAGES) -> Location | None:
+    folders = usual_folders(table, media)
+    return next((each for each in folders if lists.is_file_in(each, name)), None)
 
 
 def _first_cells(table: Location) -> Iterator[str]:
@@ -88,13 +94,13 @@ def _first_cells(table: Location) -> Iterator[str]:
         yield from (cell.strip(' "') for cell in re.split(r"[\t,;|:{}]", line))
 
 
-def missing_extension(table: Location, root: Location | None = None) -> str:
-    """For a table of bare ids: the extension of the images that have those names, or ""."""
+def missing_extension(table: Location, root: Location | None = None, media: Media = IMAGES) -> str:
+    """For a table of bare ids: the extension of the files that have those names, or ""."""
     if files.extension(table.name) not in (*TABLES, *LISTS):
         return ""
     cells = set(_first_cells(table))
-    for folder in [root] if root else image_folders(table):
-        for image in files.contents(folder, *IMAGE_EXTENSIONS) if files.is_folder(folder) else ():
-            if image.stem in cells:
-                return image.suffix
+    for folder in [root] if root else usual_folders(table, media):
+        for file in files.contents(folder, *media.extensions) if files.is_folder(folder) else ():
+            if file.stem in cells:
+                return file.suffix
     return ""

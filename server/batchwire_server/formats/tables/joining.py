@@ -17,8 +17,10 @@ from batchwire_server.formats.tables.settings import TableSettings, Target, Targ
 from batchwire_server.formats.tables.values import NeedsChange, Origin, read_field
 from batchwire_server.sources import image_trees, labels
 from batchwire_server.sources.base import Source
+from batchwire_server.sources.media import VIDEOS
 from batchwire_server.sources.proposals import NeedsKeys, toml
 from batchwire_server.sources.targets import ImagesWithTargets
+from batchwire_server.sources.video_files import clips_of_files
 from batchwire_server.state import State
 from batchwire_server.storage.cells import Column
 from batchwire_server.storage.file_table import FileTable, Listing
@@ -56,7 +58,7 @@ def table_part(rows: FileRows, split: str) -> Part:
 
 
 def folder_part(path: Location, settings: TableSettings, is_labelled: bool = True) -> Part:
-    tree = image_trees.scan(path)
+    tree = image_trees.scan(path, media=settings.media)
     image_trees.report_passed_over(path, tree.others, tree.passed_over)
     cells = [image_trees.class_of(listing) for listing in tree.listings for _ in listing.names]
     table = _FolderTable(path, np.zeros(len(cells), np.uint32), {})
@@ -83,6 +85,11 @@ def join_parts(
                 part.targets = targets
     found_keys = _found_keys(tables, chosen)
     names = dict.fromkeys(name for part in in_order for name in part.targets)
+    if settings.media is VIDEOS and "frames" in names:
+        raise SetupError(
+            f"{tables[0].table.path}: the videos are the field 'frames', so give its column of "
+            "that name another under `targets`"
+        )
     origins = {name: _origins(name, parts) for name in names}
     classes = {name: find_classes(each, settings) for name, each in origins.items()}
     for rows, targets in zip(tables, chosen, strict=True):
@@ -100,7 +107,10 @@ def join_parts(
     sources: dict[str, Source] = {}
     for split, own in parts.items():
         table = FileTable(listing for part in own for listing in part.look_up())
-        sources[split] = ImagesWithTargets(table, fields[split], classes, settings, state)
+        if settings.media is VIDEOS:
+            sources[split] = clips_of_files(table, fields[split], classes, state)
+        else:
+            sources[split] = ImagesWithTargets(table, fields[split], classes, settings, state)
         sources[split].found_keys = found_keys
     return sources
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from batchwire._core.text import unknown_name
 from batchwire_server.errors import SetupError
-from batchwire_server.formats.tables import finding
+from batchwire_server.formats.tables import finding, kinetics
 from batchwire_server.formats.tables.settings import TableSettings
 from batchwire_server.sources import columns
-from batchwire_server.sources.image_trees import is_image_name
+from batchwire_server.sources.media import VIDEOS, Media
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.splits import split_named, split_within
 from batchwire_server.storage import files, lists
@@ -89,8 +89,11 @@ def _folders_in(chunk: Chunk) -> Chunk:
 
 def read_rows(path: Location, settings: TableSettings) -> FileRows:
     extension = settings.extension
-    if not extension and not finding.names_images(path):
-        extension = finding.missing_extension(path, settings.root_folder)
+    has_names = finding.names_files(path, settings.media)
+    is_kinetics = settings.media is VIDEOS and not has_names and kinetics.is_kinetics(path)
+    is_kinetics = is_kinetics and not extension and settings.file_column in ("", kinetics.ID)
+    if not extension and not has_names and not is_kinetics:
+        extension = finding.missing_extension(path, settings.root_folder, settings.media)
 
     @functools.cache
     def is_id_of_a_file(cell: str) -> bool:
@@ -98,12 +101,14 @@ def read_rows(path: Location, settings: TableSettings) -> FileRows:
         is_near = bool(cell and _folder_with(path, name, settings))
         return is_near or bool(cell and not settings.root_folder and _search(path.parent, name))
 
-    is_file = is_id_of_a_file if extension else is_image_name
-    table = read_table(path, is_file, settings.file_column)
+    is_file = is_id_of_a_file if extension else settings.media.is_name
+    table = read_table(path, is_file, kinetics.ID if is_kinetics else settings.file_column)
+    if is_kinetics:
+        kinetics.name_files(table)
     file_column = given_column(table, "file_column", settings.file_column)
     if not file_column:
         found = [name for name, column in table.columns.items() if is_file(column.first())]
-        file_column = _file_column(table, found, extension)
+        file_column = _file_column(table, found, extension, settings.media)
     check_filled(table, file_column, "a file's name")
     first = lists.listed_path(table.columns[file_column][0]) + extension
     root = _root(table, file_column, first, settings)
@@ -141,7 +146,7 @@ def _folder_with(path: Location, name: str, settings: TableSettings) -> Location
         return (root or path.parent) if _search(root or path.parent, name) else None
     if root:
         return root if lists.is_file_in(root, name) else None
-    return finding.folder_with(path, name)
+    return finding.folder_with(path, name, settings.media)
 
 
 def _search(root: Location, name: str) -> list[Location]:
@@ -152,16 +157,17 @@ def _search(root: Location, name: str) -> list[Location]:
     return [root / path[1 : -len(name)] for path in paths if path.endswith(f"/{name}")]
 
 
-def _file_column(table: Table, found: list[str], extension: str) -> str:
+def _file_column(table: Table, found: list[str], extension: str, media: Media) -> str:
     if extension and len(found) > 1:  # a label such as 0 may be a file's id too
         found = [name for name in found if name not in columns.LABELS]
         found = [name for name in found if not len(table.columns[name].repeated_rows())]
     if len(found) == 1:
         return found[0]
     if found:
-        cause = f"{found[1]!r} names an image too, and only one is read; "
+        one = "an image" if media.noun == "image" else f"a {media.noun}"
+        cause = f"{found[1]!r} names {one} too, and only one is read; "
     else:
-        cause = "no image was found by its first row. Check root_folder and extension, or "
+        cause = f"no {media.noun} was found by its first row. Check root_folder and extension, or "
     raise SetupError(choose_column(table, "file_column", cause))
 
 

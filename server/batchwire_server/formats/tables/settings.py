@@ -1,11 +1,12 @@
 """The keys of a table of files."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 
 from batchwire_server.decoders.images import ImageSettings
+from batchwire_server.sources.media import IMAGES, VIDEOS, Media
 from batchwire_server.storage.locations import Location
 
 TargetType = Literal["class", "labels", "number", "integer", "text"]
@@ -57,6 +58,8 @@ _NUMBERS = ("number", "integer")
 
 @dataclass(frozen=True)
 class TableSettings(ImageSettings):
+    media: ClassVar[Media] = IMAGES
+
     root_folder: Location | None = None
     search_folders: bool = False
     """The files lie anywhere below the root, and are found by their names."""
@@ -88,3 +91,16 @@ class TableSettings(ImageSettings):
             else msgspec.structs.replace(each, column=name)
             for name, each in given.items()
         }
+
+
+@dataclass(frozen=True)
+class VideoTableSettings(TableSettings):
+    media: ClassVar[Media] = VIDEOS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "frames" in self.targets:
+            raise ValueError("targets: call 'frames' something else, and give its `column`")
+        for key, default in vars(ImageSettings()).items():
+            if getattr(self, key) != default:
+                raise ValueError(f"`{key}` is for images, not videos")

@@ -1,0 +1,33 @@
+"""From a decoded frame to RGB, with the same bytes on every CPU."""
+
+from typing import TYPE_CHECKING
+
+from batchwire_server.kernels.pictures import Pixels
+from batchwire_server.kernels.yuv import Plane, to_rgb
+
+if TYPE_CHECKING:
+    from av import VideoFrame
+
+# By FFmpeg's number for the colour space: V's part in red, U's in blue, and U's and V's in green.
+_BT601 = (104597, 132201, 25675, 53279)
+_MATRICES = {
+    1: (117489, 138438, 13975, 34925),
+    **dict.fromkeys((2, 5, 6), _BT601),
+    4: (104448, 132798, 24759, 53109),
+    7: (117579, 136230, 16907, 35559),
+    9: (110013, 140363, 12277, 42626),
+}
+_FULL_RANGE = 2
+
+
+def write_rgb(frame: "VideoFrame", out: Pixels) -> None:
+    layout = frame.format.name
+    if layout in ("yuv420p", "yuvj420p") and frame.colorspace in _MATRICES:
+        planes = [Plane(each.buffer_ptr, each.line_size) for each in frame.planes]
+        is_full = layout == "yuvj420p" or frame.color_range == _FULL_RANGE
+        to_rgb(planes, _MATRICES[frame.colorspace], is_full, out)
+        return
+    from av.video.reformatter import Interpolation as Flag
+
+    exact = Flag.BILINEAR | Flag.BITEXACT | Flag.ACCURATE_RND | Flag.FULL_CHR_H_INT
+    out[...] = frame.reformat(format="rgb24", interpolation=exact, threads=1).to_ndarray()

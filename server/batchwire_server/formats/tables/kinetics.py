@@ -1,0 +1,26 @@
+"""Kinetics' own tables, which name each video by three columns."""
+
+from batchwire_server.errors import SetupError
+from batchwire_server.formats.tables import finding
+from batchwire_server.storage import files
+from batchwire_server.storage.cells import Column
+from batchwire_server.storage.locations import Location
+from batchwire_server.storage.rows import Table
+
+ID = "youtube_id"
+_TIMES = ("time_start", "time_end")
+
+
+def is_kinetics(path: Location) -> bool:
+    if files.extension(path.name) not in (".csv", ".tsv"):
+        return False
+    header = "".join(finding.peek(path)[:2]).lower()
+    return all(name in header for name in (ID, *_TIMES))
+
+
+def name_files(table: Table) -> None:
+    """Each id becomes the name that the download gives its file."""
+    if not table.columns.keys() >= {ID, *_TIMES}:
+        raise SetupError(f"{table.path}: expected the columns {ID}, {' and '.join(_TIMES)}")
+    rows = zip(*(table.columns[name] for name in (ID, *_TIMES)), strict=True)
+    table.columns[ID] = Column.of([f"{id}_{start:0>6}_{end:0>6}.mp4" for id, start, end in rows])

@@ -1,0 +1,19 @@
+"""The kinds of files that folders and tables are read for."""
+
+from typing import NamedTuple
+
+from batchwire_server.decoders.opening import IMAGE_EXTENSIONS
+from batchwire_server.decoders.video.container import VIDEO_EXTENSIONS
+from batchwire_server.storage import files
+
+
+class Media(NamedTuple):
+    noun: str
+    extensions: frozenset[str]
+
+    def is_name(self, name: str) -> bool:
+        return files.extension(name) in self.extensions
+
+
+IMAGES = Media("image", IMAGE_EXTENSIONS)
+VIDEOS = Media("video", VIDEO_EXTENSIONS)
