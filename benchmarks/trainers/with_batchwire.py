@@ -14,6 +14,7 @@ def batches() -> Iterator[Any]:
         settings["dataset"],
         batch_size=settings["batch_size"],
         transforms=parse_pipeline(pipeline),
+        options=settings.get("options"),
         seed=settings.get("seed", 0),
         drop_last=True,
         as_tuple=True,

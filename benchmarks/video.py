@@ -1,0 +1,117 @@
+"""Clips of 16 frames, cropped to 224, beside a DataLoader with each video reader that installs.
+
+Each reader gets a short trial, and the fastest then takes turns with batchwire on the same cores.
+torchcodec needs FFmpeg's libraries: the system's, or conda-forge's if micromamba is installed.
+"""
+
+import argparse
+import contextlib
+import functools
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import rig
+from peers_sides import TUNED_MALLOC
+
+READERS = ("torchcodec", "decord", "pyav", "opencv", "video_reader")
+PACKAGES = ("torchcodec==0.17.0", "decord==0.6.0", "video-reader-rs==0.4.5")
+STRIDES, NAMES, BATCH_SIZE, TARGET = (1, 4), 600, 4, 1.3
+
+
+def link_videos(videos: Path, target: Path) -> Path:
+    found = sorted(path.resolve() for path in videos.glob("*/*") if path.is_file())
+    if not found:
+        sys.exit(f"{videos} must hold videos in a folder per class")
+    for number in range(NAMES):
+        video = found[number % len(found)]
+        (target / video.parent.name).mkdir(parents=True, exist_ok=True)
+        (target / video.parent.name / f"{number}{video.suffix}").symlink_to(video)
+    return target
+
+
+def variables_of(reader: str) -> dict[str, str]:
+    """The readers lie in an environment of their own, and PyTorch in the frameworks' one."""
+    environment = rig.environment("video", *PACKAGES).parent.parent
+    packages = next(environment.glob("lib/*/site-packages"))
+    variables = {"PYTHONPATH": str(packages), **TUNED_MALLOC}
+    if reader == "video_reader":  # its wheel does not find all of its own libraries
+        variables["LD_LIBRARY_PATH"] = str(packages / "video_reader_rs.libs")
+    ffmpeg = environment.with_name("ffmpeg")
+    if reader == "torchcodec" and (ffmpeg.exists() or shutil.which("micromamba")):
+        if not ffmpeg.exists():
+            create = ["micromamba", "create", "-qy", "-c", "conda-forge", "-p", str(ffmpeg)]
+            subprocess.run([*create, "ffmpeg=8"], check=True)
+        variables["LD_LIBRARY_PATH"] = str(ffmpeg / "lib")
+    return variables
+
+
+def peer(reader: str, videos: Path, stride: int, workers: int) -> rig.Trainer:
+    settings = {"path": videos, "stride": stride, "workers": workers, "batch_size": BATCH_SIZE}
+    python, variables = rig.frameworks_python(), variables_of(reader)
+    return rig.Trainer(python, "with_video_readers.py", variables, (), reader=reader, **settings)
+
+
+def fastest(readers: list[str], videos: Path, stride: int, seconds: float) -> tuple[str, int]:
+    """The reader, and its number of workers."""
+    rates: dict[tuple[str, int], float] = {}
+
+    def try_out(reader: str, workers: int) -> None:
+        try:
+            with peer(reader, videos, stride, workers) as trainer:
+                rates[reader, workers] = trainer.run(seconds)["rate"]
+        except RuntimeError:
+            print(f"  {reader} does not run here", flush=True)
+        else:
+            print(f"  {reader}, {workers} workers: {rates[reader, workers]:.1f}", flush=True)
+
+    for reader in readers:
+        try_out(reader, 2)
+    if not rates:
+        sys.exit("no reader runs here")
+    try_out(max(rates, key=rates.__getitem__)[0], 4)
+    return max(rates, key=rates.__getitem__)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("videos", type=Path, help="videos in a folder per class")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--readers", nargs="+", choices=READERS, default=READERS)
+    parser.add_argument("--strides", nargs="+", type=int, default=STRIDES)
+    arguments = parser.parse_args()
+    rig.pin(2)
+    targets = rig.Targets()
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        videos = link_videos(arguments.videos, Path(folder, "videos"))
+        server = stack.enter_context(rig.uncached_server(videos, "--state", Path(folder, "state")))
+        for stride in arguments.strides:
+            print(f"Clips a second, with a stride of {stride}", flush=True)
+            reader, workers = fastest(arguments.readers, videos, stride, arguments.seconds)
+            settings = {"url": server.url, "dataset": "videos", "batch_size": BATCH_SIZE}
+            options = {"frames": 16, "stride": stride}
+            with (
+                rig.Trainer(
+                    sys.executable, "with_batchwire.py", None, (), options=options, **settings
+                ) as ours,
+                peer(reader, videos, stride, workers) as theirs,
+            ):
+                if ours.facts["kind"] != theirs.facts["kind"]:
+                    sys.exit(f"the batches differ: {ours.facts}, {theirs.facts}")
+                sides = {"batchwire": ours.run, reader: theirs.run}
+                timed = {n: functools.partial(run, arguments.seconds) for n, run in sides.items()}
+                runs = rig.alternate(timed, arguments.runs)
+            rates = {name: [run["rate"] for run in each] for name, each in runs.items()}
+            for name, each in rates.items():
+                print(f"  {name}: {rig.spread(each)}")
+            ratio = statistics.median(rates["batchwire"]) / statistics.median(rates[reader])
+            targets.check(f"{ratio:.2f}× {reader}; the target is {TARGET}×", ratio >= TARGET)
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()
