@@ -43,6 +43,9 @@ class Dataset:
     """Covers the server's own code that the job uses, if any."""
     other_classes: dict[str, list[str]] = field(default_factory=dict, repr=False)
     """By field, for further fields that have class names of their own."""
+    class_ids: list[int] = field(default_factory=list, repr=False)
+    """The number that the data stores for each label, such as COCO's category id. Empty unless
+    the format numbers its classes in a way of its own."""
 
     def __len__(self) -> int:
         return self.samples
@@ -163,6 +166,8 @@ def _description(name: str, responses: list[pb.DescribeDatasetResponse]) -> Desc
     other_classes: dict[str, list[str]] = {}
     for part in (each.other_classes for each in responses if each.HasField("other_classes")):
         other_classes.setdefault(part.field, []).extend(part.names)
+    classes = [each for response in responses for each in response.classes]
+    class_ids = [each for response in responses for each in response.class_ids]
     dataset = Dataset(
         name=name,
         split=split.name,
@@ -170,9 +175,10 @@ def _description(name: str, responses: list[pb.DescribeDatasetResponse]) -> Desc
         samples=split.samples,
         fingerprint=split.fingerprint,
         fields=schema_from_wire(list(split.fields)),
-        classes=[each for response in responses for each in response.classes],
+        classes=classes,
         content_digest=split.content_digest,
         code_digest=split.code_digest,
         other_classes=other_classes,
+        class_ids=class_ids,
     )
     return Description(dataset, split.subset_samples)

@@ -33,8 +33,10 @@ def describe(split: ServedSplit, request: pb.DescribeDatasetRequest) -> tuple[pb
 
 
 def class_messages(source: Source) -> Iterator[pb.DescribeDatasetResponse]:
-    for names in _in_messages(source.classes):
-        yield pb.DescribeDatasetResponse(classes=names)
+    for number, names in enumerate(_in_messages(source.classes)):
+        start = number * _CLASSES_PER_MESSAGE
+        ids = source.class_ids[start : start + len(names)]
+        yield pb.DescribeDatasetResponse(classes=names, class_ids=ids)
     for field, classes in source.other_classes.items():
         for names in _in_messages(classes):
             yield pb.DescribeDatasetResponse(other_classes=pb.ClassNames(field=field, names=names))

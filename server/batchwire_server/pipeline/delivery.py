@@ -34,7 +34,8 @@ def choose_fields(
     chosen: dict[str, str | None] = {}
     for name in names:
         if name not in available:
-            raise Refused(unknown_name("field", name, {**produced, **available}))
+            known = dict.fromkeys([*produced, *stage.facts.unasked, *available])
+            raise Refused(unknown_name("field", name, known))
         if name in chosen:
             raise Refused(f"fields names {name!r} twice")
         chosen[name] = available[name]

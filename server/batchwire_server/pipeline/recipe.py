@@ -61,9 +61,10 @@ def apply_options(source: Source, options_json: str) -> Source:
 
 
 def source_for(source: Source, recipe: Recipe) -> Source:
-    """Under the job's options and declarations."""
+    """Under the job's options, declarations and choice of fields."""
     try:
-        return with_kinds(apply_options(source, recipe.options_json), dict(recipe.kinds))
+        declared = with_kinds(apply_options(source, recipe.options_json), dict(recipe.kinds))
+        return declared.for_fields(recipe.fields)
     except ValueError as error:
         raise Refused(str(error)) from None
 

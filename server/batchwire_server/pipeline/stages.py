@@ -44,6 +44,7 @@ def first_stage(
         characters=source.characters,
         code=source.code,
         declared_kinds=source.evidence.kinds if source.evidence else None,
+        unasked=[name for name in source.on_request if name not in source.schema],
         unservable=source.unservable,
         wanted=wanted,
     )

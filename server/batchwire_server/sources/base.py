@@ -1,5 +1,6 @@
 """What a format and its sources must provide. They know nothing of processes or gRPC."""
 
+import copy
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -59,6 +60,8 @@ class Source(ABC):
     """What the schema was decided from, if the format does not know its fields."""
     stored_names: Sequence[str] = ()
     """All fields in the data, if the schema may leave some out."""
+    on_request: Sequence[str] = ()
+    """Fields that a job gets only if it names them."""
     unservable: Mapping[str, str] = {}
     """Why a job that asks for one of these fields is refused."""
     fingerprint: str
@@ -73,6 +76,8 @@ class Source(ABC):
     stamp = ""
     """Changes whenever its samples do, as far as its files do not show that."""
     classes: Sequence[str] = ()
+    class_ids: Sequence[int] = ()
+    """The number that the data stores for each class, if it numbers them in a way of its own."""
     other_classes: Mapping[str, Sequence[str]] = {}
     """By field, for those of its fields that have names, but not the ones in `classes`."""
     found_keys: Mapping[str, Any] = {}
@@ -176,6 +181,15 @@ class Source(ABC):
         """This split under a trainer's experiment settings. Raises ValueError for bad ones."""
         tables.convert(options, NoKeys, what="option")
         return self
+
+    def for_fields(self, named: Collection[str]) -> "Source":
+        """This split as a job sees it that names these fields, or none."""
+        if not (unasked := set(self.on_request) - set(named)):
+            return self
+        narrowed = copy.copy(self)
+        narrowed.schema = {n: field for n, field in self.schema.items() if n not in unasked}
+        narrowed.unservable = {n: why for n, why in self.unservable.items() if n not in unasked}
+        return narrowed
 
 
 class RecordStore(Source):

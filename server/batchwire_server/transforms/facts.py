@@ -26,6 +26,8 @@ class Facts:
     """The operator's, for Custom steps."""
     declared_kinds: Mapping[str, str] | None = None
     """None if the format knows its fields, and so takes no declarations."""
+    unasked: Sequence[str] = ()
+    """The source's further fields, which the job would have to name."""
     unservable: Mapping[str, str] = field(default_factory=dict)
     """Why a job that asks for one of these fields is refused."""
     wanted: Sequence[str] = ()
