@@ -8,6 +8,7 @@ from pyarrow import feather
 
 import videos
 import writers
+from annotated import Scene, write_coco, write_voc, write_yolo
 from batchwire import transforms as T
 from harness import noise, save
 from writers import configure, picture, write
@@ -23,6 +24,7 @@ PIPELINES = {
     **dict.fromkeys(["moving-mnist", "kth", "bair"], SMALL),
     **dict.fromkeys(["video-folder", "video-table"], PHOTOS),
     **dict.fromkeys(["raw", "deepspeech", "text", "tokens"], ([],)),
+    **dict.fromkeys(["coco", "yolo", "voc"], PHOTOS),
     "speech": [[T.Spectrogram("lantern")]],
 }
 """By dataset. Each is named for its format, except for Caffe's second kind of store."""
@@ -69,8 +71,22 @@ def _write_pictures(root):
         write(root / f"tfrecord/train-{shard}.tfrecord", b"".join(map(writers.tfrecord, examples)))
 
 
+def _write_objects(root):
+    """Some images have none."""
+    scenes = [
+        Scene(
+            f"{n}.jpg", photo(n), (64 + n, 96), [(k, (9 * k, n, 60 + k, 50)) for k in range(n % 4)]
+        )
+        for n in range(COUNT)
+    ]
+    write_coco(root / "coco/annotations/instances_train.json", root / "coco/train", scenes)
+    write_yolo(root / "yolo/images/train", root / "yolo/labels/train", scenes)
+    write_voc(root / "voc/JPEGImages", root / "voc/Annotations", scenes)
+
+
 def write_all(root):
     """Gives the configuration."""
+    _write_objects(root)
     _write_pictures(root)
     labels = np.arange(COUNT, dtype=np.uint8)
     writers.write_lmdb(root / "caffe", writers.datums(COUNT))

@@ -73,7 +73,10 @@ def plainly(source, steps):
             column.append(samples[name][0])
     batch = collate(columns, plan.schema, frozenset())
     dtypes = {name: "int64" if f.widens else f.dtype for name, f in plan.schema.items()}
-    return plan, {name: np.array(batch[name], dtype) for name, dtype in dtypes.items()}
+    return plan, {
+        name: batch[name] if name in plan.ragged else np.array(batch[name], dtype)
+        for name, dtype in dtypes.items()
+    }
 
 
 @contextlib.contextmanager

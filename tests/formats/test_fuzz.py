@@ -14,6 +14,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+import annotated
 import writers
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.state import State
@@ -56,6 +57,23 @@ def speech_json(folder):
     entries = [{"wav_path": "wav/0.wav", "transcript_path": "txt/0.txt"}]
     path = write(folder / "a.json", json.dumps({"root_path": "../sound", "samples": entries}))
     return {"format": "speech", "path": path}
+
+
+def coco_json(folder):
+    def edit(document):
+        document["annotations"][0] |= {"keypoints": [9, 9, 2]}
+        document["annotations"][1]["segmentation"] = {"size": [40, 64], "counts": "0P`2"}
+
+    photos = folder.with_name("photos")
+    path = annotated.write_coco(folder / "a.json", photos, annotated.SCENES[:1], edit)
+    return {"format": "coco", "path": [path, photos]}
+
+
+def yolo_labels(folder):
+    annotated.write_yolo(folder / "images", folder / "labels", annotated.SCENES[:1])
+    write(folder / "labels/a.txt", "0 .5 .5 .2 .2\n1 .1 .1 .9 .1 .5 .8\n")
+    write(folder / "data.yaml", "train: images\nnames: [a, b]\n")
+    return {"format": "yolo"}
 
 
 def simple(name, make, **keys):
@@ -110,6 +128,9 @@ MAKERS = {
     ),
     "arrays": simple("arrays", lambda f: write(f / "x.npy", writers.npy(IMAGES))),
     "table": image_table,
+    "coco": coco_json,
+    "yolo": yolo_labels,
+    "voc": simple("voc", lambda f: annotated.write_voc(f, f, annotated.SCENES[:1])),
     "chairs": simple("flying-chairs", lambda f: writers.write_chairs(f, 1, (2, 2))),
 }
 

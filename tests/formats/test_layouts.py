@@ -41,7 +41,7 @@ EVEN = [1 - n % 2 for n in EIGHT]
 COCO = json.dumps({"images": [{"file_name": "0.jpg"}], "annotations": [{"bbox": [0, 0, 1, 1]}]})
 
 UNREADABLE = {
-    "yolo": (["train/images/{}.jpg"], {"train/labels/{}.txt": "0 .5 .5 .1 .1"}, "labels/0.txt"),
+    "kitti": (["train/images/{}.jpg"], {"train/labels/{}.txt": "Car 0 0 -1.5"}, "labels/0.txt"),
     "yolo beside the splits": (["train/{}.jpg"], {"labels/train/{}.txt": "0"}, "annotations"),
     "boxes among the images": (["{}.jpg"], {"{}.xml": "<annotation/>"}, "0.xml goes with 0.jpg"),
     "captions in shards": (["00/{}.jpg", "01/1{}.jpg"], {"00/{}.txt": "a cat"}, "annotations"),

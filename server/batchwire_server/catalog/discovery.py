@@ -45,6 +45,8 @@ def _are_parts_of_one(root: Path, folders: list[Path], own: str | None) -> bool:
     if own in ("image-list", "image-table", "video-table") and len(folders) == 1:
         return bool(files.contents(root))  # the table is here, not in that folder
     others = [folder for folder in folders if not _is_part(folder.name)]
+    if own in ("coco", "yolo", "voc"):
+        return len(folders) == 1 or (others != folders and not any(map(_is_a_dataset, others)))
     if (
         own is None
         or others == folders
@@ -56,6 +58,12 @@ def _are_parts_of_one(root: Path, folders: list[Path], own: str | None) -> bool:
     has_table = bool(files.contents(root, ".csv", ".tsv", ".jsonl", ".txt", ".json"))
     is_of_files = own.startswith(("image-", "video-"))
     return is_of_files and not any(map(_format_of, others)) and (len(folders) > 1 or has_table)
+
+
+def _is_a_dataset(folder: Path) -> bool:
+    """More than a flat folder of images, such as COCO's `unlabeled2017`."""
+    found = _format_of(folder)
+    return bool(files.subfolders(folder)) if found == "image-folder" else found is not None
 
 
 def _is_part(name: str) -> bool:

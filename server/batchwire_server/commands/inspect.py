@@ -71,10 +71,13 @@ def _fields(sources: Sources) -> list[list[str]]:
     for split, source in sources.items():
         for name, field in source.schema.items():
             found.setdefault((name, str(field), field.kind), []).append(split)
-    return [
-        [*described, "" if len(splits) == len(sources) else f"in {', '.join(splits)}"]
-        for described, splits in found.items()
-    ]
+    on_request = {name for source in sources.values() for name in source.on_request}
+    rows = []
+    for described, splits in found.items():
+        notes = ["on request"] if described[0] in on_request else []
+        notes += [f"in {', '.join(splits)}"] if len(splits) < len(sources) else []
+        rows.append([*described, ", ".join(notes)])
+    return rows
 
 
 def _labelled_fields(source: Source) -> dict[str, Sequence[str]]:
@@ -99,9 +102,11 @@ def _print_classes(sources: Sources, most: int | None) -> None:
     for name, classes in named.items():
         counts = {s: count_labels(each, name) for s, each in sources.items() if name in each.schema}
         labels = sorted(set(range(len(classes))).union(*counts.values()) - {UNREADABLE})
+        ids = next((each.class_ids for each in sources.values() if each.classes == classes), ())
         rows = [["label", "name", *counts]]
         for label in labels[:most]:
             text = shorten(classes[label], 60) if 0 <= label < len(classes) else ""
+            text += f" (id {ids[label]})" if ids else ""
             rows.append([str(label), text, *(f"{each[label]:,}" for each in counts.values())])
         if any(each[UNREADABLE] for each in counts.values()):
             rows.append(["", "unreadable", *(f"{each[UNREADABLE]:,}" for each in counts.values())])

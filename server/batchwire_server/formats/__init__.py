@@ -17,6 +17,9 @@ from batchwire_server.formats.caffe import CaffeFormat
 from batchwire_server.formats.cifar import CifarFormat
 from batchwire_server.formats.deepspeech import DeepSpeechFormat
 from batchwire_server.formats.demo import DemoFormat
+from batchwire_server.formats.detection.coco import CocoFormat
+from batchwire_server.formats.detection.voc import VocFormat
+from batchwire_server.formats.detection.yolo import YoloFormat
 from batchwire_server.formats.flying_chairs import FlyingChairsFormat
 from batchwire_server.formats.idx import IdxFormat
 from batchwire_server.formats.image_folder import ImageFolderFormat
@@ -61,6 +64,9 @@ FORMATS: list[Format[Any]] = [
     ImageListFormat(),
     ImageTableFormat(),
     SegmentationFormat(),
+    YoloFormat(),
+    VocFormat(),
+    CocoFormat(),
     VideoTableFormat(lambda: _after("video-folder")),
     GuardedVideoFolder(lambda: _after("image-folder")),
     GuardedImageFolder(lambda: FORMATS),

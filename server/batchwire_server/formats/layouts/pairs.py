@@ -9,6 +9,8 @@ from typing import Any
 from batchwire_server.decoders.images import stored_orientation
 from batchwire_server.decoders.masks import looks_like_mask
 from batchwire_server.errors import BadSample
+from batchwire_server.formats.detection import voc_xml, yolo_labels
+from batchwire_server.formats.detection.sidecars import any_fits
 from batchwire_server.formats.layouts.survey import Evidence, Survey, stem_of
 from batchwire_server.formats.masks.pairing import MASK_SUFFIX
 from batchwire_server.sources.image_trees import class_of, spread
@@ -48,11 +50,17 @@ def annotations(survey: Survey) -> Evidence | None:
         images = survey.images_called({path.stem for path in paths})
         paired = [path for path in paths if path.stem in images]
         if len(paired) >= min(2, survey.count) and 2 * len(paired) >= len(paths):
-            return Evidence(
-                f"its images have annotations, which are not read: {paired[0]} goes with "
-                f"{images[paired[0].stem][0].name}"
-            )
+            return _annotated(survey, paired, images[paired[0].stem][0].name)
     return None
+
+
+def _annotated(survey: Survey, paired: list[Location], image: str) -> Evidence:
+    example = f"{paired[0]} goes with {image}"
+    for name, kind in (("yolo", yolo_labels.FILES), ("voc", voc_xml.FILES)):
+        is_kind = files.extension(paired[0].name) == kind.extension
+        if is_kind and any_fits(paired[:_PAIRS_PROBED], kind):
+            return Evidence(f"its images have boxes: {example}", survey.place, (name,))
+    return Evidence(f"its images have annotations, which are not read: {example}")
 
 
 def _path(file: File) -> Location:

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from batchwire_server.errors import BadSample
+from batchwire_server.formats.detection import coco_json, coco_layout
 from batchwire_server.formats.layouts.survey import Evidence, Image, Survey, stem_of
 from batchwire_server.formats.tables import finding
 from batchwire_server.sources import columns
@@ -81,16 +82,22 @@ def tables(survey: Survey) -> Evidence | None:
 
 
 def json_annotations(survey: Survey) -> Evidence | None:
-    """As COCO has. Beside a folder per class, such a file usually repeats the folders."""
+    """Beside a folder per class, a file that has no boxes usually repeats the folders."""
+    paths = _candidates(survey, (".json",))
+    for path in filter(coco_json.looks_like_coco, paths):
+        if survey.images_called(set(map(_stem, coco_json.some_names(path)))):
+            is_found = survey.paths and all(map(coco_layout.sets_in, survey.paths))
+            place = survey.paths if is_found else [path]
+            return Evidence(f"{path} has COCO's boxes for its images", place, ("coco",))
     if len(survey.classes) > 1 and not all(map(split_within, survey.classes)):
         return None
-    for path in _candidates(survey, (".json",)):
+    for path in paths:
         with contextlib.suppress(OSError, BadSample):
             start = lists.first_bytes(path)
             if _JSON_ANNOTATIONS.search(start) or b'"file_name"' in start:
                 names = (os.fsdecode(name) for name in _JSON_NAME.findall(start))
                 if survey.images_called({_stem(name) for name in names if is_image_name(name)}):
-                    return Evidence(f"{path} annotates its images, and such files are not read")
+                    return Evidence(f"{path} annotates its images, but not with COCO's boxes")
     return None
 
 

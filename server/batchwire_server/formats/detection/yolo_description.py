@@ -1,0 +1,149 @@
+"""YOLO's `data.yaml`, which names the classes, the key points and the splits."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Annotated
+
+import msgspec
+import yaml
+
+from batchwire._core.text import byte_size
+from batchwire_server.core.limits import MAX_CONFIG_BYTES
+from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.formats.detection.parts import FlipPairs
+from batchwire_server.formats.detection.sidecars import split_of
+from batchwire_server.formats.detection.sides import pairs_by_order
+from batchwire_server.formats.detection.yolo_labels import MOST_CLASSES, PointShape
+from batchwire_server.formats.masks.folders import IMAGE_FOLDERS
+from batchwire_server.sources.proposals import NeedsKeys
+from batchwire_server.storage import files, large_lists, lists
+from batchwire_server.storage.bucket_errors import Outage
+from batchwire_server.storage.locations import Location
+
+_EXTENSIONS = (".yaml", ".yml", ".YAML", ".YML")
+_USUAL_NAMES = ("data", "dataset")
+_NAMES_A_SPLIT = re.compile(rb"""(?m)(^|[{,])\W*(train|val|valid|test)["']?\s*:""")
+_NAMES_CLASSES = re.compile(rb"""(?m)(^|[{,])\W*(names|nc)["']?\s*:""")
+_LISTS_OF_CLASSES = ("classes.txt", "_darknet.labels")
+_SPLITS = ("train", "val", "valid", "validation", "test")
+_MOST_YAML_FILES, _MOST_POINTS = 32, 4096
+
+_Paths = str | list[str]
+
+
+class _Yaml(msgspec.Struct):
+    path: str = ""
+    train: _Paths = ""
+    val: _Paths = ""
+    valid: _Paths = ""
+    validation: _Paths = ""
+    test: _Paths = ""
+    names: list[str] | dict[int, str] = []
+    nc: Annotated[int, msgspec.Meta(ge=0, le=MOST_CLASSES)] = 0
+    kpt_shape: tuple[Annotated[int, msgspec.Meta(ge=1, le=_MOST_POINTS)], int] | None = None
+    flip_idx: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class Description:
+    file: Location | None = None
+    """None if there is no YAML file, and at most a list of the classes."""
+    classes: list[str] = field(default_factory=list)
+    point_shape: PointShape | None = None
+    flip_pairs: FlipPairs | None = None
+    root: str = ""
+    splits: dict[str, list[str]] = field(default_factory=dict)
+    """Their paths, as written."""
+
+
+def is_description(path: Location) -> bool:
+    if not path.name.endswith(_EXTENSIONS):
+        return False
+    try:
+        seen = large_lists.peek(path).replace(b"\0", b"")
+    except Outage:
+        raise
+    except (OSError, BadSample):
+        return False
+    return bool(_NAMES_A_SPLIT.search(seen) and _NAMES_CLASSES.search(seen))
+
+
+def descriptions_in(folder: Location) -> list[Location]:
+    """The one with a usual name, or else all."""
+    names = [name for name in files.names_in(folder) if name.endswith(_EXTENSIONS)]
+    found = [folder / name for name in names[:_MOST_YAML_FILES]]
+    usual = [each for each in found if each.stem.lower() in _USUAL_NAMES]
+    return list(filter(is_description, usual))[:1] or list(filter(is_description, found))
+
+
+def description_in(folder: Location) -> Location | None:
+    found = descriptions_in(folder)
+    if len(found) > 1:
+        raise NeedsKeys(
+            f"both {found[0]} and {found[1]} describe a dataset. To serve the first",
+            {"path": found[0]},
+        )
+    # One that says less than a whole description does may still name the classes.
+    return next(iter(found or files.named(folder, lambda name: name == "data.yaml")), None)
+
+
+def description_for(path: Location, labels: Location) -> Description:
+    """For a split's folder or list: what lies in it, or above it in the same dataset."""
+    folders = [path if files.is_folder(path) else path.parent]
+    while folders[-1].name.lower() in IMAGE_FOLDERS or split_of(folders[-1].name):
+        if folders[-1].parent == folders[-1]:
+            break
+        folders.append(folders[-1].parent)
+    if file := next(filter(None, map(description_in, folders)), None):
+        return read(file)
+    for folder in (*folders, labels):
+        if found := files.named(folder, _lists_classes):
+            lines = lists.read_text(found[0]).split("\n")
+            return Description(classes=[line.strip() for line in lines if line.strip()])
+    return Description()
+
+
+def _lists_classes(name: str) -> bool:
+    return name in _LISTS_OF_CLASSES or name.endswith(".names")
+
+
+def read(path: Location) -> Description:
+    found = _load(path)
+    names = found.names
+    if isinstance(names, dict):
+        if sorted(names) != list(range(len(names))):
+            raise SetupError(f"{path}: names must be numbered from 0, without gaps")
+        names = [names[label] for label in range(len(names))]
+    if names and found.nc and found.nc != len(names):
+        raise SetupError(f"{path}: nc is {found.nc}, but there are {len(names)} names")
+    if found.kpt_shape and found.kpt_shape[1] not in (2, 3):
+        raise SetupError(f"{path}: kpt_shape must be the number of key points, and then 2 or 3")
+    pairs = None
+    if found.kpt_shape and found.flip_idx:
+        pairs = pairs_by_order(found.flip_idx)
+        if pairs is None or len(found.flip_idx) != found.kpt_shape[0]:
+            raise SetupError(
+                f"{path}: flip_idx must give each of the {found.kpt_shape[0]} key points its "
+                "partner in a mirror, or itself"
+            )
+    written = {split: getattr(found, split) for split in _SPLITS}
+    splits = {
+        name: [each] if isinstance(each, str) else each for name, each in written.items() if each
+    }
+    classes = names or list(map(str, range(found.nc)))
+    return Description(path, classes, found.kpt_shape, pairs, found.path, splits)
+
+
+def _load(path: Location) -> _Yaml:
+    """Every value is read as text, so that a class may be called `no` or `007`."""
+    if len(text := lists.read_text(path)) > MAX_CONFIG_BYTES:
+        raise SetupError(f"{path} is over the limit of {byte_size(MAX_CONFIG_BYTES)}")
+    try:
+        table = yaml.load(text, yaml.BaseLoader)
+        if isinstance(table, dict):
+            table = {key: each for key, each in table.items() if each not in ("", "null", "~")}
+        return msgspec.convert(table, _Yaml, strict=False)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{path}: {error}") from None

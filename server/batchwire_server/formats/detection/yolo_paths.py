@@ -1,0 +1,129 @@
+"""The paths in YOLO's YAML files and lists, which are often those of the author's machine."""
+
+import logging
+import posixpath
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from batchwire._core.text import shorten
+from batchwire_server.errors import SetupError
+from batchwire_server.formats.detection import sidecars
+from batchwire_server.formats.detection.sidecars import Paired, split_of, stem_of
+from batchwire_server.formats.detection.yolo_description import Description
+from batchwire_server.formats.detection.yolo_labels import FILES
+from batchwire_server.sources.base import Splits
+from batchwire_server.sources.image_trees import is_image_name
+from batchwire_server.sources.proposals import NeedsKeys, location
+from batchwire_server.storage import files, lists
+from batchwire_server.storage.locations import Location, resolved
+
+_ABSOLUTE = re.compile(r"/|[A-Za-z]:/|~/")
+
+log = logging.getLogger(__name__)
+
+
+class _Found(NamedTuple):
+    path: Location
+    rival: Location | None = None
+    """Another place that the written path may mean."""
+
+
+def _find(written: str, home: Location) -> _Found | None:
+    """The longest end of the path that is below `home`, or else the path as it is written."""
+    written = posixpath.normpath(written)
+    if "\0" in written:
+        return None
+    parts = [part for part in written.split("/") if part not in ("", "..")]
+    ends = ["/".join(parts[start:]) for start in range(len(parts))]
+    if len(parts) > 1 and split_of(parts[-2]):
+        ends.pop()  # `images` is not `val/images`
+    here = next(filter(files.exists, (home / end for end in ends)), None)
+    # From a bucket, an absolute path is another machine's.
+    is_reachable = not _ABSOLUTE.match(written) or isinstance(home, Path)
+    there = home / written if is_reachable and files.exists(home / written) else None
+    if here and there and resolved(here) != resolved(there):
+        return _Found(here, there)
+    return _Found(found) if (found := here or there) else None
+
+
+def splits_of(description: Description, file: Location) -> Splits:
+    """A split that is not there is passed over, as exports name all three whatever they hold."""
+    splits: Splits = {}
+    meanings: dict[Location, str] = {}
+    absent, doubts = [], []
+    for split, entries in description.splits.items():
+        paths = [_whole_path(description.root, entry) for entry in entries]
+        found = {path: each for path in paths if (each := _find(path, file.parent))}
+        if missing := [path for path in paths if path not in found]:
+            if found:
+                raise SetupError(f"{file}: {split}: {shorten(missing[0], 200)!r} is not there")
+            absent.append(f"{file}: {split}: {shorten(missing[0], 200)!r} is not there")
+            continue
+        for path, each in found.items():
+            if meanings.setdefault(each.path, path) != path and each.path != file.parent / path:
+                raise SetupError(
+                    f"{file} names {meanings[each.path]!r} and {path!r}, and only {each.path} is "
+                    "there. Give the paths from the file's own folder."
+                )
+        doubts += [each for each in found.values() if each.rival]
+        splits[split] = [each.path for each in found.values()]
+    if not splits:
+        raise SetupError(f"{absent[0]}, nor does it end in a path below {file.parent}")
+    for message in absent:
+        log.warning("%s, so that split is not served", message)
+    if doubts:
+        raise NeedsKeys(
+            f"{file} points to {doubts[0].rival}, but {doubts[0].path} lies beside it. For the "
+            "first, give the folders under `splits`. For the second",
+            location(splits),
+        )
+    return splits
+
+
+def _whole_path(root: str, entry: str) -> str:
+    entry = lists.listed_path(entry.strip())
+    path = entry if _ABSOLUTE.match(entry) else posixpath.join(lists.listed_path(root), entry)
+    return posixpath.normpath(path)
+
+
+def lists_in(folder: Location) -> Splits:
+    """Such as train.txt, with an image's path on each line."""
+    splits: Splits = {}
+    for file in files.named(folder, lambda name: name.endswith(".txt") and split_of(name[:-4])):
+        lines = lists.peek_lines(file)
+        if lines and is_image_name(lines[-1].decode(errors="replace").strip('",;')):
+            splits.setdefault(split_of(file.stem), []).append(file)
+    return splits
+
+
+def listed(path: Location, home: Location) -> list[Paired]:
+    """Its images, by folder. Their paths start at the list's own folder, or else at `home`."""
+    by_folder: dict[str, dict[str, int]] = {}
+    for number, line in enumerate(lists.read_text(path).split("\n"), 1):
+        if not lists.is_blank(line) and not line.lstrip().startswith("#"):
+            folder, name = posixpath.split(lists.listed_path(line.strip().strip('",;')))
+            by_folder.setdefault(folder, {}).setdefault(name, number)
+    if not by_folder:
+        raise SetupError(f"{path} lists no image")
+    return [_paired(path, home, folder, names) for folder, names in by_folder.items()]
+
+
+def _paired(path: Location, home: Location, folder: str, lines: dict[str, int]) -> Paired:
+    first = next(iter(lines))
+    found = _find(folder, path.parent) or _find(folder, home)
+    if found and found.rival:
+        raise SetupError(
+            f"{path}, line {lines[first]}: it points into {found.rival}, but {found.path} lies "
+            "beside it. Give the paths from the list's own folder."
+        )
+    there = set(files.names_in(found.path)) if found and files.is_folder(found.path) else set()
+    missing = [name for name in lines if name not in there or not is_image_name(name)]
+    if missing or not found:
+        shown = shorten(posixpath.join(folder, missing[0]), 200)
+        raise SetupError(f"{path}, line {lines[missing[0]]}: there is no image {shown!r}")
+    labels = sidecars.annotations_of(found.path, FILES)
+    texts = [name for name in files.names_in(labels) if files.extension(name) == FILES.extension]
+    known = sidecars.by_stem(labels, texts)
+    sidecars.by_stem(found.path, list(lines))  # no two may share a label file
+    return Paired(found.path, labels, [(name, known.get(stem_of(name))) for name in lines])

@@ -1,0 +1,121 @@
+"""Pascal VOC's XML files, and those of the tools that write its format."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from annotated import CLASSES, SCENES, as_written, objects_in, voc_file, voc_object, write_voc
+from harness import noise, sample_data, save
+from opening import configure, opened, sample
+from pasting import fingerprints, pinned, refused
+from writers import write
+
+
+def devkit(root):
+    write_voc(root / "JPEGImages", root / "Annotations")
+    write(root / "ImageSets/Main/train.txt", "\ufeffa\r\nb.1\r\n\r\n")
+    write(root / "ImageSets/Main/val.txt", "JPEGImages/c.jpg")
+    write(root / "ImageSets/Main/cat_train.txt", "a  1\nb.1 -1\n")
+    return root
+
+
+def with_file(tmp_path, text):
+    write_voc(tmp_path / "d", tmp_path / "d", SCENES[::2])
+    write(tmp_path / "d/a.xml", text)
+    return tmp_path / "d"
+
+
+def test_pascals_own_files_give_their_known_figures():
+    sources = opened(sample_data("voc"))
+    source = sources["trainval"]
+    assert (list(sources), len(source.classes)) == (["test", "trainval"], 20)
+    samples = [sample(source, index) for index in range(len(source))]
+    boxes, labels, difficult = (
+        np.concatenate([each[name] for each in samples])
+        for name in ("boxes", "labels", "difficult")
+    )
+    counts = {"person": 10, "chair": 5, "bicycle": 4, "car": 3, "horse": 2, "cat": 2, "dog": 1}
+    assert Counter(source.classes[label] for label in labels) == counts
+    assert (boxes.sum(), difficult.sum()) == (24_489 - 2 * 27, 3)
+    assert (samples[0]["image_id"], boxes[0].tolist()) == ("000005", [262, 210, 324, 339])
+
+
+def test_lists_divide_the_images_and_all_splits_have_the_same_labels(tmp_path):
+    root = devkit(tmp_path / "VOCdevkit/VOC2007")
+    sources = opened(tmp_path / "VOCdevkit")
+    found = {split: objects_in(source) for split, source in sources.items()}
+    assert found == {"train": as_written(SCENES[:2]), "val": as_written(SCENES[2:])}
+    assert sources["val"].classes == CLASSES
+    assert fingerprints(pinned(root)) == fingerprints(sources)
+    write(root / "ImageSets/Main/val.txt", "gone\nc\n")
+    assert "val.txt, line 1: 'gone' is no image" in refused(root)
+
+
+def test_the_lists_of_two_years_can_be_joined(tmp_path):
+    lists = [devkit(tmp_path / year) / "ImageSets/Main/train.txt" for year in ("2007", "2012")]
+    assert len(opened(configure(tmp_path, d={"splits": {"train": lists}}))["train"]) == 4
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [("images", "annotations"), (".", "."), ("train", "train"), ("train/images", "train/xml")],
+)
+def test_other_tools_layouts_are_recognised(tmp_path, folders):
+    write_voc(*(tmp_path / "d" / each for each in folders))
+    assert objects_in(opened(tmp_path / "d")["train"]) == as_written()
+
+
+def test_a_folder_with_masks_stays_segmentation_unless_the_format_is_named(tmp_path):
+    root = devkit(tmp_path / "d")
+    save(noise(40, 64)[..., 0] % 3, root / "SegmentationClass/a.png")
+    assert list(opened(root)["train"].schema) == ["image", "mask"]
+    named = configure(tmp_path, d={"format": "voc", "path": "d"})
+    assert objects_in(opened(named)["train"]) == as_written(SCENES[:2])
+
+
+def test_parts_are_no_objects_and_difficult_ones_are_marked(tmp_path):
+    hand = voc_object("hand", (2, 2, 3, 3)).replace("object>", "part>")
+    person = voc_object("\n person ", (1, 1, 9.5, 9), f"{hand}<difficult>1</difficult>")
+    source = opened(with_file(tmp_path, voc_file((0, 0), person)))["train"]
+    values = sample(source, 0)
+    assert (source.classes, values["difficult"].tolist()) == (["bee", "person"], [True])
+    assert values["boxes"].tolist() == [[0, 0, 9.5, 9]]
+
+
+def test_corners_that_count_from_zero_are_taken_as_written(tmp_path):
+    root = with_file(tmp_path, voc_file((40, 64), voc_object("ant", (0, 5, 9, 9))))
+    assert sample(opened(root)["train"], 0)["boxes"].tolist() == [[0, 5, 9, 9]]
+    assert fingerprints(pinned(root)) == fingerprints(opened(root))
+    named = configure(tmp_path, d={"path": "d", "first_pixel": 1})
+    assert sample(opened(named)["train"], 0)["boxes"].tolist() == [[0, 4, 9, 9]]
+
+
+def test_the_key_classes_gives_the_order_and_refuses_other_names(tmp_path):
+    devkit(tmp_path / "d")
+    named = configure(tmp_path, d={"path": "d", "classes": ["cat", "x", "bee", "ant"]})
+    assert sample(opened(named)["train"], 0)["labels"].tolist() == [3, 0]
+    message = refused(configure(tmp_path, d={"path": "d", "classes": ["ant", "bee"]}))
+    assert "a.xml, object 2: " in message and "'cat'" in message
+
+
+def test_an_image_without_a_file_is_not_taken_to_be_empty(tmp_path, caplog):
+    write_voc(tmp_path / "d", tmp_path / "d")
+    (tmp_path / "d/b.1.xml").unlink()
+    assert objects_in(opened(tmp_path / "d")["train"]) == as_written(SCENES[::2])
+    assert "passed over 1 images with no XML file" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("<annotation><object>", "a.xml is not valid XML"),
+        ("<svg/>", "expected <annotation>"),
+        (voc_file((40, 64), voc_object("", (1, 1, 9, 9))), "a.xml, object 1: it has no <name>"),
+        (voc_file((40, 64), voc_object("a", (1, "1,5", 9, 9))), "bndbox/ymin, found '1,5'"),
+        (voc_file((40, 64), voc_object("a", (9, 1, 2, 9))), "has a negative width or height"),
+        (voc_file((40, "nan")), "size/width"),
+    ],
+)
+def test_a_wrong_file_is_named(tmp_path, text, cause):
+    assert cause in refused(with_file(tmp_path, text))
