@@ -27,6 +27,8 @@ class Scenes:
         sample = {"image": image, "label": index % 3, "name": f"n{index}"}
         if self.extra == "boxes":
             sample["corners"] = np.zeros(4)
+        elif self.extra == "objects":
+            sample["boxes"] = np.float32([[1, 2, 8, 9]] * (index % 3)).reshape(-1, 4)
         elif self.extra:
             sample["other"] = image
         return sample
@@ -68,6 +70,12 @@ splits.train = {}
 format = "python"
 factory = "scenes:Scenes"
 splits.train = { extra = "boxes" }
+
+[datasets.objects]
+format = "python"
+factory = "scenes:Scenes"
+kinds = { boxes = "boxes:xyxy" }
+splits.train = { extra = "objects" }
 
 [datasets.paired]
 format = "python"
@@ -138,6 +146,13 @@ def test_ten_views_cross_as_bytes_wherever_their_conversions_are_written(scenes)
     assert np.array_equal(split["view2"], unsplit["view2"])
 
 
+def test_a_preview_draws_the_views_before_their_conversions(scenes):
+    def preview(*ending):
+        return scenes.loader("scenes", transforms=[T.Views([[CROP, *ending]] * 2)]).preview()
+
+    assert preview(*FLOATS) == preview()
+
+
 def test_conversions_in_views_reach_only_their_own_view(scenes):
     batch = first(scenes, T.Views([[T.ToFloat(), FLOATS[1]], FLOATS]))
     plain = first(scenes)["image"].transpose(0, 3, 1, 2)
@@ -166,6 +181,16 @@ def test_custom_steps_in_choices_apply_to_the_chosen_samples(scenes):
     assert set(added[:, 0]) == {0, 11, 21}
     assert np.array_equal(batch["label"], plain["label"])
     assert batch["name"] == plain["name"]
+
+
+def test_boxes_move_before_and_after_a_custom_step_in_a_choice(scenes):
+    across, down = T.RandomHorizontalFlip(1), T.RandomVerticalFlip(1)
+    batch = first(scenes, T.RandomApply([across, add(1)]), down, dataset="objects")
+    is_chosen = batch["image"].max((1, 2, 3)) == 100
+    assert 0 < is_chosen.sum() < 32
+    for boxes, chosen in zip(batch["boxes"], is_chosen, strict=True):
+        assert (boxes == ([16, 11, 23, 18] if chosen else [1, 11, 8, 18])).all()
+    assert sum(map(len, batch["boxes"])) == 31
 
 
 def test_a_field_that_is_left_out_does_not_stop_a_custom_step_in_a_choice(scenes):

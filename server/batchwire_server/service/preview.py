@@ -13,6 +13,8 @@ from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.engine.streams import Stream
 from batchwire_server.errors import BadSample
 from batchwire_server.pipeline.delivery import name_to_ask_by
+from batchwire_server.pipeline.recipe import build_transforms
+from batchwire_server.pipeline.stages import tail_start
 from batchwire_server.service.drawing import contact_sheet
 from batchwire_server.service.streaming import batch_header
 
@@ -24,8 +26,9 @@ def _drawable(split: ServedSplit, job: pb.Job) -> Prepared:
     wanted = pb.Job()
     wanted.CopyFrom(job)
     wanted.client_runs_tail = True  # and nobody does, so the pixels stay as they look
-    plan = prepare(split, wanted).plan
-    del wanted.transforms[len(wanted.transforms) - len(plan.tail) :]
+    prepared = prepare(split, wanted)
+    plan = prepared.plan
+    del wanted.transforms[tail_start(build_transforms(prepared.job.recipe)) :]
     names = {name: name_to_ask_by(name, origin) for name, origin in plan.origins.items()}
     caption = [] if "key" in plan.source.schema or "key" in plan.origins.values() else ["key"]
     wanted.fields[:] = dict.fromkeys([*names.values(), *caption])
