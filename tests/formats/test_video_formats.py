@@ -1,5 +1,6 @@
 """Videos in folders, tables and shards, and the clips that a trainer gets of them."""
 
+import io
 import os
 from itertools import islice
 
@@ -53,7 +54,13 @@ def actions(tmp_path_factory):
 def served(actions):
     broken = lay_out(actions.parent / "broken", "a/0.mp4", "a/1.mp4", "b/3.mp4")
     write(broken / "b/2.mp4", VIDEO[:-300])
-    with Server(actions, broken, workers=2) as server:
+    members = {}
+    for n in range(3):
+        np.save(array := io.BytesIO(), np.full(9, n, np.float32))
+        members |= {f"{n}.mp4": VIDEO, f"{n}.pose.npy": array.getvalue()}
+    shards = write_tar(actions.parent / "shards/a.tar", members).parent
+    turned = write_video(actions.parent / "turned/a.mp4", rotation=90).parent
+    with Server(actions, broken, shards, turned, workers=2) as server:
         yield server
     assert "Traceback" not in server.log
 
@@ -101,6 +108,27 @@ def test_a_broken_video_is_named_at_the_start_and_when_it_is_reached(served):
     assert "1 of 4 videos cannot be read, and are bad samples. The first is b/2.mp4" in served.log
     with pytest.raises(batchwire.Error, match=r"b/2\.mp4.*cut short"):
         list(served.loader("broken"))
+
+
+def test_a_broken_video_can_be_replaced(served):
+    (batch,) = served.loader("broken", on_error="replace", shuffle=False)
+    assert batch["is_real"].tolist() == [True, True, False, True]
+
+
+@pytest.mark.parametrize("steps", [[T.Resize(20), T.RandomCrop(16)], [T.CenterCrop(40)]])
+def test_fused_steps_give_the_bytes_of_the_steps_one_by_one(served, steps):
+    def first(*start):
+        return digest(served.loader("turned", transforms=[*start, *steps]).batch(0))
+
+    assert first(T.CenterCrop((48, 32))) == first(T.Pad(0))
+
+
+def test_an_array_beside_a_video_is_not_guessed_at(served):
+    steps = [T.RandomCrop(8), T.ToFloat()]
+    with pytest.raises(batchwire.RequestError, match="pose"):
+        served.loader("shards", transforms=steps).batch(0)
+    (batch,) = served.loader("shards", transforms=steps, kinds={"pose": "plain"}, shuffle=False)
+    assert (batch["frames"].shape, batch["pose"][:, 0].tolist()) == ((3, 16, 8, 8, 3), [0, 1, 2])
 
 
 def test_the_serving_process_never_loads_ffmpeg(served):
@@ -188,6 +216,12 @@ def test_a_wrapped_folder_is_not_served_as_one_class(tmp_path):
     assert labels(opened(tmp_path)["train"]) == [0, 1]
 
 
+def test_tables_in_a_folder_of_their_own_are_not_passed_over(tmp_path):
+    lay_out(tmp_path, "videos/0.mp4", "videos/1.mp4")
+    write(tmp_path / "annotations/train.csv", "file,label\n0.mp4,b\n1.mp4,a\n")
+    assert labels(pasted(refused(tmp_path))["train"]) == [1, 0]
+
+
 def test_a_folder_of_no_readable_video_is_refused(tmp_path):
     write(tmp_path / "a.mp4", sound())
     assert f"{tmp_path}/a.mp4: it has no video stream" in refused(tmp_path)
@@ -211,6 +245,11 @@ def test_a_table_gives_videos_its_targets_and_splits(tmp_path):
     assert (last["caption"], last["score"]) == ("rain", 2.5)
     assert np.array_equal(last["frames"], plain(tmp_path / "Videos/x3.mp4"))
     assert fingerprints(pinned(tmp_path)) == fingerprints(sources)
+
+
+def test_a_column_of_frames_is_proposed_under_another_name(tmp_path):
+    write(lay_out(tmp_path, "0.mp4") / "train.csv", "file,frames,year\n0.mp4,20,1999\n")
+    assert sample(pasted(refused(tmp_path))["train"], 0)["frames_column"] == 20
 
 
 def test_kinetics_lists_keep_their_numbers(tmp_path):

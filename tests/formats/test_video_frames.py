@@ -1,5 +1,6 @@
 """Any clip equals those frames of a plain decode from the start."""
 
+import contextlib
 import platform
 
 import av
@@ -249,3 +250,20 @@ def test_a_clip_across_a_change_of_size_is_bad(tmp_path):
     assert np.array_equal(clip_of(video, index, [6, 7]), plain(larger)[1:3])
     with pytest.raises(BadSample, match="size changes from 48 x 32 to 64 x 48 by frame 5"):
         clip_of(video, index, [4, 5])
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 54))]
+)
+def test_any_damage_gives_frames_or_a_bad_sample(seed, tmp_path):
+    random, (name, whole) = np.random.default_rng(seed), random_video(seed)
+    for _ in range(25):
+        data = np.frombuffer(whole, np.uint8).copy()
+        # Headers lie at both ends.
+        places = random.integers(-900, 900, 4) if random.integers(2) else random.integers(0, 9e9, 9)
+        data[places % len(data)] = random.choice([0, 1, 127, 255], len(places))
+        video, index = indexed(write(tmp_path / name, data.tobytes()))
+        assert bool(index.fault) != bool(len(index))
+        with contextlib.suppress(BadSample):
+            if len(index):
+                assert len(clip_of(video, index, [len(index) // 2, len(index) - 1])) == 2

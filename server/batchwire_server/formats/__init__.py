@@ -38,7 +38,8 @@ from batchwire_server.formats.tables import finding
 from batchwire_server.formats.text import TextFormat
 from batchwire_server.formats.tfrecord import TFRecordFormat
 from batchwire_server.formats.tokens import TokensFormat
-from batchwire_server.formats.video_folder import GuardedVideoFolder, VideoFolderFormat
+from batchwire_server.formats.video_folder import VideoFolderFormat
+from batchwire_server.formats.video_guard import GuardedVideoFolder
 from batchwire_server.formats.video_table import VideoTableFormat, lists_videos
 from batchwire_server.formats.webdataset import WebDatasetFormat
 from batchwire_server.sources.base import Format

@@ -5,14 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from batchwire_server.errors import SetupError
 from batchwire_server.formats.image_folder import Trees, classes_of, labels_of, split_folders
-from batchwire_server.formats.layouts import folders
-from batchwire_server.formats.layouts.survey import Survey
 from batchwire_server.sources.base import Format, NoKeys, Source, Splits, label_field
 from batchwire_server.sources.image_trees import Tree, class_of, report_passed_over, scan
 from batchwire_server.sources.media import IMAGES, VIDEOS
-from batchwire_server.sources.proposals import NeedsKeys, location, one_or_all
 from batchwire_server.sources.targets import Dense
 from batchwire_server.sources.video_files import clips_of_files
 from batchwire_server.state import State
@@ -21,11 +17,6 @@ from batchwire_server.storage.file_table import FileTable
 from batchwire_server.storage.locations import Location
 
 _FOLDERS_LOOKED_AT = 64
-_SIGNS_OF_OTHER_LAYOUTS = (
-    folders.only_class_holds_folders,
-    folders.classes_named_as_splits,
-    folders.splits_inside_classes,
-)
 
 Rivals = Callable[[], Sequence[Format[Any]]]
 
@@ -62,7 +53,7 @@ class VideoFolderFormat(Format[NoKeys]):
 
     def _open(self, paths: list[Location], splits: Splits, state: State) -> dict[str, Source]:
         trees = {name: list(map(_scanned, roots)) for name, roots in splits.items()}
-        self._check(paths, trees)
+        self._check(paths, trees, state)
         classes, sources = classes_of(trees), dict[str, Source]()
         for name, own in trees.items():
             for tree in own:
@@ -73,33 +64,8 @@ class VideoFolderFormat(Format[NoKeys]):
             sources[name] = clips_of_files(table, fields, {"label": classes}, state)
         return sources
 
-    def _check(self, paths: list[Location], trees: Trees) -> None:
-        pass
-
-
-class GuardedVideoFolder(VideoFolderFormat):
-    """Where no configuration names it. `rivals` are formats whose data a video may illustrate."""
-
-    def __init__(self, rivals: Rivals) -> None:
-        self._rivals = rivals
-
-    def recognises(self, path: Location) -> bool:
-        return super().recognises(path) and not any(r.recognises(path) for r in self._rivals())
-
-    def _check(self, paths: list[Location], trees: Trees) -> None:
-        survey = Survey(paths, trees)
-        evidence = next(filter(None, (sign(survey) for sign in _SIGNS_OF_OTHER_LAYOUTS)), None)
-        if not evidence:
-            return
-        cause = (
-            f"{(paths or [survey.trees[0].root])[0]} is not plainly a folder of videos: "
-            f"{evidence.cause.replace('folders of images,', 'folders of videos,')}. "
-            'If that is no sign of another layout, set format = "video-folder"'
-        )
-        if not (place := evidence.place):
-            raise SetupError(f"{cause}.")
-        keys = location(place) if isinstance(place, dict) else {"path": one_or_all(place)}
-        raise NeedsKeys(f"{cause}. To read it as it is laid out", {"format": self.name, **keys})
+    def _check(self, paths: list[Location], trees: Trees, state: State) -> None:
+        """Refuse what looks like another layout."""
 
 
 def _scanned(root: Location) -> Tree:

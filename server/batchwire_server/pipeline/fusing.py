@@ -23,6 +23,8 @@ from batchwire_server.sources import Source
 
 DrawsOf = Callable[[int], Draws]
 
+_PLAIN = (("image", "uint8", 3), ("clip", "uint8", 4))
+
 
 def _fusable(steps: Sequence[PlannedStep], picture: str) -> tuple[PlannedStep, ...]:
     """The longest start of them that one framing can stand for."""
@@ -42,7 +44,8 @@ class Chain:
     def __init__(self, steps: Sequence[PlannedStep], schema: Schema, source: Source) -> None:
         self.picture, self._marks = source.main_picture, source.marks
         field = schema.get(self.picture)
-        is_plain = field and (field.kind, field.dtype, len(field.shape)) == ("image", "uint8", 3)
+        is_plain = field and (field.kind, field.dtype, len(field.shape)) in _PLAIN
+        self.is_clip = bool(field and field.kind == "clip")
         self.fused = (
             _fusable(steps, self.picture) if field and is_plain and not field.channels_first else ()
         )
@@ -82,7 +85,7 @@ class Chain:
         if not self.has_companions:
             return {**samples, self.picture: self._render(given, draws_of, out)}
         picture = self._opened(given[0])  # their sizes vary, so there is one sample
-        size_alone = np.empty((1, *picture.shape[:2], 0), np.uint8)
+        size_alone = np.empty((1, *picture.shape[:-1], 0), np.uint8)
         others = apply_steps(self.fused, {**samples, self.picture: size_alone}, draws_of)
         return {**others, self.picture: self._render([picture], draws_of, out)}
 
@@ -104,15 +107,19 @@ class Chain:
         waiting: dict[int, tuple[BaselineJpeg | Pixels, Framing]] = {}
         for row, each in enumerate(given):
             picture = self._opened(each)
-            framing = Framing(*picture.shape[:2])
+            framing = Framing(*picture.shape[-3:-1])
             if not all(change(framing, draws[row]) for change, draws in changes):
                 made = self._one_by_one(picture, row, draws_of)
                 out = np.empty((len(given), *made.shape), np.uint8) if out is None else out
                 out[row] = made
                 continue
             if out is None:
-                out = np.empty((len(given), *framing.size, picture.shape[2]), np.uint8)
-            if isinstance(picture, BaselineJpeg) or picture is each:
+                shape = (*picture.shape[:-3], *framing.size, picture.shape[-1])
+                out = np.empty((len(given), *shape), np.uint8)
+            if self.is_clip:
+                frames = list(_pixels(picture))
+                render(frames, [framing] * len(frames), out[row], range(len(frames)))
+            elif isinstance(picture, BaselineJpeg) or picture is each:
                 waiting[row] = picture, framing
             else:  # at once, so that only one decoded picture is held at a time
                 stage = timers.switch(self.fused[0].name)

@@ -210,6 +210,8 @@ def _worth_caching(fields: Schema) -> Schema:
 def _group_size(source: Source, chain: Chain, stages: Sequence[Stage], used: set[str]) -> int:
     if not chain.fused:
         return 1 if source.one_at_a_time else _fitting(stages, used)
+    if chain.is_clip:
+        return 1
     # The picture's size varies only before the kernel, which takes each as it comes.
     after = stages[chain.fused[-1].slot + 1 :]
     if chain.has_companions or source.is_drafted or not after[0].schema[chain.picture].sample_bytes:

@@ -67,6 +67,7 @@ class VideoClips(LocatedSource):
     """
 
     takes_options = True
+    main_picture = FRAMES
 
     def __init__(self, videos: VideoSet, whole: LocatedSource) -> None:
         self._videos, self._whole = videos, whole

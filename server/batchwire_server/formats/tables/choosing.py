@@ -97,7 +97,7 @@ def _recognised(
             {"label_column": "2"},
         )
     advice = choose_column(table, "label_column", "for a single class, ")
-    if len(found) > _MOST_PROPOSED or not (guesses := _servable(table, guesses)):
+    if len(found) > _MOST_PROPOSED or not (guesses := _servable(table, guesses, settings)):
         raise SetupError(f"{advice}. For other fields, give `targets`.")
     raise NeedsKeys(f"{advice}. To serve each column as what it seems to be", {"targets": guesses})
 
@@ -157,10 +157,10 @@ def _plain(table: Table, name: str, settings: TableSettings) -> Target | None:
     )
 
 
-def _servable(table: Table, guesses: Targets) -> Targets:
+def _servable(table: Table, guesses: Targets, settings: TableSettings) -> Targets:
     """Other lists than those of labels may be boxes, or several captions."""
     return {
-        f"{name}_column" if name in ("image", "index", "key", "is_real") else name: guess
+        f"{name}_column" if name in settings.taken_names else name: guess
         for name, guess in guesses.items()
         if (guess.type != "labels" and name not in table.nested) or name in _OF_LABELS
     }

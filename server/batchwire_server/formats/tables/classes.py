@@ -155,7 +155,7 @@ def _check_not_ids(origins: Sequence[Origin], settings: TableSettings) -> None:
     if len(together) >= labels.LEAST_IDS and not len(together.repeated_rows()):
         raise NeedsKeys(
             f"{table.path}: no two rows agree in {target.column!r}, so it looks like ids. If they "
-            "are labels, name it as label_column. To serve the images alone",
+            "are labels, name it as label_column. To serve the files alone",
             {"labels": "none"},
         )
 

@@ -59,6 +59,7 @@ _NUMBERS = ("number", "integer")
 @dataclass(frozen=True)
 class TableSettings(ImageSettings):
     media: ClassVar[Media] = IMAGES
+    taken_names: ClassVar[set[str]] = {"", "image", "index", "key", "is_real"}
 
     root_folder: Location | None = None
     search_folders: bool = False
@@ -78,7 +79,7 @@ class TableSettings(ImageSettings):
     def __post_init__(self) -> None:
         if self.targets and (self.label_column or self.labels in ("folders", "none")):
             raise ValueError("`targets` goes with neither label_column nor this value of `labels`")
-        if taken := self.targets.keys() & {"", "image", "index", "key", "is_real"}:
+        if taken := self.targets.keys() & self.taken_names:
             raise ValueError(f"targets: call {min(taken)!r} something else, and give its `column`")
 
     @property
@@ -96,11 +97,10 @@ class TableSettings(ImageSettings):
 @dataclass(frozen=True)
 class VideoTableSettings(TableSettings):
     media: ClassVar[Media] = VIDEOS
+    taken_names: ClassVar[set[str]] = {*TableSettings.taken_names, "frames"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if "frames" in self.targets:
-            raise ValueError("targets: call 'frames' something else, and give its `column`")
         for key, default in vars(ImageSettings()).items():
             if getattr(self, key) != default:
                 raise ValueError(f"`{key}` is for images, not videos")
