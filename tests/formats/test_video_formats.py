@@ -12,7 +12,7 @@ from batchwire import transforms as T
 from batchwire_server.catalog.discovery import discover
 from batchwire_server.errors import BadSample
 from batchwire_server.formats import recognise
-from batchwire_server.sources import video_sets
+from batchwire_server.sources import video_files, video_sets
 from harness import Server, digest, noise
 from opening import configure, opened, reading_forbidden, sample
 from pasting import fingerprints, inspected, labels, pasted, pinned, refused
@@ -185,6 +185,25 @@ def test_videos_are_indexed_once_and_a_change_is_noticed(tmp_path):
         sample(source, 0)
 
 
+def test_an_added_video_is_indexed_with_only_its_neighbours(tmp_path, monkeypatch):
+    monkeypatch.setattr(video_files, "_GROUP_SIZE", 3)
+    opened(lay_out(tmp_path, *(f"{n}.mp4" for n in range(20))))
+    added, indexed = write_video(tmp_path / "4b.mp4", 16, seed=1), []
+
+    def noting(index, items, *_, **__):
+        indexed.extend(items)
+        return map(index, items)
+
+    monkeypatch.setattr(video_sets, "parallel_map", noting)
+    source = opened(tmp_path)["train"].with_options({"clip": "even"})
+    assert 0 < len(indexed) < 10
+    for number in range(21):
+        expected = (
+            plain(added) if source.key(number) == added.name else plain(tmp_path / "0.mp4")[2:18]
+        )
+        assert np.array_equal(sample(source, number)["frames"], expected)
+
+
 def test_split_folders_with_thumbnails_are_a_folder_of_videos(tmp_path):
     names = [
         "train/a/0.mp4",
@@ -291,11 +310,12 @@ def test_shards_give_clips_beside_their_other_members(tmp_path):
     members = {"0.mp4": VIDEO, "1.webm": encoded("webm", 20, "libvpx"), "2.mp4": VIDEO[:-99]}
     for n in range(3):
         members |= {f"{n}.cls": b"%d" % n, f"{n}.txt": b"clip %d" % n}
-    shard = write_tar(tmp_path / "shards/a.tar", dict(sorted(members.items())))
-    source = opened(shard)["train"].with_options({"frames": 20, "clips_per_video": 2})
+    write_tar(tmp_path / "shards/a-0.tar", dict(sorted(members.items())[:3]))
+    write_tar(tmp_path / "shards/a-1.tar", dict(sorted(members.items())[3:]))
+    source = opened(tmp_path / "shards")["train"].with_options({"frames": 20, "clips_per_video": 2})
     assert list(source.schema) == ["frames", "label", "text"]
     found = sample(source, 3)
-    assert (found["label"], found["text"], source.key(3)) == (1, "clip 1", "a.tar/1:1")
+    assert (found["label"], found["text"], source.key(3)) == (1, "clip 1", "a-1.tar/1:1")
     assert np.array_equal(found["frames"], plain(write(tmp_path / "1.webm", members["1.webm"])))
     with pytest.raises(BadSample, match="cut short"):
         sample(source, 4)

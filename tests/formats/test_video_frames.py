@@ -152,6 +152,10 @@ ODD = {
     "full chroma": lambda: encoded(layout="yuv444p"),
     "odd size": lambda: encoded("webm", codec="libvpx-vp9", size=(33, 47)),
     "lossless": lambda: encoded("mkv", codec="ffv1"),
+    "ProRes": lambda: encoded("mov", 3, "prores", layout="yuv422p10le"),
+    "DNxHR": lambda: encoded(
+        "mov", 3, "dnxhd", (120, 256), 0, {"profile": "dnxhr_lb"}, layout="yuv422p"
+    ),
     "one frame": lambda: encoded(count=1),
 }
 

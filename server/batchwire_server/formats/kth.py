@@ -16,7 +16,7 @@ from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Count, Format, NoKeys, Source, Splits, Stored
 from batchwire_server.sources.clips import Clips, Width, to_width
 from batchwire_server.sources.located import Hints, LocatedSource
-from batchwire_server.sources.video_sets import VideoSet
+from batchwire_server.sources.video_sets import Group, VideoSet
 from batchwire_server.state import State
 from batchwire_server.storage import copies, files
 from batchwire_server.storage.bulk import probes
@@ -178,7 +178,7 @@ def _open_videos(paths: list[Location], state: State) -> list[_FrameFolder | _Vi
     if stored := copies.local_files([path for path in paths if not files.is_folder(path)], state):
         subject, stamp = [resolved(file.path) for file in stored], [file.stamp for file in stored]
         place_of, root = [file.whole for file in stored].__getitem__, paths[0].parent.parent
-        indexed = VideoSet(place_of, len(stored), root, subject, stamp, state)
+        indexed = VideoSet(place_of, [Group(range(len(stored)), subject, stamp)], root, state)
         if fault := indexed.first_fault(lambda number: str(stored[number].path)):
             raise SetupError(fault)
         for number, probe in enumerate(probes(stored, state)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import zlib
 from collections.abc import Collection, Sequence
@@ -29,7 +30,7 @@ from batchwire_server.sources.features import FeatureSource
 from batchwire_server.sources.probes import Survey
 from batchwire_server.sources.shards import ContainerFormat
 from batchwire_server.sources.video_clips import FRAMES
-from batchwire_server.sources.video_sets import VideoSet
+from batchwire_server.sources.video_sets import Group, VideoSet
 from batchwire_server.state import Arrays, State
 from batchwire_server.storage.bulk import probes
 from batchwire_server.storage.containers.npy import load_npz
@@ -151,9 +152,12 @@ class WebDatasetFormat(ContainerFormat):
         videos = None
         if members := video_members(surveys, len(source), settings.fields):
             place_of = functools.partial(source.only_member, members)
-            subject = [[file.subject for file in stored], at_last_dot]
-            stamps = [file.stamp for file in stored]
-            videos = VideoSet(place_of, len(source), paths[0].parent, subject, stamps, state)
+            ends = itertools.accumulate((len(each["ends"]) for each in indexes), initial=0)
+            groups = [
+                Group(range(*span), [file.subject, at_last_dot, members], file.stamp)
+                for file, span in zip(stored, itertools.pairwise(ends), strict=True)
+            ]
+            videos = VideoSet(place_of, groups, paths[0].parent, state)
             if not videos.lengths.any():  # such as recordings of sound
                 cause = videos.first_fault(source.key)
                 log.warning(

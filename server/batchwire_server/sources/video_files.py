@@ -1,5 +1,7 @@
 """A video file for each sample, with further fields that are all in the index."""
 
+import itertools
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 
 from batchwire._core.fields import Field
@@ -8,11 +10,12 @@ from batchwire_server.errors import SetupError
 from batchwire_server.sources.located import Hints, LocatedSource
 from batchwire_server.sources.targets import Values
 from batchwire_server.sources.video_clips import VideoClips
-from batchwire_server.sources.video_sets import VideoSet
+from batchwire_server.sources.video_sets import Group, VideoSet
 from batchwire_server.state import State
 from batchwire_server.storage.file_table import FileTable, Names
-from batchwire_server.storage.locations import resolved
 from batchwire_server.storage.stored import ByteRange
+
+_GROUP_SIZE = 256  # on average
 
 Fields = Mapping[str, tuple[Field, Values]]
 Classes = Mapping[str, Sequence[str]]
@@ -52,11 +55,21 @@ class _KnownOfFiles(LocatedSource):
         return {}
 
 
+def _groups(table: FileTable) -> list[Group]:
+    """They begin at certain names, so a file that is added or removed changes only its own."""
+    starts = (n for n in range(1, len(table)) if not zlib.crc32(table.names.raw(n)) % _GROUP_SIZE)
+    groups = []
+    for start, stop in itertools.pairwise([0, *starts, len(table)]):
+        stored = [table.file(number) for number in range(start, stop)]
+        subject = [stored[0].subject, fingerprint([file.address for file in stored])]
+        groups.append(Group(range(start, stop), subject, [file.version for file in stored]))
+    return groups
+
+
 def clips_of_files(table: FileTable, fields: Fields, classes: Classes, state: State) -> VideoClips:
     first = table.file(0).path
     origin = first.parents[table.relative_name(0).count("/")]
-    subject = [resolved(origin), fingerprint(table.names.text)]
-    videos = VideoSet(table.whole, len(table), origin, subject, table.stamp, state)
+    videos = VideoSet(table.whole, _groups(table), origin, state)
     if not videos.lengths.any():
         raise SetupError(f"no video can be read: {videos.first_fault(table.path)}")
     videos.report(table.names.__getitem__)

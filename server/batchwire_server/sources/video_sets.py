@@ -3,6 +3,8 @@
 import functools
 import logging
 from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,11 +21,13 @@ log = logging.getLogger(__name__)
 
 PlaceOf = Callable[[int], ByteRange]
 """Where a video lies, by its number. Raises BadSample. It must pickle."""
+Facts = tuple[int, int, int, int]
+"""Frames, height, width, and places at which decoding can start."""
 
 _unpacked = functools.lru_cache(16)(VideoIndex.unpacked)
 
 
-def _indexed(place_of: PlaceOf, number: int) -> tuple[bytes, tuple[int, int, int, int]]:
+def _indexed(place_of: PlaceOf, number: int) -> tuple[bytes, Facts]:
     try:
         index = index_video(place_of(number))
     except BadSample as error:
@@ -32,32 +36,65 @@ def _indexed(place_of: PlaceOf, number: int) -> tuple[bytes, tuple[int, int, int
     return index.packed(), (len(index), *size, len(index.entries))
 
 
+class Group(NamedTuple):
+    """Videos whose index is kept together, so that a change elsewhere leaves it alone."""
+
+    numbers: range
+    subject: Sequence[object]
+    """Which videos they are."""
+    stamp: object
+    """Which version of them."""
+
+
+class _NotKept(Exception):
+    pass
+
+
+def _kept(group: Group, state: State) -> Arrays | None:
+    def give_up() -> Arrays:
+        raise _NotKept
+
+    try:
+        return state.remember("videos", group.subject, group.stamp, give_up)
+    except _NotKept:
+        return None
+
+
+def _as_arrays(found: Sequence[tuple[bytes, Facts]]) -> Arrays:
+    facts = np.array([each for _, each in found], np.int64).reshape(-1, 4)
+    return {**Names(packed for packed, _ in found).to_arrays(), "facts": facts}
+
+
+def _indexes(place_of: PlaceOf, groups: Sequence[Group], what: str, state: State) -> list[Arrays]:
+    """One set of processes does all the groups that are not kept."""
+    kept = [_kept(group, state) for group in groups]
+    new = [n for group, each in zip(groups, kept, strict=True) if not each for n in group.numbers]
+    index = functools.partial(_indexed, place_of)
+    found = parallel_map(index, new, what, "videos", isolated=True) if new else iter(())
+    indexes = []
+    for group, arrays in zip(groups, kept, strict=True):
+        if not arrays:
+            compute = functools.partial(_as_arrays, list(islice(found, len(group.numbers))))
+            arrays = state.remember("videos", group.subject, group.stamp, compute)
+        indexes.append(arrays)
+    next(found, None)  # which ends the processes
+    return indexes
+
+
 class VideoSet:
     def __init__(
-        self,
-        place_of: PlaceOf,
-        count: int,
-        origin: Location,
-        subject: Sequence[object],
-        stamp: object,
-        state: State,
+        self, place_of: PlaceOf, groups: Sequence[Group], origin: Location, state: State
     ) -> None:
-        """`subject` says which videos these are, and `stamp` which version of them."""
-
-        def compute() -> Arrays:
-            index, what = functools.partial(_indexed, place_of), f"indexing {origin}"
-            found = list(parallel_map(index, range(count), what, "videos", isolated=True))
-            facts = np.array([each for _, each in found], np.int64).reshape(-1, 4)
-            return {**Names(packed for packed, _ in found).to_arrays(), "facts": facts}
-
-        arrays = state.remember("videos", subject, stamp, compute)
+        indexes = _indexes(place_of, groups, f"indexing {origin}", state)
         self.place_of, self._origin = place_of, origin
-        self._packed = Names.from_arrays(arrays)
-        self.lengths = arrays["facts"][:, 0].copy()
+        parts = map(Names.from_arrays, indexes)
+        self._packed = Names(part.raw(n) for part in parts for n in range(len(part)))
+        facts = np.concatenate([each["facts"] for each in indexes])
+        self.lengths = facts[:, 0].copy()
         """In frames; 0 for one that cannot be read."""
-        self.sizes = arrays["facts"][:, 1:3].copy()
+        self.sizes = facts[:, 1:3].copy()
         """The height and width of each, upright."""
-        self._entries = arrays["facts"][:, 3].copy()
+        self._entries = facts[:, 3].copy()
 
     def __len__(self) -> int:
         return len(self.lengths)
