@@ -3,7 +3,7 @@
 import argparse
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,3 +46,40 @@ def say_samples(rank: int, batch: dict[str, Any]) -> None:
 
 def say_weights(weights: Iterable[Any]) -> None:
     say("weights", hashlib.sha256(repr([each.tolist() for each in weights]).encode()).hexdigest())
+
+
+def parse_detection_arguments(size: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("dataset", help="in COCO's format, with a split `val`")
+    parser.add_argument("annotations", help="that split's JSON file, to score the detections")
+    parser.add_argument("--size", type=int, default=size, help="of the images, in pixels")
+    return parser.parse_args()
+
+
+def detections(image_id: Any, found: dict[str, Any], category_ids: Sequence[int]) -> list[Any]:
+    """As COCO's results. `found` has `boxes` as corners in the stored image, `labels`, `scores`."""
+    rows = zip(*(found[name].tolist() for name in ("boxes", "labels", "scores")), strict=True)
+    return [
+        {
+            "image_id": int(image_id),
+            "category_id": category_ids[label],
+            "bbox": [left, top, right - left, bottom - top],
+            "score": score,
+        }
+        for (left, top, right, bottom), label, score in rows
+    ]
+
+
+def mean_average_precision(annotations: str, results: list[Any]) -> float:
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    if not results:
+        return 0
+    truth = COCO(annotations)
+    truth.dataset.setdefault("info", {})  # which loadRes copies
+    evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    return float(evaluation.stats[0])

@@ -1,0 +1,201 @@
+"""Detection beside a PyTorch DataLoader on the same cores, and opening a file of COCO's size.
+
+The objects are made up, with COCO's numbers: 7.3 an image, and 29 points a polygon.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+from PIL import Image
+
+import batchwire
+import rig
+from batchwire import transforms as T
+from peers_sides import PEER_VARIABLES
+
+IMAGES, OBJECTS = 118_000, 860_000
+TIMED_IMAGES, SIDE, BATCH_SIZE = 2400, 640, 16
+PIPELINES = {"flip and scale jitter": False, "the same, cropped and with masks": True}
+_SHAPES_PER_PHOTO = 16
+
+Photo = tuple[Path, int, int]
+"""With its width and height."""
+
+
+def usable_photos(folder: Path) -> list[Photo]:
+    """Those that no EXIF tag turns, which the two sides would treat differently."""
+    photos = []
+    for path in sorted(each.resolve() for each in folder.glob("*/*") if each.is_file()):
+        with Image.open(path) as image:
+            if image.getexif().get(0x0112, 1) == 1:
+                photos.append((path, *image.size))
+    return photos or sys.exit(f"{folder} must hold JPEG photos in a folder per class")
+
+
+def made_up_object(random: np.random.Generator, width: int, height: int) -> str:
+    """Its polygon, area and box, as JSON."""
+    angles = np.sort(random.uniform(0, 2 * np.pi, random.integers(8, 51)))
+    radii = random.uniform(0.03, 0.25, 2) * random.uniform(0.7, 1, (len(angles), 1))
+    around = np.stack([np.cos(angles), np.sin(angles)], axis=1) * radii
+    points = ((random.uniform(0.25, 0.75, 2) + around) * (width, height)).round(2)
+    corner, size = points.min(axis=0), np.ptp(points, axis=0).round(2)
+    entries = {
+        "segmentation": [points.ravel().tolist()],
+        "area": float(size.prod() * 0.6),
+        "bbox": [*corner.tolist(), *size.tolist()],
+    }
+    return json.dumps(entries, separators=(",", ":"))[1:-1]
+
+
+def write_coco(root: Path, photos: Sequence[Photo], count: int, distinct: bool) -> Path:
+    """`distinct` makes copies that end in different bytes, as equal files would share marks."""
+    random = np.random.default_rng(0)
+    photos = photos[:count]
+    shapes = [
+        [made_up_object(random, *size) for _ in range(_SHAPES_PER_PHOTO)] for _, *size in photos
+    ]
+    (root / "train").mkdir(parents=True)
+    (root / "annotations").mkdir()
+    images = []
+    for number, (photo, width, height) in zip(range(count), itertools.cycle(photos)):
+        name = f"{number:012}.jpg"
+        if distinct or number < len(photos):
+            (root / "train" / name).write_bytes(photo.read_bytes() + b"%d" % number)
+        else:
+            (root / "train" / name).hardlink_to(root / f"train/{number % len(photos):012}.jpg")
+        address = f"http://images.example.org/train2017/{name}"
+        image = {"file_name": name, "coco_url": address, "flickr_url": address, "license": 1}
+        images.append({**image, "height": height, "width": width, "id": number})
+    categories = [{"id": number, "name": f"thing {number}"} for number in range(1, 81)]
+    owners = random.permutation(count * OBJECTS // IMAGES) % count  # scattered, as COCO's are
+    with (root / "annotations/instances_train.json").open("w") as file:
+        file.write(json.dumps({"images": images, "categories": categories})[:-1])
+        for number, image_id in enumerate(owners.tolist()):
+            file.write("," if number else ',"annotations":[')
+            shape = shapes[image_id % len(photos)][number % _SHAPES_PER_PHOTO]
+            ids = f'"image_id":{image_id},"category_id":{1 + number % 80},"id":{number}'
+            file.write(f'{{{shape},"iscrowd":0,{ids}}}')
+        file.write("]}")
+    return root
+
+
+def compare(root: Path, arguments: argparse.Namespace, targets: rig.Targets) -> None:
+    python = arguments.peer_python or rig.frameworks_python()
+    for name, has_masks in PIPELINES.items():
+        settings: dict[str, Any] = {"batch_size": BATCH_SIZE, "side": SIDE, "masks": has_masks}
+        peer = partial(rig.Trainer, python, "detection_with_pytorch.py", PEER_VARIABLES, path=root)
+        with contextlib.ExitStack() as stack:
+            tried = {}
+            for workers, first in itertools.product((2, 4), (False, True)):
+                way = f"{workers} workers, flipping {'first' if first else 'second'}"
+                tried[way] = stack.enter_context(
+                    peer(workers=workers, flips_first=first, **settings)
+                )
+            trials = rig.alternate({n: partial(each.run, 1) for n, each in tried.items()}, 2)
+            best = max(trials, key=lambda each: sum(run["rate"] for run in trials[each]))
+            server = stack.enter_context(
+                rig.uncached_server(root, "--state", root.parent / "state")
+            )
+            ours = stack.enter_context(
+                rig.Trainer(
+                    sys.executable, "detection_with_batchwire.py", url=server.url, **settings
+                )
+            )
+            sides = {"batchwire": ours, f"DataLoader, {best}": tried[best]}
+            timed = {side: partial(each.run, arguments.seconds) for side, each in sides.items()}
+            results = rig.alternate(timed, arguments.runs)
+        medians = []
+        for side, runs in results.items():
+            rates = [run["rate"] for run in runs]
+            medians.append(statistics.median(rates))
+            print(f"{name}: {side}: {rig.spread(rates)} images a second", flush=True)
+        ratio = medians[0] / medians[1]
+        if has_masks:
+            print(f"{name}: {ratio:.2f} times the DataLoader's rate")
+        else:
+            targets.check(f"{name}: {ratio:.2f} times the DataLoader's rate, of 1.5", ratio >= 1.5)
+
+
+class Start(NamedTuple):
+    seconds: float
+    """From the command to the ready line."""
+    cpu_seconds: float
+    megabytes: float
+    """The most, of the server with all its processes."""
+    worker_megabytes: float
+    """The most private memory of a worker, after reading masks from all over the split."""
+
+
+def start(root: Path) -> Start:
+    me, began = psutil.Process(), time.perf_counter()
+    with (
+        rig.sampled(lambda: sum(map(rig.megabytes, me.children())), 0.25) as memory,
+        rig.uncached_server(root, "--state", root.parent / "state") as server,
+    ):
+        seconds, cpu_seconds = time.perf_counter() - began, rig.cpu_seconds(server.process)
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        peak = max(int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e6, *memory, 0)
+        steps, fields = [T.RandomResizedCrop(64)], ["image", "boxes", "labels", "masks"]
+        with batchwire.Loader(
+            server.url, root.name, batch_size=32, transforms=steps, fields=fields
+        ) as loader:
+            if not all(map(len, (batch["masks"][0] for batch in itertools.islice(loader, 15)))):
+                sys.exit("a sample has no objects")
+        private = max(map(rig.private_megabytes, server.process.children()))
+    return Start(seconds, cpu_seconds, peak, private)
+
+
+def open_large(folder: Path, photos: Sequence[Photo], targets: rig.Targets) -> None:
+    small = write_coco(folder / "small", photos, 1000, distinct=False)
+    large = write_coco(folder / "large", photos, IMAGES, distinct=False)
+    size = (large / "annotations/instances_train.json").stat().st_size
+    print(f"{IMAGES:,} images and {OBJECTS:,} objects, in {size / 1e6:,.0f} MB", flush=True)
+    starts = {"1,000 images": start(small), "first": start(large), "second": start(large)}
+    for name, each in starts.items():
+        print(
+            f"{name}: ready after {each.seconds:.2f} s, with {each.cpu_seconds:.2f} s of the main "
+            f"process's CPU and {each.megabytes:,.0f} MB; "
+            f"a worker has {each.worker_megabytes:.0f} MB"
+        )
+    few, first, second = starts.values()
+    targets.check(f"it opens in {first.seconds:.1f} s, under 30", first.seconds < 30)
+    targets.check(f"it opens in {first.megabytes:,.0f} MB, under 2,000", first.megabytes < 2000)
+    targets.check(f"it opens again in {second.seconds:.2f} s, under 2", second.seconds < 2)
+    growth = first.worker_megabytes - few.worker_megabytes
+    targets.check(f"a worker has {growth:+.1f} MB beside 1,000 images', under 10", growth < 10)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2.5)
+    parser.add_argument("--only", choices=("rates", "large"))
+    parser.add_argument("--peer-python", type=Path, help="one that has PyTorch already")
+    arguments = parser.parse_args()
+    rig.pin(2)
+    photos, targets = usable_photos(arguments.photos), rig.Targets()
+    with tempfile.TemporaryDirectory() as name:
+        if arguments.only != "large":
+            root = write_coco(Path(name, "photos"), photos, TIMED_IMAGES, distinct=True)
+            compare(root, arguments, targets)
+        if arguments.only != "rates":
+            open_large(Path(name), photos, targets)
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Faster than torchvision's CocoDetection, which decodes with Pillow and parses at each sample."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pycocotools.coco import COCO
+from torchvision import tv_tensors
+from torchvision.io import ImageReadMode, decode_image
+from torchvision.transforms import v2
+
+import timing
+
+
+class Objects:
+    def __init__(self, folder: Path, steps: list[Any], has_masks: bool) -> None:
+        self._coco = COCO(folder / "annotations/instances_train.json")
+        self._steps, self._has_masks = v2.Compose(steps), has_masks
+        self._samples = []
+        for number, image in self._coco.imgs.items():
+            objects = self._coco.imgToAnns[number]
+            boxes = np.array([each["bbox"] for each in objects], np.float32)
+            boxes[:, 2:] += boxes[:, :2]
+            labels = np.array([each["category_id"] for each in objects])
+            self._samples.append(
+                (str(folder / "train" / image["file_name"]), boxes, labels, objects)
+            )
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> Any:
+        path, boxes, labels, objects = self._samples[index]
+        image = decode_image(path, mode=ImageReadMode.RGB)
+        target = {
+            "boxes": tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=image.shape[1:]),
+            "labels": torch.from_numpy(labels),
+        }
+        if self._has_masks:
+            target["masks"] = tv_tensors.Mask(np.stack(list(map(self._coco.annToMask, objects))))
+        image, target = self._steps(image, target)
+        # Each tensor would cross in shared memory of its own, which small ones are not worth.
+        return image, target.get("masks"), target["boxes"].numpy(), target["labels"].numpy()
+
+
+def batches() -> Iterator[Any]:
+    settings = timing.settings()
+    warnings.filterwarnings("ignore")  # more workers than cores
+    torch.set_num_threads(1)
+    side, has_masks = settings["side"], settings["masks"]
+    steps = [v2.ScaleJitter((side, side)), v2.RandomHorizontalFlip()]
+    if settings["flips_first"]:
+        steps.reverse()
+    if has_masks:
+        steps.append(v2.RandomCrop(side, pad_if_needed=True))
+    loader = torch.utils.data.DataLoader(
+        Objects(Path(settings["path"]), [*steps, v2.SanitizeBoundingBoxes()], has_masks),
+        batch_size=settings["batch_size"],
+        shuffle=True,
+        drop_last=True,
+        num_workers=settings["workers"],
+        persistent_workers=True,
+        collate_fn=list,
+    )
+    while True:
+        for batch in loader:
+            yield np.array([image.shape for image, *_ in batch])  # what is counted has a shape
+
+
+if __name__ == "__main__":
+    timing.serve(batches)
