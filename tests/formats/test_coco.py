@@ -206,7 +206,8 @@ def test_ids_may_be_text_and_a_test_set_has_no_objects(tmp_path):
 FAULTS = {
     "annotations[0]: its category_id is 5": first_object(category_id=5),
     "at `$.annotations[0].bbox`": first_object(bbox=[1, 2, 3]),
-    "annotations[0]: its box is not four finite numbers": first_object(bbox=[1, 2, 3, 1e300]),
+    "its key points is not finite": first_object(keypoints=[1, "NaN", 2]),
+    "annotations[0]: a number in its box is not finite": first_object(bbox=[1, 2, 3, 1e300]),
     "annotations[0]: expected x, y and visibility": first_object(keypoints=[1, 2, 2, 4]),
     "two images have the id 101": lambda document: document["images"][0].update(id=101),
     "gone.jpg": lambda document: document["images"][1].update(file_name="gone.jpg"),

@@ -21,9 +21,10 @@ from annotated import (
     write_voc,
     write_yolo,
 )
+from batchwire import transforms as T
 from batchwire_server.catalog.discovery import discover
 from batchwire_server.errors import BadSample
-from harness import Server, digests, noise, save
+from harness import REPOSITORY, Server, digests, noise, save
 from opening import configure, opened, sample
 from pasting import pasted, refused
 from writers import picture, write
@@ -175,7 +176,17 @@ def test_a_data_nodes_folder_may_be_one_such_dataset_or_hold_several(tmp_path):
     assert formats == ["coco", "yolo", "voc"]
 
 
+def test_a_folder_of_images_is_served_as_one_whatever_lies_beside_it(tmp_path):
+    for name in "xy":
+        write_voc(tmp_path / "Images" / name, tmp_path / "Annotations" / name)
+    write_yolo(tmp_path / "y/images/train", tmp_path / "y/labels/train")
+    assert opened(tmp_path / "Images")["train"].classes == ["x", "y"]
+    for path in ("y/images", "y/images/train"):
+        assert list(opened(tmp_path / path)["train"].schema) == ["image"]
+
+
 def with_a_crowd(document):
+    document["annotations"][0]["keypoints"] = [10, 6, 2, 20, 7, 1]
     document["annotations"][1]["iscrowd"] = 1
 
 
@@ -185,9 +196,9 @@ def served(tmp_path_factory):
     for name in ("coco", "growing"):
         write_coco(root / name / "objects.json", root / name, edit=with_a_crowd)
     write_yolo(root / "yolo/images", root / "yolo/labels")
-    with Server(
-        root / "coco", root / "growing", root / "yolo", "--state", root / "state"
-    ) as server:
+    datasets = {name: {"path": name} for name in ("coco", "growing", "yolo")}
+    datasets["paired"] = {"path": "coco", "flip_pairs": [[0, 1]]}
+    with Server(configure(root, **datasets), "--state", root / "state") as server:
         yield server, root
 
 
@@ -199,6 +210,28 @@ def test_a_trainer_gets_lists_of_objects_and_their_category_ids(served):
     assert loader.dataset.class_ids == CATEGORY_IDS
     with pytest.raises(batchwire.Error, match="masks"):
         served[0].loader("coco", fields=["mask"]).batch(0)
+
+
+def test_the_manuals_example_runs(served):
+    manual = (REPOSITORY / "docs/detection-formats.md").read_text()
+    names = {"url": served[0].url}
+    exec(manual.split("```python\n")[1].partition("```")[0], names)
+    with names["loader"]:
+        counts = [len(each) for each in names["batch"]["masks"]]
+    assert len(names["category_ids"]) == counts[0] and sum(counts)
+
+
+def test_key_points_change_sides_in_a_flip_or_the_job_is_told_what_to_set(served):
+    def flipped(name):
+        steps, fields = [T.RandomHorizontalFlip(1)], ["keypoints"]
+        loader = served[0].loader(
+            name, batch_size=1, shuffle=False, transforms=steps, fields=fields
+        )
+        return loader.batch(0)["keypoints"][0].tolist()
+
+    with pytest.raises(batchwire.RequestError, match="flip_pairs"):
+        flipped("coco")
+    assert flipped("paired") == [[[44, 7, 1], [54, 6, 2]]]
 
 
 def test_crowds_come_only_with_the_field_that_marks_them(served):

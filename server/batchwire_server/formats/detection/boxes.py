@@ -53,9 +53,10 @@ def refuse_outside(part: Part, first: int, boxes: Boxes, limits: Any) -> None:
 def check(part: Part, settings: DetectionSettings) -> None:
     """All of a part's boxes, as far as the annotations tell the images' sizes."""
     boxes, limits = part.annotations.boxes, _limits(part, settings)
-    if not np.isfinite(boxes).all():
-        number = int(np.isfinite(boxes).all(axis=1).argmin())
-        raise SetupError(f"{part.where(number)}: its box is not four finite numbers")
+    for what, values in (("box", boxes), ("key points", part.annotations.keypoints)):
+        if not np.isfinite(values).all():
+            number = int(np.argwhere(~np.isfinite(values))[0, 0])
+            raise SetupError(f"{part.where(number)}: a number in its {what} is not finite")
     inside, has_area = cut(boxes, limits)
     suspects = np.flatnonzero((inside != boxes).any(axis=1) | ~has_area)
     if settings.check_boxes:

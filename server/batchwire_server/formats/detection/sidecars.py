@@ -88,11 +88,17 @@ def image_folders(root: Location) -> Splits:
 
 
 def is_laid_out(root: Location, kind: Kind) -> bool:
-    return any(_has_annotations(each[0], kind) for each in image_folders(root).values())
+    return any(_has_annotations(each[0], root, kind) for each in image_folders(root).values())
 
 
-def _has_annotations(images: Location, kind: Kind) -> bool:
+def mirror_in(root: Location, images: Location, kind: Kind) -> Location | None:
+    """The annotations' own folder. Whoever serves only the images' folder wants only those."""
     folder = annotations_of(images, kind)
+    return folder if folder != images and root in folder.parents else None
+
+
+def _has_annotations(images: Location, root: Location, kind: Kind) -> bool:
+    folder = mirror_in(root, images, kind) or images
     if folder != images:
         walked = (above + name for above, names in files.walk(folder) for name in names)
         found = _of_kind(list(itertools.islice(walked, _NAMES_SEEN)), kind)

@@ -146,7 +146,7 @@ class AnnotatedImages(LocatedSource):
     ) -> dict[str, NDArray[Any]]:
         annotations, objects = part.annotations, part.annotations.objects_of(image)
         known = self._known_extent(part, image)
-        if objects.start == objects.stop and not _PLACED.isdisjoint(fields):  # no frame matters
+        if objects.start == objects.stop and blobs:  # then no frame can be wrong
             size = served_size(blobs[0], self._settings)
             frame = Frame(size, size, 1)
         elif known and _PLACED.isdisjoint(fields):

@@ -74,7 +74,7 @@ class YoloFormat(Format[YoloSettings]):
 def _is_described_here(root: Location) -> bool:
     """A folder of classes may have a YAML file with the same keys."""
     folders = [each for found in sidecars.image_folders(root).values() for each in found]
-    if any(sidecars.annotations_of(each, FILES) != each for each in folders):
+    if any(sidecars.mirror_in(root, each, FILES) for each in folders):
         return True
     return not any(len(files.subfolders(each)) > 1 for each in folders) and any(
         sidecars.is_laid_out(each, FILES) for each in (root, *files.subfolders(root))

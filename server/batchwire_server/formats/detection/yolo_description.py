@@ -140,10 +140,12 @@ def _load(path: Location) -> _Yaml:
         raise SetupError(f"{path} is over the limit of {byte_size(MAX_CONFIG_BYTES)}")
     try:
         table = yaml.load(text, yaml.BaseLoader)
-        if isinstance(table, dict):
-            table = {key: each for key, each in table.items() if each not in ("", "null", "~")}
-        return msgspec.convert(table, _Yaml, strict=False)
+        if not isinstance(table, dict):
+            raise SetupError(f"{path}: expected keys such as `train` and `names`, and found none")
+        given = {key: each for key, each in table.items() if each not in ("", "null", "~")}
+        return msgspec.convert(given, _Yaml, strict=False)
     except (yaml.YAMLError, RecursionError) as error:
-        raise SetupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise SetupError(f"{path} is not valid YAML: {cause}") from None
     except msgspec.ValidationError as error:
         raise SetupError(f"{path}: {error}") from None
