@@ -92,6 +92,15 @@ def write_coco(root: Path, photos: Sequence[Photo], count: int, distinct: bool) 
     return root
 
 
+def timed_run(trainer: rig.Trainer, seconds: float, *others: psutil.Process) -> tuple[float, float]:
+    """Images a second, and the microseconds of CPU that each took in all processes."""
+    parents = (trainer.process, *others)
+    processes = [each for parent in parents for each in (parent, *parent.children(recursive=True))]
+    before = rig.cpu_seconds(*processes)
+    result = trainer.run(seconds)
+    return result["rate"], 1e6 * (rig.cpu_seconds(*processes) - before) / result["samples"]
+
+
 def compare(root: Path, arguments: argparse.Namespace, targets: rig.Targets) -> None:
     python = arguments.peer_python or rig.frameworks_python()
     for name, has_masks in PIPELINES.items():
@@ -114,14 +123,18 @@ def compare(root: Path, arguments: argparse.Namespace, targets: rig.Targets) -> 
                     sys.executable, "detection_with_batchwire.py", url=server.url, **settings
                 )
             )
-            sides = {"batchwire": ours, f"DataLoader, {best}": tried[best]}
-            timed = {side: partial(each.run, arguments.seconds) for side, each in sides.items()}
+            timed = {
+                "batchwire": partial(timed_run, ours, arguments.seconds, server.process),
+                f"DataLoader, {best}": partial(timed_run, tried[best], arguments.seconds),
+            }
             results = rig.alternate(timed, arguments.runs)
         medians = []
         for side, runs in results.items():
-            rates = [run["rate"] for run in runs]
+            rates, costs = zip(*runs, strict=True)
             medians.append(statistics.median(rates))
-            print(f"{name}: {side}: {rig.spread(rates)} images a second", flush=True)
+            print(
+                f"{name}: {side}: {rig.spread(rates)} a second, {rig.spread(costs)} µs of CPU each"
+            )
         ratio = medians[0] / medians[1]
         if has_masks:
             print(f"{name}: {ratio:.2f} times the DataLoader's rate")

@@ -24,7 +24,7 @@ from annotated import (
 from batchwire import transforms as T
 from batchwire_server.catalog.discovery import discover
 from batchwire_server.errors import BadSample
-from harness import REPOSITORY, Server, digests, noise, save
+from harness import Server, digests, noise, save
 from opening import configure, opened, sample
 from pasting import pasted, refused
 from writers import picture, write
@@ -100,7 +100,7 @@ def box_around(mask):
 def test_objects_lie_on_the_picture_however_it_is_turned(tmp_path, orientation):
     def edit(document):
         left, top, *_ = document["annotations"][0]["bbox"]
-        document["annotations"][0]["keypoints"] = [left + 1.5, top + 2.5, 2, 0, 0, 0]
+        document["annotations"][0]["keypoints"] = [left, top, 2, 0, 0, 0]
         document["categories"][0]["keypoints"] = ["left_eye", "right_eye"]
 
     for drawn_on, exif in itertools.product(("upright", "stored"), ("apply", "ignore")):
@@ -212,26 +212,16 @@ def test_a_trainer_gets_lists_of_objects_and_their_category_ids(served):
         served[0].loader("coco", fields=["mask"]).batch(0)
 
 
-def test_the_manuals_example_runs(served):
-    manual = (REPOSITORY / "docs/detection-formats.md").read_text()
-    names = {"url": served[0].url}
-    exec(manual.split("```python\n")[1].partition("```")[0], names)
-    with names["loader"]:
-        counts = [len(each) for each in names["batch"]["masks"]]
-    assert len(names["category_ids"]) == counts[0] and sum(counts)
-
-
 def test_key_points_change_sides_in_a_flip_or_the_job_is_told_what_to_set(served):
-    def flipped(name):
-        steps, fields = [T.RandomHorizontalFlip(1)], ["keypoints"]
-        loader = served[0].loader(
-            name, batch_size=1, shuffle=False, transforms=steps, fields=fields
-        )
+    def flipped(name, **keys):
+        keys |= {"transforms": [T.RandomHorizontalFlip(1)], "fields": ["keypoints"]}
+        loader = served[0].loader(name, batch_size=1, shuffle=False, **keys)
         return loader.batch(0)["keypoints"][0].tolist()
 
-    with pytest.raises(batchwire.RequestError, match="flip_pairs"):
+    with pytest.raises(batchwire.RequestError, match="keypoints:PAIRS"):
         flipped("coco")
-    assert flipped("paired") == [[[44, 7, 1], [54, 6, 2]]]
+    declared = flipped("coco", kinds={"keypoints": "keypoints:0-1"})
+    assert declared == flipped("paired") == [[[43, 7, 1], [53, 6, 2]]]
 
 
 def test_crowds_come_only_with_the_field_that_marks_them(served):

@@ -43,14 +43,15 @@ class Frame(NamedTuple):
     def boxes(self, boxes: Floats) -> Floats:
         if self.turn == 1 and self.size == self.extent:
             return boxes
-        corners = self._moved(boxes.reshape(-1, 2, 2))
+        corners = self._moved(boxes.reshape(-1, 2, 2), self.served_size)
         return np.sort(corners, axis=1).reshape(-1, 4)
 
     def keypoints(self, points: Floats, flip_pairs: FlipPairs | None) -> Floats:
         """One that is not labelled stays at (0, 0)."""
         moved = points.copy()
         is_labelled = points[..., :2].any(axis=-1) | (points[..., 2] > 0)
-        moved[is_labelled, :2] = self._moved(points[is_labelled, :2])
+        last_pixel = self.served_size[0] - 1, self.served_size[1] - 1  # as the flips have it
+        moved[is_labelled, :2] = self._moved(points[is_labelled, :2], last_pixel)
         if self.turn in _MIRRORS:
             if flip_pairs is None:
                 raise BadSample("its EXIF orientation mirrors it, so set `flip_pairs`")
@@ -62,16 +63,15 @@ class Frame(NamedTuple):
         turned = turn_upright(np.moveaxis(masks, 0, -1), self.turn)
         return np.ascontiguousarray(np.moveaxis(turned, -1, 0))
 
-    def _moved(self, points: Floats) -> Floats:
-        """As `turn_upright` moves pixels."""
+    def _moved(self, points: Floats, end: Size) -> Floats:
+        """As `turn_upright` moves pixels. `end` is where a mirror takes 0."""
         moved: Any = points * self.scale
-        height, width = self.served_size
         if self.turn >= 5:
             moved = moved[..., ::-1]
         if self.turn in (2, 3, 6, 7):
-            moved[..., 0] = width - moved[..., 0]
+            moved[..., 0] = end[1] - moved[..., 0]
         if self.turn in (3, 4, 7, 8):
-            moved[..., 1] = height - moved[..., 1]
+            moved[..., 1] = end[0] - moved[..., 1]
         return np.asarray(moved, np.float32)
 
 
