@@ -8,7 +8,7 @@ import pytest
 from annotated import CLASSES, SCENES, as_written, objects_in, voc_file, voc_object, write_voc
 from harness import noise, sample_data, save
 from opening import configure, opened, sample
-from pasting import fingerprints, pinned, refused
+from pasting import fingerprints, pasted, pinned, refused
 from writers import write
 
 
@@ -52,8 +52,11 @@ def test_lists_divide_the_images_and_all_splits_have_the_same_labels(tmp_path):
     assert "val.txt, line 1: 'gone' is no image" in refused(root)
 
 
-def test_the_lists_of_two_years_can_be_joined(tmp_path):
+def test_the_lists_of_two_years_are_joined_only_when_named(tmp_path):
     lists = [devkit(tmp_path / year) / "ImageSets/Main/train.txt" for year in ("2007", "2012")]
+    assert f"such as {tmp_path / '2007'}" in refused(tmp_path)
+    assert objects_in(pasted(refused(tmp_path))["val"]) == as_written(SCENES[2:])
+    assert "is not one dataset" in refused(configure(tmp_path, d={"format": "voc", "path": "."}))
     assert len(opened(configure(tmp_path, d={"splits": {"train": lists}}))["train"]) == 4
 
 

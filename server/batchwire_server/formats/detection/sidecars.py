@@ -91,6 +91,14 @@ def is_laid_out(root: Location, kind: Kind) -> bool:
     return any(_has_annotations(each[0], root, kind) for each in image_folders(root).values())
 
 
+def dataset_around(file: Location, root: Location, kind: Kind) -> Location | None:
+    """The outermost folder below `root` that is laid out with this file in a folder of its kind."""
+    between = [each for each in file.parents if root in each.parents]
+    if not any(each.name.lower() in kind.folders for each in between):
+        return None
+    return next((each for each in reversed(between) if is_laid_out(each, kind)), None)
+
+
 def mirror_in(root: Location, images: Location, kind: Kind) -> Location | None:
     """The annotations' own folder. Whoever serves only the images' folder wants only those."""
     folder = annotations_of(images, kind)
@@ -158,6 +166,8 @@ def pair(images: Location, kind: Kind, is_listed: bool = False) -> Paired:
     ]
     bare = [name for stem, name in pictures.items() if stem not in found]
     if strays and bare and not is_listed:
+        if inner := dataset_around(folder / strays[0], images, kind):
+            raise SetupError(f"{images} is not one dataset. Give the path of one, such as {inner}.")
         raise SetupError(
             f"{folder / strays[0]} has no image, and {images / bare[0]} has no annotations, so "
             f"files may be misnamed. Rename or remove the {len(strays):,} without an image."

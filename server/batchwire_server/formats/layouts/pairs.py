@@ -10,7 +10,7 @@ from batchwire_server.decoders.images import stored_orientation
 from batchwire_server.decoders.masks import looks_like_mask
 from batchwire_server.errors import BadSample
 from batchwire_server.formats.detection import voc_xml, yolo_labels
-from batchwire_server.formats.detection.sidecars import any_fits
+from batchwire_server.formats.detection.sidecars import any_fits, dataset_around
 from batchwire_server.formats.layouts.survey import Evidence, Survey, stem_of
 from batchwire_server.formats.masks.pairing import MASK_SUFFIX
 from batchwire_server.sources.image_trees import class_of, spread
@@ -59,6 +59,9 @@ def _annotated(survey: Survey, paired: list[Location], image: str) -> Evidence:
     for name, kind in (("yolo", yolo_labels.FILES), ("voc", voc_xml.FILES)):
         is_kind = files.extension(paired[0].name) == kind.extension
         if is_kind and any_fits(paired[:_PAIRS_PROBED], kind):
+            found = (dataset_around(paired[0], root, kind) for root in survey.paths)
+            if inner := next(filter(None, found), None):
+                return Evidence(f"it holds datasets with boxes, such as {inner}", [inner], (name,))
             return Evidence(f"its images have boxes: {example}", survey.place, (name,))
     return Evidence(f"its images have annotations, which are not read: {example}")
 
