@@ -33,7 +33,9 @@ class Buffers:
         if size < _SMALLEST_POOLED:
             return np.empty(shape, dtype)
         # Mapped, because malloc would keep a freed batch in the arena of each reader thread.
-        memory = self._spare(size) or memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+        # With room for a larger batch, which costs nothing until it is written to.
+        room = size + size // 2
+        memory = self._spare(size) or memoryview(mmap.mmap(-1, room, access=mmap.ACCESS_COPY))
         # Every view of the result has `root` as its base, so `root` is the last of them to go.
         root = np.frombuffer(memory, np.uint8, size)
         weakref.finalize(root, self._spares.append, memory).atexit = False
@@ -43,7 +45,7 @@ class Buffers:
         with self._lock:  # finalizers only ever append, so they need none
             for _ in range(len(self._spares)):
                 memory = self._spares.pop()
-                if size <= len(memory) <= size + size // 4:
+                if size <= len(memory) <= 3 * size:
                     return memory
                 self._spares.appendleft(memory)
         return None

@@ -78,6 +78,10 @@ class RunWriter:
             self._columns[name] = Column(shape, Region(0, 0), values)
             self._targets[name] = np.ndarray(shape, field.dtype, memory, values.offset)
         self._held: dict[str, list[Any]] = {n: [] for n in plan.schema if n not in self._targets}
+        # The first of them begins where the others end, so it too can go straight to its place.
+        first = next(iter(self._held), "")
+        self._in_place = first if first in plan.ragged else ""
+        self._in_place_end = self.needed
         self._written = {name: np.zeros(length, bool) for name in self._targets}
 
     def place_for(self, origin: str, rows: slice) -> NDArray[Any] | None:
@@ -121,6 +125,12 @@ class RunWriter:
         self._held_bytes += value.nbytes
         if self._held_bytes > self._region.size:  # only the size matters now
             held.extend(np.broadcast_to(value.dtype.type(), value.shape))
+        elif name == self._in_place and self._in_place_end + value.nbytes <= self._region.size:
+            at, dtype = self._region.offset + self._in_place_end, self._plan.schema[name].dtype
+            place = np.ndarray(value.shape, dtype, self._memory, at)
+            place[...] = value
+            held.extend(place)
+            self._in_place_end += place.nbytes
         else:  # a copy, as a small view would keep the whole of a decoded photo alive
             held.extend(np.array(value, self._plan.schema[name].dtype))
 
@@ -146,7 +156,8 @@ class RunWriter:
                 shape = (self._length, *[-1] * table.shape[1])
             else:
                 shape, table = (self._length, *held[0].shape), table[:0]
-            self._columns[name] = Column(shape, self._place([table]), self._place(held))
+            values = self._place(held)  # NumPy copies nothing that is in its place already
+            self._columns[name] = Column(shape, self._place([table]), values)
         return self._columns
 
     def _reserve(self, size: int) -> Region:
