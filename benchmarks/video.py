@@ -20,6 +20,7 @@ from peers_sides import TUNED_MALLOC
 READERS = ("torchcodec", "decord", "pyav", "opencv", "video_reader")
 PACKAGES = ("torchcodec==0.17.0", "decord==0.6.0", "video-reader-rs==0.4.5")
 STRIDES, NAMES, BATCH_SIZE, TARGET = (1, 4), 600, 4, 1.3
+TIMING = {"batch_size": BATCH_SIZE, "slowness": 3}
 
 
 def link_videos(videos: Path, target: Path) -> Path:
@@ -50,7 +51,7 @@ def variables_of(reader: str) -> dict[str, str]:
 
 
 def peer(reader: str, videos: Path, stride: int, workers: int) -> rig.Trainer:
-    settings = {"path": videos, "stride": stride, "workers": workers, "batch_size": BATCH_SIZE}
+    settings = {"path": videos, "stride": stride, "workers": workers, **TIMING}
     python, variables = rig.frameworks_python(), variables_of(reader)
     return rig.Trainer(python, "with_video_readers.py", variables, (), reader=reader, **settings)
 
@@ -92,7 +93,7 @@ def main() -> None:
         for stride in arguments.strides:
             print(f"Clips a second, with a stride of {stride}", flush=True)
             reader, workers = fastest(arguments.readers, videos, stride, arguments.seconds)
-            settings = {"url": server.url, "dataset": "videos", "batch_size": BATCH_SIZE}
+            settings = {"url": server.url, "dataset": "videos", **TIMING}
             options = {"frames": 16, "stride": stride}
             with (
                 rig.Trainer(

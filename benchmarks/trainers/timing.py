@@ -15,8 +15,13 @@ def settings() -> dict[str, Any]:
     return dict(json.loads(sys.argv[1]))
 
 
+def _slowness() -> float:
+    """Sides whose batches take long need longer to fill their queues, and to empty them."""
+    return float(settings().get("slowness", 1))
+
+
 def _answer(**facts: Any) -> None:
-    time.sleep(_SETTLE_SECONDS)  # its prefetching must not run into the next side's turn
+    time.sleep(_SETTLE_SECONDS * _slowness())  # its prefetching must not run into another's turn
     print("\n" + json.dumps(facts), flush=True)
 
 
@@ -35,7 +40,7 @@ def serve(open_batches: Callable[[], Iterable[Any]]) -> None:
         for _ in range(2 * burst if burst > 1 else 0):
             next(batches)
         total = 0
-        for seconds in (_WARM_UP_SECONDS, float(line)):
+        for seconds in (_WARM_UP_SECONDS * _slowness(), float(line)):
             began, samples = time.perf_counter(), 0
             while (elapsed := time.perf_counter() - began) < seconds:
                 samples += sum(len(next(batches)) for _ in range(burst))

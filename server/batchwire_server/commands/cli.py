@@ -1,6 +1,7 @@
 """The `batchwire-server` command."""
 
 import argparse
+import os
 import sys
 
 from batchwire._core.text import printable
@@ -30,7 +31,11 @@ def main() -> None:
     start_logging(getattr(arguments, "log_format", "text"))
     try:
         arguments.run(arguments)
+        sys.stdout.flush()
     except SetupError as error:
         sys.exit(f"batchwire-server: {printable(str(error))}")
+    except BrokenPipeError:  # a reader such as `head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -36,6 +36,17 @@ INLINE void mirror_row(const uint8_t *in, int64_t width, size_t pixel, uint8_t *
         memcpy(out + x * pixel, in + (width - 1 - x) * pixel, pixel);
 }
 
+// Masks have pixels of one byte, and eight of those turn round in one instruction.
+INLINE void mirror_byte_row(const uint8_t *in, int64_t width, uint8_t *out) {
+    int64_t x = 0;
+    for (uint64_t eight; x + 8 <= width; x += 8) {
+        memcpy(&eight, in + width - 8 - x, 8);
+        eight = __builtin_bswap64(eight);
+        memcpy(out + x, &eight, 8);
+    }
+    mirror_row(in, width - x, 1, out + x);
+}
+
 // Four bytes move as fast as one. The fourth is overwritten by the next pixel.
 INLINE void mirror_rgb_row(const uint8_t *in, int64_t width, uint8_t *out) {
     memcpy(out, in + 3 * (width - 1), 3);
@@ -49,7 +60,7 @@ static void mirror_picture(const uint8_t *in, const Stack *shape, uint8_t *out) 
     for (int64_t y = 0; y < shape->height; y++, in += row_bytes, out += row_bytes) {
         switch (shape->pixel_bytes) { // a constant size makes each copy one instruction
         case 1:
-            mirror_row(in, shape->width, 1, out);
+            mirror_byte_row(in, shape->width, out);
             break;
         case 3:
             mirror_rgb_row(in, shape->width, out);
