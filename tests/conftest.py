@@ -42,6 +42,15 @@ os.environ |= {
 SHADOWED = ["random", "secrets", "socket", "pickle", "signal", "typing", "multiprocessing", "numpy"]
 
 
+# Most of their tests start servers of their own, which together takes minutes.
+SLOW = ["buckets", "faults", "identity", "operations", "state/test_servers.py"]
+
+
+def pytest_itemcollected(item):
+    if any(item.path.is_relative_to(REPOSITORY / "tests" / each) for each in SLOW):
+        item.add_marker("slow")
+
+
 def pytest_sessionstart():
     # Under PYTHONDONTWRITEBYTECODE, every server and worker would compile the packages anew.
     for folder in ("client", "server"):

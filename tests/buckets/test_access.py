@@ -108,7 +108,6 @@ def test_a_refusal_keeps_the_storage_in_its_line(public, store, serve, tmp_path)
     assert len(serve(line).loader("a", options={"sequence_length": 9})) == 3
 
 
-@pytest.mark.slow
 def test_public_data_reads_the_same_through_each_scheme(public, store, serve, tmp_path):
     """gs:// speaks the same XML as s3://."""
     storage = {"endpoint": store.endpoint, "anonymous": True}

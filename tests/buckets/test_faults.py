@@ -33,7 +33,6 @@ def test_throttling_and_broken_answers_leave_batches_exact(pets, relay, serve_bu
     assert len(relay.requests) > 110  # for 100 samples
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(200)
 @pytest.mark.parametrize("fault", ["drop", "throttle", "hang"])
 def test_an_outage_of_half_a_minute_is_ridden_out(pets, relay, serve_bucket, server, data, fault):
@@ -51,7 +50,6 @@ def test_an_outage_of_half_a_minute_is_ridden_out(pets, relay, serve_bucket, ser
     assert both.stats().worker_restarts == 0
 
 
-@pytest.mark.slow
 def test_an_outage_during_indexing_is_ridden_out(pets, relay, serve_bucket, server):
     starting = serve_bucket(pets, wait=False)
     relay.fault = lambda request: "throttle" if ".png" in request else ""

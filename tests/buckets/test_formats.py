@@ -57,7 +57,6 @@ def test_odd_names_and_folder_markers_are_read_as_on_disk(store, serve, serve_bu
     assert digests(remote) == digests(local)
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_a_listing_of_five_thousand_objects_is_whole(store, relay, serve_bucket, tmp_path):
     names = [f"{number:04}.png" for number in range(5000)]

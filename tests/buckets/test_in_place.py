@@ -106,7 +106,6 @@ def test_each_sample_is_fetched_once_and_a_second_start_reads_none(relay, serve_
     assert all("list-type" in each or each.startswith("HEAD") for each in relay.requests)
 
 
-@pytest.mark.slow
 def test_datasets_that_fit_only_one_at_a_time_are_all_served(serve_bucket, uploaded, tmp_path):
     server = serve_bucket(configured(tmp_path, uploaded[1]), "--state-size", "4M")
     assert 1 << 20 < sum(copied_sizes(tmp_path / "state")) <= 2 << 20
@@ -125,7 +124,6 @@ def test_what_cannot_be_read_in_place_is_refused_if_it_does_not_fit(store, keys,
     assert "Raise --state-size" in refusal(store.upload(folder, kind), *small, env=keys)
 
 
-@pytest.mark.slow
 def test_statistics_and_labels_are_read_many_at_once(store, relay, serve, serve_bucket, tmp_path):
     members = {}
     for n in range(40):

@@ -61,7 +61,7 @@ def test_an_unknown_transform_lists_the_valid_ones():
     [
         (lambda: T.Resize(0), "Resize: size must be an integer from 1"),
         (lambda: T.Resize((1, 2, 3)), "size must be 1 or 2 values"),
-        (lambda: T.Resize(8, "lanczos"), "interpolation"),
+        (lambda: T.Resize(8, "cubic"), "interpolation"),
         (lambda: T.RandomHorizontalFlip(2), "p must be from 0 to 1, got 2"),
         (lambda: T.RandomResizedCrop(8, scale=(1, 0.5)), "scale"),
         (lambda: T.Normalize(0.5, 0), "std must be above 0"),

@@ -6,7 +6,6 @@ import pytest
 from harness import REPOSITORY
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_every_batch_is_exact_under_random_faults():
     command = [sys.executable, REPOSITORY / "benchmarks/chaos.py", "--faults", "18", "--no-timing"]

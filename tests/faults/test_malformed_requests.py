@@ -116,13 +116,11 @@ def final_code(channel, method, messages):
 
 @settings(max_examples=600)
 @given(well_formed)
-@pytest.mark.slow
 def test_any_job_gets_a_deliberate_status_within_a_second(channel, messages):
     assert status(channel, "StreamBatches", messages) in DELIBERATE
 
 
 @given(st.sampled_from(["StreamBatches", "DescribeDataset", "ListDatasets"]), garbage)
-@pytest.mark.slow
 def test_any_bytes_get_a_deliberate_status_within_a_second(channel, method, messages):
     assert status(channel, method, messages[: 2 if method == "StreamBatches" else 1]) in DELIBERATE
 

@@ -40,7 +40,6 @@ def write_fortran(root):
 
 @needs_proc
 @pytest.mark.timeout(120)
-@pytest.mark.slow
 def test_the_main_process_maps_no_data_in_any_format(tmp_path):
     configs = every_format.write_all(tmp_path / "data"), write_fortran(tmp_path / "orders")
     with Server(*configs, "--state", tmp_path / "state", "--cache", 0) as server:

@@ -16,7 +16,6 @@ def large(server, side=500, **arguments):
     return server.loader("pets", transforms=[T.CenterCrop(side)], **arguments)
 
 
-@pytest.mark.slow
 def test_a_small_dev_shm_is_no_limit_and_the_budget_is(server, serve, data):
     private = mount_namespace()
     script = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
@@ -36,7 +35,6 @@ def test_when_memory_is_short_every_stream_goes_on(server, serve, data):
     assert served == [expected[side] for side in sides]
 
 
-@pytest.mark.slow
 def test_work_for_a_paused_trainer_stops_at_its_credit(serve, data):
     server = serve(data / "pets")
     paused = iter(large(server, prefetch=3))
@@ -47,7 +45,6 @@ def test_work_for_a_paused_trainer_stops_at_its_credit(serve, data):
     assert server.stats().samples_computed <= 8 * (4 + 6)
 
 
-@pytest.mark.slow
 def test_trainers_that_stop_reading_give_their_memory_to_others(server, serve, data):
     tight = serve(data / "pets", "--memory", "32M", workers=2)
     stalled = [StalledTrainer(tight, "pets", 600, batches=3) for _ in range(4)]
@@ -62,7 +59,6 @@ def test_trainers_that_stop_reading_give_their_memory_to_others(server, serve, d
             assert trainer.read_all() == expected
 
 
-@pytest.mark.slow
 def test_grpcs_buffers_stay_within_the_budget(serve, data):
     server = serve(data / "pets", "--memory", "64M")
     list(large(server))
@@ -76,7 +72,6 @@ def test_grpcs_buffers_stay_within_the_budget(serve, data):
     assert grown < 64 << 20  # a full chunk for each would be 200 MiB
 
 
-@pytest.mark.slow
 def test_abandoned_passes_leak_nothing_and_the_trainer_exits_without_its_server(serve, data):
     server = serve(data / "pets")
     code = """

@@ -35,7 +35,6 @@ def frozen(process):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-@pytest.mark.slow
 def test_a_restart_in_mid_batch_leaves_no_gap_or_repeat(server, serve, data, number, caplog):
     first = serve(data / "pets")
     batches = iter(pets(first, **LARGE))
@@ -128,7 +127,6 @@ def test_a_replica_with_other_data_is_refused(server, serve, data, tmp_path, cap
     assert wrong.stats().batches_sent == 0
 
 
-@pytest.mark.slow
 def test_a_replica_with_another_training_mean_is_refused(serve, tmp_path):
     for name, seed in (("a", 0), ("b", 50)):
         write_images(tmp_path / name / "pets/train", {"cat": 2}, seed=seed)
@@ -142,7 +140,6 @@ def test_a_replica_with_another_training_mean_is_refused(serve, tmp_path):
         list(islice(batches, 100))
 
 
-@pytest.mark.slow
 def test_a_pause_of_many_keepalive_periods_is_no_error(server, serve, data, caplog):
     impatient = serve(data / "pets", "--peer-timeout", 1)
     batches = iter(pets(impatient, timeout=2))
@@ -178,7 +175,6 @@ for batch in batchwire.Loader(sys.argv[1], "pets", batch_size=8):
     assert sums == [str(batch["image"].sum()) for batch in server.loader("pets")]
 
 
-@pytest.mark.slow
 def test_sigterm_reports_unhealthy_and_exits_despite_a_stalled_trainer(serve, data):
     server = serve(data / "pets")
     stalled = StalledTrainer(server, "pets", 600)

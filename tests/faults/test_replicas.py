@@ -2,13 +2,10 @@ import subprocess
 import sys
 from itertools import islice
 
-import pytest
-
 import batchwire
 from harness import AUGMENT, REPOSITORY, digests, free_port, mount_namespace, wait_until
 
 
-@pytest.mark.slow
 def test_all_replicas_are_used_and_a_stuck_step_is_asked_again(server, sabotaged, serve, data):
     slow, *quick = sabotaged(data / "pets"), serve(data / "pets"), serve(data / "pets")
     (slow.orders / "pets.50").touch()
@@ -23,7 +20,6 @@ def test_all_replicas_are_used_and_a_stuck_step_is_asked_again(server, sabotaged
     assert seen == digests(islice(server.loader("pets", transforms=AUGMENT).forever(), len(seen)))
 
 
-@pytest.mark.slow
 def test_replicas_join_and_leave_through_a_host_name(server, serve, data, tmp_path):
     private = mount_namespace()
     hosts, port = tmp_path / "hosts", free_port()

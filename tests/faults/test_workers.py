@@ -19,7 +19,6 @@ def test_a_worker_killed_halfway_through_a_batch_changes_nothing(server, sabotag
 
 
 @pytest.mark.parametrize(("how", "said"), [("crash", r"died \(Killed\)"), ("hang", "hung for 1 s")])
-@pytest.mark.slow
 def test_a_sample_that_always_ends_its_worker_is_named(server, sabotaged, data, how, said):
     shaky = sabotaged(data / "pets", "--sample-timeout", 1, workers=2)
     (shaky.orders / f"0037.png.{how}").touch()

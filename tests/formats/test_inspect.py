@@ -1,5 +1,6 @@
 """`batchwire-server inspect` says what would be served, and pins it down."""
 
+import os
 import re
 import subprocess
 
@@ -23,6 +24,15 @@ def section(report, title):
 
 def run(*arguments):
     return subprocess.run([*SERVER, "inspect", *arguments], capture_output=True, text=True)
+
+
+def test_it_ends_quietly_when_its_reader_has_gone(tmp_path):
+    save(noise(4, 4), tmp_path / "a.png")
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run([*SERVER, "inspect", tmp_path], stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert done.returncode == 141 and b"Broken" not in done.stderr
 
 
 def test_it_tells_what_it_found_and_why_and_what_it_left(tmp_path):

@@ -63,7 +63,6 @@ def lose_workers(server):
     wait_until(lambda: server.stats().worker_restarts > restarts)
 
 
-@pytest.mark.slow
 def test_workers_run_the_code_that_was_read_whatever_is_on_disk(serve, tmp_path):
     server = serve(write_code(tmp_path))
     running = job(server).forever()
@@ -94,7 +93,6 @@ def test_a_new_revision_reaches_new_jobs_and_ends_running_ones(serve, tmp_path):
     assert versions_in(seen) == {(1, 1, 1)}
 
 
-@pytest.mark.slow
 def test_a_worker_that_sees_other_data_says_so_even_with_no_new_revision(serve, tmp_path):
     server = serve(write_code(tmp_path))
     running = job(server).forever()
@@ -108,7 +106,6 @@ def test_a_worker_that_sees_other_data_says_so_even_with_no_new_revision(serve, 
     assert versions_in(job(server)) == {(2, 1, 1)}
 
 
-@pytest.mark.slow
 def test_a_restart_on_edited_code_is_refused_until_code_revision_vouches_for_it(serve, tmp_path):
     server = serve(write_code(tmp_path))
     loader = job(server)
@@ -132,7 +129,6 @@ def test_a_restart_on_edited_code_is_refused_until_code_revision_vouches_for_it(
     assert versions_in(islice(running, 9)) == {(1, 1, 1)}
 
 
-@pytest.mark.slow
 def test_two_configurations_each_get_the_modules_beside_them(serve, tmp_path):
     configs = [write_code(tmp_path / n, v, v, v, name=n) for n, v in (("a", 1), ("b", 2))]
     server = serve(*configs)
@@ -140,7 +136,6 @@ def test_two_configurations_each_get_the_modules_beside_them(serve, tmp_path):
         assert versions_in(job(server, name)) == {(value, value, value)}
 
 
-@pytest.mark.slow
 def test_a_file_beside_the_configuration_hides_none_of_pythons_modules(serve, tmp_path):
     config = write_code(tmp_path)
     write(tmp_path / "colorsys.py", "raise SystemExit('imported')")

@@ -25,7 +25,6 @@ def identity(path):
     return only
 
 
-@pytest.mark.slow
 def test_copies_of_every_format_have_one_digest_and_two_local_identities(tmp_path):
     first = identities(every_format.write_all(tmp_path / "here"))
     shutil.copytree(tmp_path / "here", tmp_path / "there", copy_function=shutil.copyfile)

@@ -115,7 +115,6 @@ def test_a_loader_waits_for_replicas_to_agree(serve, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("harm", [lambda path: os.utime(path, (1, 1)), os.unlink])
-@pytest.mark.slow
 def test_a_step_that_one_replica_cannot_read_is_asked_of_the_other(serve, tmp_path, harm, caplog):
     shutil.copytree(write_images(tmp_path / "a/d", {"x": 40}), tmp_path / "b/d")
     faulty, sound = serve(tmp_path / "a/d"), serve(tmp_path / "b/d")
@@ -127,7 +126,6 @@ def test_a_step_that_one_replica_cannot_read_is_asked_of_the_other(serve, tmp_pa
 
 
 @pytest.mark.parametrize("fault", ["outdated", "touched"])
-@pytest.mark.slow
 def test_a_restarting_replica_is_waited_for_while_a_faulty_one_is_up(serve, tmp_path, fault):
     shutil.copytree(write_images(tmp_path / "a/d", {"x": 40}), tmp_path / "b/d")
     good, later = serve(tmp_path / "a/d"), f"127.0.0.1:{free_port()}"

@@ -84,7 +84,7 @@ def test_a_framing_that_reaches_outside_its_picture_is_refused():
 def arrays(draw):
     """Pictures or clips, which need not be contiguous."""
     outer = draw(st.lists(st.integers(1, 3), min_size=1, max_size=2))
-    shape = (*outer, draw(st.integers(1, 9)), draw(st.integers(1, 9)), draw(st.integers(1, 5)))
+    shape = (*outer, draw(st.integers(1, 9)), draw(st.integers(1, 20)), draw(st.integers(1, 5)))
     dtype = draw(st.sampled_from(["u1", "i2", "f4", "i8"]))
     array = np.random.default_rng(draw(SEEDS)).integers(0, 256, shape).astype(dtype)
     return draw(st.sampled_from([array, array[..., ::-1], np.asfortranarray(array)]))

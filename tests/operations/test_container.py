@@ -7,7 +7,7 @@ import batchwire
 from containers import compose_config
 from harness import REPOSITORY, free_port, run_python, tool, wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(900)
 
 
 def test_the_compose_file_is_private_by_default():

@@ -55,7 +55,6 @@ def test_an_open_page_refuses_foreign_host_names(serve, data):
     assert "needs --secure" in refusal(data / "pets", "--monitor", "0.0.0.0:0")
 
 
-@pytest.mark.slow
 def test_a_real_prometheus_scrapes_it(serve, data, tmp_path):
     server = serve(data / "pets", *MONITOR, "--secure", "--state", tmp_path)
     url = server_command("url", "--state", tmp_path, "--host", server.url)
@@ -95,7 +94,6 @@ def test_a_real_prometheus_scrapes_it(serve, data, tmp_path):
             process.kill()
 
 
-@pytest.mark.slow
 def test_the_page_in_chromium(serve, tmp_path):
     root = write_images(tmp_path / "d", {MARKUP: 30})
     writers.write(root / MARKUP / "bad.png", "")
@@ -129,7 +127,6 @@ def test_the_page_in_chromium(serve, tmp_path):
         assert errors == []
 
 
-@pytest.mark.slow
 def test_grpcurl_needs_only_the_proto(server):
     def call(method, *requests):
         options = ["-plaintext", "-import-path", "proto", "-proto", "batchwire/v1/batchwire.proto"]

@@ -261,7 +261,6 @@ print(json.dumps([answers, sorted(set(statuses))]))
 """
 
 
-@pytest.mark.slow
 def test_from_another_host_only_the_right_token_gets_anything(network, serve, data, tmp_path):
     node, trainer = network.add_host(), network.add_host()
     state = ["--state", tmp_path]
