@@ -106,6 +106,27 @@ def test_nothing_undeclared_is_left_behind_by_geometry(tmp_path, step):
 
 
 @pytest.mark.parametrize(
+    ("values", "kinds", "kept"),
+    [
+        ({"fine_label": np.int64(1)}, {}, ["image"]),
+        ({"age": np.float32(30)}, {}, ["image"]),
+        ({"labels": np.arange(3)}, {"labels": "per_instance"}, ["image"]),
+        (
+            {"label": np.int64(1), "labels": np.arange(3)},
+            {"labels": "per_instance"},
+            ["image", "label"],
+        ),
+    ],
+)
+def test_images_are_never_mixed_without_their_targets(tmp_path, values, kinds, kept):
+    source, mix = store(tmp_path, keys={"kinds": kinds}, image=IMAGE, **values), T.CutMix(1, 2)
+    message = refusal_of(source, mix, client_runs_tail=True)
+    assert f"would leave {list(values)[-1]!r} unmixed" in message
+    assert argument("fields", message) == kept
+    assert list(run_job(source, [mix], fields=kept, client_runs_tail=True)) == kept
+
+
+@pytest.mark.parametrize(
     ("name", "value", "kind"),
     [
         ("depth", DEPTH, "dense"),

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -95,6 +96,7 @@ def check_tail(
                 if any(sent[name].traits.is_picture for name in ragged):
                     raise ValueError("it needs images of one size, not ragged ones")
                 stage = stage.refusing(Cause.MIXED, lies_on_image)
+                stage = stage.refusing(Cause.UNMIXED, partial(_may_be_target, "label" in sent))
             elif not isinstance(spec, PadBatch):
                 stage = plan_step(spec, stage).after
     check_deliverable(stage, origins)
@@ -117,3 +119,10 @@ def _check_sizes(step: str, schema: Schema) -> None:
         raise OverLimit(
             f"{step} makes samples of {byte_size(size)}; the limit is {byte_size(MAX_SAMPLE_BYTES)}"
         )
+
+
+def _may_be_target(has_label: bool, field: Field) -> bool:
+    """Without a `label` to mix, any other numbers may be what the model is to learn."""
+    if field.traits.geometry not in (Geometry.STAYS, Geometry.REFUSED) or field.dtype == "str":
+        return False
+    return field.traits.describes_objects or not has_label

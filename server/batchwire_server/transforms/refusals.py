@@ -32,6 +32,7 @@ class Cause(enum.Enum):
     MOVED = "the pipeline moves the image, but cannot move {} with it"
     SPLIT = "the pipeline makes views of the image, but cannot move {} with each"
     MIXED = "the pipeline mixes images, but cannot mix {} with them"
+    UNMIXED = "the pipeline mixes images and a class named 'label', but would leave {} unmixed"
     BLENDED = "AugMix blends differently moved copies of the image, but cannot blend {} with them"
     CHANGED = "the pipeline converts the image, but cannot tell whether to convert {} too"
     MIRRORED = "the pipeline mirrors the image, but cannot tell which points of {} change places"
@@ -47,7 +48,7 @@ def offers(field: Field, cause: Cause) -> Sequence[str]:
         if field.object_kinds == ("instances",):
             return (*others, *field.object_kinds)
         return (*field.object_kinds, *others)
-    if not isinstance(field, Undeclared) or cause is Cause.ABSENT:
+    if not isinstance(field, Undeclared) or cause in (Cause.ABSENT, Cause.UNMIXED):
         return ()
     if cause in (Cause.SPLIT, Cause.MIXED, Cause.BLENDED):
         return [kind for kind in field.offers if kind == "plain"]
@@ -81,6 +82,8 @@ def explain(
     message = f"{what}, so {leave_out}."
     if cause is Cause.MOVED:
         message += " Or do the geometry in a Custom step."
+    if cause is Cause.UNMIXED:
+        return message + " If it is the class, have a Custom step return it as 'label'."
     if isinstance(field := schema[names[0]], Undeclared) and not field.offers:
         message += " If it holds no boxes or points, `kinds` can declare it: see docs/fields.md."
     return message

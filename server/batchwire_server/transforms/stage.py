@@ -51,7 +51,7 @@ class Stage:
         names = [name for name, each in self.schema.items() if applies(each) and name not in but]
         refused = {**dict.fromkeys(names, cause), **self.refused}
         # Fewer declarations help against these.
-        if cause in (Cause.SPLIT, Cause.MIXED, Cause.BLENDED):
+        if cause in (Cause.SPLIT, Cause.MIXED, Cause.UNMIXED, Cause.BLENDED):
             refused |= {name: cause for name in names if refused[name] is not Cause.ABSENT}
         return replace(self, refused=refused)
 
