@@ -84,8 +84,8 @@ def _write_objects(root):
     write_voc(root / "voc/JPEGImages", root / "voc/Annotations", scenes)
 
 
-def write_all(root):
-    """Gives the configuration."""
+def write_all(root, names=PIPELINES):
+    """Gives the configuration of those that are named."""
     _write_objects(root)
     _write_pictures(root)
     labels = np.arange(COUNT, dtype=np.uint8)
@@ -122,4 +122,4 @@ def write_all(root):
         "fields": ["image", "label"],
         "deterministic": True,
     }
-    return configure(root, **datasets)
+    return configure(root, **{name: datasets[name] for name in names})

@@ -18,6 +18,10 @@ from harness import REPOSITORY, Server, digest, digests
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 RELEASE = "8861e63"
+ITS_FORMATS = """
+    image-folder image-list image-table segmentation webdataset parquet tfrecord python demo caffe
+    leveldb cifar idx arrays flying-chairs moving-mnist kth bair raw deepspeech text tokens speech
+""".split()  # noqa: SIM905
 PICTURES = {"image", "image1", "image2", "frames", "x"}
 MOST_LEVELS, MOST_LEVELS_AFTER_JITTER = 1, 2  # ColorJitter(0.4) multiplies by up to 1.4
 READER = """
@@ -26,8 +30,8 @@ from itertools import islice
 import batchwire, every_format, harness
 
 found = {}
-for name, pipelines in every_format.PIPELINES.items():
-    for number, steps in enumerate(pipelines):
+for name in sys.argv[2:]:
+    for number, steps in enumerate(every_format.PIPELINES[name]):
         loader = batchwire.Loader(sys.argv[1], name, "train", batch_size=5, transforms=steps)
         batches = loader.forever()
         first = harness.digests(islice(batches, 2))
@@ -54,7 +58,7 @@ def released_python(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def servers(released_python, tmp_path_factory):
-    config = every_format.write_all(tmp_path_factory.mktemp("formats"))
+    config = every_format.write_all(tmp_path_factory.mktemp("formats"), ITS_FORMATS)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(harness, "SERVER", [released_python, "-m", "batchwire_server"])
         old = Server(config)
@@ -64,7 +68,8 @@ def servers(released_python, tmp_path_factory):
 
 def read_with(python, server):
     variables = {**os.environ, "PYTHONPATH": str(REPOSITORY / "tests")}
-    return json.loads(subprocess.check_output([python, "-c", READER, server.url], env=variables))
+    command = [python, "-c", READER, server.url, *ITS_FORMATS]
+    return json.loads(subprocess.check_output(command, env=variables))
 
 
 def check_alike(ours, theirs, steps, case):
