@@ -6,26 +6,18 @@ import numpy as np
 import pyarrow
 from pyarrow import feather
 
+import first_formats
 import videos
 import writers
 from annotated import Scene, write_coco, write_voc, write_yolo
-from batchwire import transforms as T
+from first_formats import PHOTOS
 from harness import noise, save
 from writers import configure, picture, write
 
 COUNT = 12
-CROP = [T.RandomResizedCrop(12, scale=(0.1, 0.5)), T.RandomHorizontalFlip()]
-PHOTOS = [CROP, [T.Resize(20), T.CenterCrop(16), T.ColorJitter(0.4)]]
-SMALL = [[T.RandomCrop(6, padding=1), T.RandomHorizontalFlip()], [T.Resize((5, 5))]]
 PIPELINES = {
-    **dict.fromkeys(["image-folder", "image-list", "image-table", "segmentation"], PHOTOS),
-    **dict.fromkeys(["webdataset", "parquet", "arrow", "tfrecord", "python", "demo"], PHOTOS),
-    **dict.fromkeys(["caffe", "leveldb", "cifar", "idx", "arrays", "flying-chairs"], SMALL),
-    **dict.fromkeys(["moving-mnist", "kth", "bair"], SMALL),
-    **dict.fromkeys(["video-folder", "video-table"], PHOTOS),
-    **dict.fromkeys(["raw", "deepspeech", "text", "tokens"], ([],)),
-    **dict.fromkeys(["coco", "yolo", "voc"], PHOTOS),
-    "speech": [[T.Spectrogram("lantern")]],
+    **first_formats.PIPELINES,
+    **dict.fromkeys(["arrow", "video-folder", "video-table", "coco", "yolo", "voc"], PHOTOS),
 }
 """By dataset. Each is named for its format, except for Caffe's second kind of store."""
 

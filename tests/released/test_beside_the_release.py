@@ -12,26 +12,23 @@ import pytest
 
 import batchwire
 import every_format
+import first_formats
 import harness
 from harness import REPOSITORY, Server, digest, digests
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 RELEASE = "8861e63"
-ITS_FORMATS = """
-    image-folder image-list image-table segmentation webdataset parquet tfrecord python demo caffe
-    leveldb cifar idx arrays flying-chairs moving-mnist kth bair raw deepspeech text tokens speech
-""".split()  # noqa: SIM905
 PICTURES = {"image", "image1", "image2", "frames", "x"}
 MOST_LEVELS, MOST_LEVELS_AFTER_JITTER = 1, 2  # ColorJitter(0.4) multiplies by up to 1.4
 READER = """
 import json, sys
 from itertools import islice
-import batchwire, every_format, harness
+import batchwire, first_formats, harness
 
 found = {}
-for name in sys.argv[2:]:
-    for number, steps in enumerate(every_format.PIPELINES[name]):
+for name, pipelines in first_formats.PIPELINES.items():
+    for number, steps in enumerate(pipelines):
         loader = batchwire.Loader(sys.argv[1], name, "train", batch_size=5, transforms=steps)
         batches = loader.forever()
         first = harness.digests(islice(batches, 2))
@@ -58,7 +55,7 @@ def released_python(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def servers(released_python, tmp_path_factory):
-    config = every_format.write_all(tmp_path_factory.mktemp("formats"), ITS_FORMATS)
+    config = every_format.write_all(tmp_path_factory.mktemp("formats"), first_formats.PIPELINES)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(harness, "SERVER", [released_python, "-m", "batchwire_server"])
         old = Server(config)
@@ -68,7 +65,7 @@ def servers(released_python, tmp_path_factory):
 
 def read_with(python, server):
     variables = {**os.environ, "PYTHONPATH": str(REPOSITORY / "tests")}
-    command = [python, "-c", READER, server.url, *ITS_FORMATS]
+    command = [python, "-c", READER, server.url]
     return json.loads(subprocess.check_output(command, env=variables))
 
 
