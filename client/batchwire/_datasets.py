@@ -46,6 +46,8 @@ class Dataset:
     class_ids: list[int] = field(default_factory=list, repr=False)
     """The number that the data stores for each label, such as COCO's category id. Empty unless
     the format numbers its classes in a way of its own."""
+    packed: bool = field(default=False, repr=False)
+    """Its samples are rows packed from documents. `limit` and `subset` pick the documents."""
 
     def __len__(self) -> int:
         return self.samples
@@ -180,5 +182,6 @@ def _description(name: str, responses: list[pb.DescribeDatasetResponse]) -> Desc
         code_digest=split.code_digest,
         other_classes=other_classes,
         class_ids=class_ids,
+        packed=split.packed,
     )
     return Description(dataset, split.subset_samples)

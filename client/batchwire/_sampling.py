@@ -54,9 +54,17 @@ class SamplingSpec:
             return None
         return pb.KeySubset(low=self.subset[0], high=self.subset[1], seed=self.subset_seed)
 
+    def position_subset(self) -> pb.KeySubset | None:
+        """For a packed split, whose documents the server counts."""
+        if self.by_key or not self.subset:
+            return None
+        return pb.KeySubset(low=self.subset[0], high=self.subset[1], seed=self.subset_seed)
+
     def count(self, whole: Description) -> int:
         """How many of a split's samples are used."""
         samples = len(whole.dataset)
+        if whole.dataset.packed:
+            return samples
         if self.by_key and not whole.dataset.content_digest:
             raise RequestError('subset_by="key" needs a newer server')
         count = whole.subset_samples if self.by_key else len(self._subset_range(samples))
@@ -67,13 +75,14 @@ class SamplingSpec:
     def to_wire(self, whole: Dataset) -> pb.Job:
         """Its part of the job."""
         subset = None
-        if self.subset and not self.by_key:
+        if self.subset and not self.by_key and not whole.packed:
             chosen = self._subset_range(whole.samples)
             subset = pb.Subset(start=chosen.start, count=len(chosen), seed=self.subset_seed)
         return pb.Job(
             limit=self.limit,
             subset=subset,
             key_subset=self.key_subset(),
+            position_subset=self.position_subset() if whole.packed else None,
             weights=self._weights_to_wire(whole),
             repeats=self.repeats,
         )

@@ -103,6 +103,7 @@ class JobSpec:
             selection=self.selection,
             limit=self.sampling.limit,
             subset=self.sampling.key_subset(),
+            position_subset=self.sampling.position_subset(),
             functions=functions_called(self.transforms),
         )
 

@@ -32,6 +32,7 @@ class Purpose(IntEnum):
     SUBSET = 5
     SOURCE = 6
     KEY_SUBSET = 7
+    PACKING = 8
 
 
 def mix(words: Words) -> Words:

@@ -98,7 +98,7 @@ class Selection(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., split: _Optional[str] = ..., options_json: _Optional[str] = ...) -> None: ...
 
 class DescribeDatasetRequest(_message.Message):
-    __slots__ = ("selection", "functions", "limit", "subset", "fingerprint", "content_digest", "current_only")
+    __slots__ = ("selection", "functions", "limit", "subset", "fingerprint", "content_digest", "current_only", "position_subset")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +106,7 @@ class DescribeDatasetRequest(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     CONTENT_DIGEST_FIELD_NUMBER: _ClassVar[int]
     CURRENT_ONLY_FIELD_NUMBER: _ClassVar[int]
+    POSITION_SUBSET_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     functions: _containers.RepeatedScalarFieldContainer[str]
     limit: int
@@ -113,7 +114,8 @@ class DescribeDatasetRequest(_message.Message):
     fingerprint: str
     content_digest: str
     current_only: bool
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., functions: _Optional[_Iterable[str]] = ..., limit: _Optional[int] = ..., subset: _Optional[_Union[KeySubset, _Mapping]] = ..., fingerprint: _Optional[str] = ..., content_digest: _Optional[str] = ..., current_only: bool = ...) -> None: ...
+    position_subset: KeySubset
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., functions: _Optional[_Iterable[str]] = ..., limit: _Optional[int] = ..., subset: _Optional[_Union[KeySubset, _Mapping]] = ..., fingerprint: _Optional[str] = ..., content_digest: _Optional[str] = ..., current_only: bool = ..., position_subset: _Optional[_Union[KeySubset, _Mapping]] = ...) -> None: ...
 
 class DescribeDatasetResponse(_message.Message):
     __slots__ = ("split", "classes", "other_classes", "class_ids")
@@ -136,7 +138,7 @@ class ClassNames(_message.Message):
     def __init__(self, field: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Split(_message.Message):
-    __slots__ = ("name", "format", "samples", "fingerprint", "fields", "content_digest", "code_digest", "subset_samples")
+    __slots__ = ("name", "format", "samples", "fingerprint", "fields", "content_digest", "code_digest", "subset_samples", "packed")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
@@ -145,6 +147,7 @@ class Split(_message.Message):
     CONTENT_DIGEST_FIELD_NUMBER: _ClassVar[int]
     CODE_DIGEST_FIELD_NUMBER: _ClassVar[int]
     SUBSET_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    PACKED_FIELD_NUMBER: _ClassVar[int]
     name: str
     format: str
     samples: int
@@ -153,7 +156,8 @@ class Split(_message.Message):
     content_digest: str
     code_digest: str
     subset_samples: int
-    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., samples: _Optional[int] = ..., fingerprint: _Optional[str] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., subset_samples: _Optional[int] = ...) -> None: ...
+    packed: bool
+    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., samples: _Optional[int] = ..., fingerprint: _Optional[str] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., subset_samples: _Optional[int] = ..., packed: bool = ...) -> None: ...
 
 class Field(_message.Message):
     __slots__ = ("name", "kind", "dtype", "shape", "range", "channels_first", "widens")
@@ -184,7 +188,7 @@ class StreamBatchesRequest(_message.Message):
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., batch: _Optional[_Union[BatchRequest, _Mapping]] = ..., more_weights: _Optional[bytes] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer", "subset", "weights", "repeats", "draft", "rank", "kinds", "content_digest", "code_digest", "key_subset")
+    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer", "subset", "weights", "repeats", "draft", "rank", "kinds", "content_digest", "code_digest", "key_subset", "position_subset")
     class KindsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -214,6 +218,7 @@ class Job(_message.Message):
     CONTENT_DIGEST_FIELD_NUMBER: _ClassVar[int]
     CODE_DIGEST_FIELD_NUMBER: _ClassVar[int]
     KEY_SUBSET_FIELD_NUMBER: _ClassVar[int]
+    POSITION_SUBSET_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     transforms: _containers.RepeatedCompositeFieldContainer[Transform]
     fields: _containers.RepeatedScalarFieldContainer[str]
@@ -236,7 +241,8 @@ class Job(_message.Message):
     content_digest: str
     code_digest: str
     key_subset: KeySubset
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ..., subset: _Optional[_Union[Subset, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., repeats: _Optional[int] = ..., draft: bool = ..., rank: _Optional[int] = ..., kinds: _Optional[_Mapping[str, str]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., key_subset: _Optional[_Union[KeySubset, _Mapping]] = ...) -> None: ...
+    position_subset: KeySubset
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ..., subset: _Optional[_Union[Subset, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., repeats: _Optional[int] = ..., draft: bool = ..., rank: _Optional[int] = ..., kinds: _Optional[_Mapping[str, str]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., key_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., position_subset: _Optional[_Union[KeySubset, _Mapping]] = ...) -> None: ...
 
 class KeySubset(_message.Message):
     __slots__ = ("low", "high", "seed")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from batchwire._core.fields import schema_to_wire
 from batchwire._core.text import shorten
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.catalog.jobs import has_fingerprint
+from batchwire_server.catalog.jobs import has_fingerprint, pick_of
 from batchwire_server.catalog.splits import ServedSplit
 from batchwire_server.core.code_reading import code_digest
 from batchwire_server.pipeline.recipe import apply_options
@@ -15,7 +15,8 @@ _CLASSES_PER_MESSAGE = 2000
 
 
 def describe(split: ServedSplit, request: pb.DescribeDatasetRequest) -> tuple[pb.Split, Source]:
-    source = apply_options(split.source, request.selection.options_json)
+    pick = pick_of(split.source, request)
+    source = apply_options(split.source, request.selection.options_json, pick)
     is_known = has_fingerprint(source, request.fingerprint)
     described = pb.Split(
         name=split.name,
@@ -25,8 +26,9 @@ def describe(split: ServedSplit, request: pb.DescribeDatasetRequest) -> tuple[pb
         fields=schema_to_wire(source.schema),
         content_digest=split.identity.content,
         code_digest=code_digest(split.source.code, request.functions),
+        packed=source.is_packed,
     )
-    if request.HasField("subset"):
+    if request.HasField("subset") and not source.is_packed:
         members = split.subsets.members(source, request.limit, request.subset)
         described.subset_samples = len(members.values)
     return described, source

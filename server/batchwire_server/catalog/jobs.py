@@ -26,6 +26,7 @@ from batchwire_server.pipeline.probing import with_outlines
 from batchwire_server.pipeline.recipe import Recipe, apply_options, build_transforms
 from batchwire_server.pipeline.sampling import Sampling, Subset
 from batchwire_server.sources import Source
+from batchwire_server.sources.base import Pick
 from batchwire_server.sources.object_kinds import spelling_of
 from batchwire_server.transforms import implementation_of
 
@@ -62,6 +63,24 @@ def has_fingerprint(source: Source, wanted: str) -> bool:
     return wanted == source.fingerprint or wanted in source.undeclared_fingerprints
 
 
+def pick_of(source: Source, asked: pb.Job | pb.DescribeDatasetRequest) -> Pick | None:
+    """The limit and the subset, if the source applies them itself."""
+    if not source.is_packed:
+        return None
+    if isinstance(asked, pb.Job):
+        if asked.HasField("subset"):
+            raise Refused("a subset of packed documents needs a newer client: give position_subset")
+        by_key, keyed = asked.HasField("key_subset"), asked.key_subset
+    else:
+        by_key, keyed = asked.HasField("subset"), asked.subset
+    if not by_key and not asked.HasField("position_subset"):
+        return Pick(asked.limit)
+    shares = keyed if by_key else asked.position_subset
+    if not 0 <= shares.low <= shares.high <= 1:
+        raise Refused("a subset must be a range from 0 to 1")
+    return Pick(asked.limit, shares.low, shares.high, shares.seed, by_key)
+
+
 def _checked_code_digest(split: ServedSplit, specs: Sequence[Transform], job: pb.Job) -> str:
     digest = code_digest(split.source.code, functions_called(specs))
     if job.code_digest and job.code_digest != digest:
@@ -85,9 +104,10 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
         draft=wanted.draft,
         mark_real=wanted.mark_real,
         client_runs_tail=wanted.client_runs_tail,
+        pick=pick_of(split.source, wanted),
     )
     specs = build_transforms(recipe)
-    check_same_data(split, apply_options(split.source, recipe.options_json), wanted)
+    check_same_data(split, apply_options(split.source, recipe.options_json, recipe.pick), wanted)
     code = _checked_code_digest(split, specs, wanted)
     is_measured = any(map(needs_figures, specs))
     if is_measured:
@@ -142,7 +162,9 @@ def _sampling(
 ) -> tuple[Sampling, SharedArray | None]:
     samples = min(len(plan.source), wanted.limit or len(plan.source))
     subset, picked = Subset(samples, samples), None
-    if wanted.HasField("key_subset"):
+    if plan.source.is_packed:  # it has applied the limit and the subset to its documents
+        subset = Subset(len(plan.source), len(plan.source))
+    elif wanted.HasField("key_subset"):
         picked = split.subsets.members(plan.source, wanted.limit, wanted.key_subset)
         subset = Subset(len(picked.values), samples)
         if wanted.HasField("subset") or not subset.size:

@@ -52,6 +52,9 @@ class Run:
 
     def to_read(self, rows: Rows) -> Indices:
         """What the source is asked for."""
+        if self._source.is_packed and self.sampling.shuffle:
+            draws = self.sampling.pass_draws(self.positions[rows])
+            return self._source.drawn(self.indices[rows], draws)
         if not self._source.takes_draws:
             return self.indices[rows]
         draws = unit(hash_of(self.sampling.seed, Purpose.SOURCE, self.positions[rows]))

@@ -11,6 +11,7 @@ from batchwire.transforms._containers import walk
 from batchwire_server.core.limits import MAX_TRANSFORMS
 from batchwire_server.errors import OverLimit, Refused
 from batchwire_server.sources import Source
+from batchwire_server.sources.base import Pick
 from batchwire_server.sources.redeclaring import with_kinds
 from batchwire_server.transforms.stage import Outline
 
@@ -31,6 +32,8 @@ class Recipe:
     draft: bool = False
     outlines: tuple[tuple[int, Outline], ...] = ()
     """What the Custom step in each slot gives."""
+    pick: Pick | None = None
+    """For a packed source."""
 
 
 def recipe_steps(specs: Sequence[Transform]) -> tuple[tuple[str, str], ...]:
@@ -48,9 +51,11 @@ def build_transforms(recipe: Recipe) -> list[Transform]:
     return specs
 
 
-def apply_options(source: Source, options_json: str) -> Source:
+def apply_options(source: Source, options_json: str, pick: Pick | None = None) -> Source:
     try:
         source = source.with_options(_json_object(options_json, "options"))
+        if pick is not None:
+            source = source.picked(pick)
     except ValueError as error:
         raise Refused(str(error)) from None
     if not len(source):
@@ -63,8 +68,8 @@ def apply_options(source: Source, options_json: str) -> Source:
 def source_for(source: Source, recipe: Recipe) -> Source:
     """Under the job's options, declarations and choice of fields."""
     try:
-        declared = with_kinds(apply_options(source, recipe.options_json), dict(recipe.kinds))
-        return declared.for_fields(recipe.fields)
+        chosen = apply_options(source, recipe.options_json, recipe.pick)
+        return with_kinds(chosen, dict(recipe.kinds)).for_fields(recipe.fields)
     except ValueError as error:
         raise Refused(str(error)) from None
 

@@ -77,6 +77,10 @@ class Sampling(NamedTuple):
         seed = self.seed if self.shuffle else None
         return order.bucketed(at, start, count, self.subset.size, lengths, seed, self.buckets)
 
+    def pass_draws(self, positions: Words) -> NDArray[np.float64]:
+        """For a packed source: a draw that is the same for all positions of a pass."""
+        return unit(hash_of(self.seed, Purpose.PACKING, positions // np.uint64(self.subset.size)))
+
     def stand_ins(self, position: int) -> list[int]:
         """The samples to try, in order, in the place of a bad one."""
         members = order.stand_ins(position, self.subset.size, self.seed)

@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -26,6 +26,7 @@ __all__ = [
     "Format",
     "Indices",
     "NoKeys",
+    "Pick",
     "RecordStore",
     "Samples",
     "Settings",
@@ -46,6 +47,17 @@ Settings = TypeVar("Settings")
 @dataclass(frozen=True)
 class NoKeys:
     """The settings or options of a format that has none."""
+
+
+class Pick(NamedTuple):
+    """A job's `limit` and `subset`, for a source that applies them to what it packs."""
+
+    limit: int = 0
+    """0 for none."""
+    low: float = 0.0
+    high: float = 1.0
+    seed: int = 0
+    by_key: bool = False
 
 
 class Source(ABC):
@@ -96,6 +108,11 @@ class Source(ABC):
     """Reading may draw from the global generators, so they are seeded for each sample."""
     takes_draws = False
     """Its samples vary with their positions in a job, through `drawn`. It is not `cacheable`."""
+    is_packed = False
+    """Its samples are rows made of documents. It applies a job's limit and subset itself, in
+    `picked`. A shuffled job reads it through `drawn`, with one draw for a whole pass."""
+    tokenizer: str = ""
+    """A digest of what its token ids mean. Empty if that is unknown, or it holds no tokens."""
     code = Code()
     """The operator's, for its Custom steps."""
     is_remote = False
@@ -180,6 +197,10 @@ class Source(ABC):
     def with_options(self, options: Mapping[str, Any]) -> "Source":
         """This split under a trainer's experiment settings. Raises ValueError for bad ones."""
         tables.convert(options, NoKeys, what="option")
+        return self
+
+    def picked(self, pick: Pick) -> "Source":
+        """If it `is_packed`: the rows of these documents alone. Raises ValueError for none."""
         return self
 
     def for_fields(self, named: Collection[str]) -> "Source":
