@@ -46,7 +46,8 @@ class Bookmark:
     def begin_pass(self, schedule: Schedule, shuffled: bool) -> Cursor:
         previous = self._reached
         unguided = self._chosen_epoch is None and not self._resuming
-        if unguided and previous and previous.left and shuffled and schedule.world_size > 1:
+        has_company = schedule.world_size > 1 or schedule.replication > 1
+        if unguided and previous and previous.left and shuffled and has_company:
             raise RequestError(
                 f"epoch {previous.epoch} was left unfinished. Call set_epoch on every rank before "
                 "the next pass: otherwise the ranks could go on in different orders unnoticed."

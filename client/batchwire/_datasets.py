@@ -48,6 +48,8 @@ class Dataset:
     the format numbers its classes in a way of its own."""
     packed: bool = field(default=False, repr=False)
     """Its samples are rows packed from documents. `limit` and `subset` pick the documents."""
+    members: dict[str, Dataset] = field(default_factory=dict, repr=False)
+    """The datasets of a mix by name, in the order that the field `source` counts them in."""
 
     def __len__(self) -> int:
         return self.samples
@@ -77,11 +79,11 @@ def datasets(url: str | None = None, *, timeout: float = 10) -> list[DatasetSumm
     ]
 
 
-def select(
-    dataset: str | None, split: str | None, options: Mapping[str, Any] | None
-) -> pb.Selection:
+def select(dataset: object, split: object, options: Mapping[str, Any] | None) -> pb.Selection:
     if not isinstance(dataset, str):
-        raise check.wrong("dataset", "the name of a dataset on the server", dataset)
+        raise check.wrong(
+            "dataset", "the name of a dataset on the server, or a dict of shares", dataset
+        )
     if "://" in dataset:
         raise ValueError("dataset must be a name, not a URL")
     if not isinstance(split, str | None):

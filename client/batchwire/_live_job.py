@@ -61,9 +61,11 @@ class LiveJob:
                 self._described = describe(self.connection, self.spec.describe_request())
             return self._described
 
+    def bind(self) -> None:
+        self.whole_split()
+
     def dataset(self) -> Dataset:
-        whole = self.whole_split()
-        return replace(whole.dataset, samples=self.spec.sampling.count(whole))
+        return replace(self.whole_split().dataset, samples=self._samples())
 
     def schedule(self) -> Schedule:
         rank, world_size = self.epochs.current_rank()
@@ -75,7 +77,7 @@ class LiveJob:
             )
         return replace(
             self.epochs.shape,
-            samples=len(self.dataset()),
+            samples=self._samples(),
             rank=rank,
             world_size=world_size,
             restored=self.bookmark.restored,
@@ -86,7 +88,7 @@ class LiveJob:
 
     def to_wire(self) -> pb.Job:
         schedule = self.schedule()
-        job = self.spec.to_wire(self.whole_split(), self._buckets())
+        job = self._job_to_wire()
         job.rank, job.trainer = schedule.rank, socket.gethostname()
         if schedule.world_size > 1:
             job.trainer += f", rank {schedule.rank} of {schedule.world_size}"
@@ -97,6 +99,12 @@ class LiveJob:
 
     def restore(self, state: Mapping[str, Any], strict: bool) -> None:
         saved, cursor = checkpoint.load(state)
+        if "mix" in state:
+            name = self.spec.selection.dataset
+            raise ResumeError(
+                f"cannot resume {name!r}: the state is of a mix. To go on with this dataset alone, "
+                f"give the Loader {{{name!r}: 1}} as its dataset, and load with strict=False."
+            )
         self._look_for(saved.version, strict)
         current, name = self._identity(), self.spec.selection.dataset
         if saved.buckets and current.buckets:  # the order depends on their sizes
@@ -113,6 +121,9 @@ class LiveJob:
         self.bookmark.restore(cursor)
         self.passes += 1
 
+    def follow(self, resumed: LiveJob) -> None:
+        """For adapters that set the cursor themselves: take over the rest of a variant's state."""
+
     def begin_pass(self) -> tuple[Feed, Schedule, Cursor]:
         schedule = self.schedule()
         cursor = self.bookmark.begin_pass(schedule, self._is_shuffled())
@@ -124,10 +135,10 @@ class LiveJob:
             self._feed = self._new_feed(job)
             log.info(
                 "reading %s/%s: seed %d, epoch %d from sample %d, rank %d of %d",
-                *(job.selection.dataset, job.selection.split, job.seed),
+                *(self.spec.selection.dataset, self._split(), job.seed),
                 *(cursor.epoch, cursor.consumed, schedule.rank, schedule.world_size),
             )
-        numbering.begin(self, str(self.connection), self.whole_split().dataset)
+        numbering.begin(self, str(self.connection), self.dataset())
         return self._feed, schedule, cursor
 
     def deliver(self, feed: Feed, span: Span, forecast: Callable[[], Iterator[Span]]) -> Any:
@@ -161,10 +172,11 @@ class LiveJob:
 
         `device` and `shuffle` count only where this job was not given its own.
         """
-        self.whole_split()  # so that both read the same data
+        self.bind()  # so that both read the same data
         variant = copy.deepcopy(self)
         variant.recorder = self.recorder
-        variant.epochs = EpochSpec(shape, rank, shard=True)
+        of_process = rank[0] * shape.replication, rank[1] * shape.replication
+        variant.epochs = EpochSpec(shape, of_process, shard=True)
         if self.output.device is not None:
             device = self.output.device
         variant.output = replace(self.output, as_torch=True, device=device)
@@ -182,8 +194,17 @@ class LiveJob:
         if self._described is None or not found.version.differences(saved):
             self._described, self._agreement = found, Agreement()
 
+    def _samples(self) -> int:
+        return self.spec.sampling.count(self.whole_split())
+
+    def _split(self) -> str:
+        return self.whole_split().dataset.split
+
     def _is_shuffled(self) -> bool:
-        return self.spec.is_shuffled(self.dataset().split)
+        return self.spec.is_shuffled(self._split())
+
+    def _job_to_wire(self) -> pb.Job:
+        return self.spec.to_wire(self.whole_split(), self._buckets())
 
     def _identity(self) -> checkpoint.Identity:
         return self.spec.identity(self.whole_split(), self._buckets())

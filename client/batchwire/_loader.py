@@ -12,6 +12,8 @@ from batchwire._core.span import Span
 from batchwire._datasets import Dataset, select
 from batchwire._iterators import EndlessIterator, EpochIterator
 from batchwire._live_job import LiveJob
+from batchwire._mix_spec import MixSpec
+from batchwire._mixed_job import MixedJob
 from batchwire._sampling import SamplingSpec
 from batchwire._specs import EpochSpec, JobSpec, OutputSpec
 from batchwire._stats import Stats
@@ -28,12 +30,14 @@ class Loader:
     Args:
         url: `host:port`, `unix:PATH` or a `batchwire://` URL; commas list replicas. By default
             the variable BATCHWIRE_URL.
-        dataset: A name that `batchwire ls` shows.
-        split: By default `train`, or the only split.
+        dataset: A name that `batchwire ls` shows, or a mix: {"web": 0.7, "code": 0.3}.
+        split: By default `train`, or the only split. For a mix it may be a dict by dataset.
         batch_size: Samples per batch on this rank.
         transforms: Steps from `batchwire.transforms`.
-        options: The format's experiment settings.
-        fields: Which fields to deliver, in order. `"index"` and `"key"` come only when named.
+        options: The format's experiment settings. In a mix, a dict under a dataset's name holds
+            those for it alone.
+        fields: Which fields to deliver, in order. `"index"` and `"key"` come only when named,
+            as does a mix's `"source"`, the number of the sample's dataset.
         kinds: What fields are, where the server cannot know, such as `{"depth": "dense"}`.
         as_tuple: Deliver tuples in the order of `fields`, not dicts.
         ragged: Fields to deliver as lists, whose samples may differ in shape.
@@ -42,6 +46,8 @@ class Loader:
         rank, world_size: By default found from torch.distributed or the launcher.
         shard: False gives every rank all the data. An unshuffled loader that finds itself among
             several ranks must be told which is meant.
+        replication: So many neighbouring ranks get the same batches, as those that share a model
+            need.
         drop_last: Leave out an epoch's last step if it is short.
         pad_last: Fill up an epoch's last step, and add the boolean field `"is_real"`.
         steps_per_epoch: Cut the endless run of passes into epochs of this many steps.
@@ -63,8 +69,8 @@ class Loader:
     def __init__(
         self,
         url: str | None = None,
-        dataset: str | None = None,
-        split: str | None = None,
+        dataset: str | Mapping[str, float] | None = None,
+        split: str | Mapping[str, str] | None = None,
         *,
         batch_size: int,
         transforms: Sequence[Transform] = (),
@@ -78,6 +84,7 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
         shard: bool | None = None,
+        replication: int = 1,
         drop_last: bool = False,
         pad_last: bool = False,
         steps_per_epoch: int | None = None,
@@ -103,6 +110,7 @@ class Loader:
             rank=rank,
             world_size=world_size,
             shard=shard,
+            replication=replication,
         )
         connection = Connection(url, timeout)
         sampling = SamplingSpec.parse(
@@ -113,8 +121,9 @@ class Loader:
             weights=weights,
             repeats=repeats,
         )
+        mix = MixSpec.parse(dataset, split, options) if isinstance(dataset, Mapping) else None
         spec = JobSpec.parse(
-            select(dataset, split, options),
+            mix.as_one() if mix else select(dataset, split, options),
             sampling,
             transforms=transforms,
             fields=fields,
@@ -128,7 +137,10 @@ class Loader:
             pad_last=pad_last,
         )
         form = OutputSpec.parse(output=output, device=device, as_tuple=as_tuple, prefetch=prefetch)
-        self._job = LiveJob(connection, spec, epochs, form)
+        if mix is None:
+            self._job = LiveJob(connection, spec, epochs, form)
+        else:
+            self._job = MixedJob(connection, spec, mix, epochs, form)
 
     batch_sampler = None
     """Lightning looks for one on anything that has a `sampler`."""
@@ -190,6 +202,7 @@ class Loader:
         If the data, the pipeline or the seed differs, this raises a `ResumeError`, unless `strict`
         is False. The position is then kept, or only the epoch if the number of samples differs.
         Where files were only added, the run keeps its data, and `strict=False` moves it to the new.
+        A mix with new shares or datasets goes on from where each dataset had got to.
         """
         self._job.restore(state, strict)
 

@@ -3,25 +3,27 @@
 That happens when a class is added, and one loader of a run keeps its data while another is new.
 """
 
+import itertools
 import threading
 import weakref
 
 from batchwire._core.errors import DataError
 from batchwire._datasets import Dataset
 
-_reading: weakref.WeakKeyDictionary[object, tuple[str, Dataset]] = weakref.WeakKeyDictionary()
+_reading: weakref.WeakKeyDictionary[object, tuple[str, list[Dataset]]] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
 def begin(job: object, servers: str, dataset: Dataset) -> None:
     """Raises DataError if an open job on another split gives some class another number."""
-    if dataset.format == "python":  # its splits are whatever its code makes them
-        return
+    # The splits of a `python` dataset are whatever its code makes them.
+    own = [each for each in [*dataset.members.values()] or [dataset] if each.format != "python"]
     with _lock:
-        for where, other in list(_reading.values()):
-            if (where, other.name) == (servers, dataset.name) and other.split != dataset.split:
-                _compare(dataset, other)
-        _reading[job] = servers, dataset
+        others = [each for at, read in list(_reading.values()) if at == servers for each in read]
+        for each, other in itertools.product(own, others):
+            if other.name == each.name and other.split != each.split:
+                _compare(each, other)
+        _reading[job] = servers, own
 
 
 def end(job: object) -> None:

@@ -25,6 +25,10 @@ class Cursor:
     def left(self) -> int:
         return self.length - self.consumed
 
+    @property
+    def position(self) -> int:
+        return self.start + self.consumed
+
 
 def _ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
@@ -41,6 +45,10 @@ class Schedule:
     steps_per_epoch: int | None = None
     restored: Cursor | None = None
     """A loaded cursor. Its job may have had epochs of another length; later ones follow it."""
+    epochs_are_passes: bool = True
+    """Unless `steps_per_epoch` is set. A mix's are not: no position between them may be skipped."""
+    replication: int = 1
+    """How many processes read each rank's batches."""
 
     @property
     def _full_step(self) -> int:
@@ -55,7 +63,7 @@ class Schedule:
         if number == restored.epoch:
             return replace(restored, consumed=0)
         following = restored.start + restored.length
-        if not self.steps_per_epoch:
+        if self.epochs_are_passes and not self.steps_per_epoch:
             following = _ceil_div(following, length) * length
         return Cursor(number, following + (number - restored.epoch - 1) * length, length)
 

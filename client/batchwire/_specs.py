@@ -168,6 +168,7 @@ class EpochSpec:
         rank: int | None,
         world_size: int | None,
         shard: bool | None,
+        replication: int,
     ) -> EpochSpec:
         if drop_last and pad_last:
             raise ValueError("drop_last and pad_last exclude each other")
@@ -181,7 +182,10 @@ class EpochSpec:
             drop_last=check.flag("drop_last", drop_last),
             pad_last=check.flag("pad_last", pad_last),
             steps_per_epoch=steps_per_epoch,
+            replication=check.integer("replication", replication, 1),
         )
+        if shard is False and shape.replication > 1:
+            raise ValueError("shard=False gives every rank the same batches; leave out replication")
         given_rank = None
         if world_size is not None:
             world_size = check.integer("world_size", world_size, 1)
@@ -192,7 +196,16 @@ class EpochSpec:
         """With the world size. Looked up each time: a launcher may start after the loader."""
         if self.shard is False:
             return 0, 1
-        return self.given_rank or find_rank()
+        return self.among_readers(*(self.given_rank or find_rank()))
+
+    def among_readers(self, rank: int, world_size: int) -> tuple[int, int]:
+        """A process's place among the groups that read different batches, and their number."""
+        replication = self.shape.replication
+        if world_size % replication:
+            raise RequestError(
+                f"replication={replication} does not divide the world size, which is {world_size}"
+            )
+        return rank // replication, world_size // replication
 
 
 @dataclass(frozen=True)

@@ -107,3 +107,8 @@ def test_a_job_goes_on_across_versions_and_says_so_once(servers, caplog):
     assert len([text for text in caplog.messages if "0.1.0" in text]) == 1
     with pytest.raises(batchwire.DataError, match="too old for kinds"):
         servers[0].loader("arrays", kinds={"y": "plain"}).batch(0)
+
+
+def test_the_released_server_refuses_a_mix(servers):
+    with pytest.raises(batchwire.RequestError, match="needs a newer server"):
+        servers[0].loader({"cifar": 1}).batch(0)

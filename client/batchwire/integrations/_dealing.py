@@ -40,13 +40,16 @@ def rank_of(loader: Loader, accelerator: Any) -> tuple[int, int]:
             "and every sample would be gathered so many times. Leave out shard=False."
         )
     if epochs.given_rank:
-        return epochs.given_rank
+        return epochs.among_readers(*epochs.given_rank)
+    if epochs.shape.replication > 1:
+        return epochs.among_readers(accelerator.process_index, processes)
     parallelism = getattr(accelerator, "parallelism_config", None)
     shares_batches = parallelism is not None and parallelism.non_data_parallel_size > 1
     if shares_batches or hasattr(accelerator.state, "ds_device_mesh"):
         raise RequestError(
             "some processes share a model, and so need the same batches. Give the Loader the rank "
-            "and world_size of this process's data-parallel group."
+            "and world_size of this process's data-parallel group, or, if those that share a model "
+            "are neighbours, their number as replication."
         )
     return accelerator.process_index, processes
 

@@ -96,10 +96,12 @@ class Trainer(transformers.Trainer):
                 "a Loader's batches are made by the server, so data_collator would not be run. "
                 "Leave it out, or run it there, as a function under @batchwire_server.collate."
             )
-        if self.get_tp_size() > 1 and loader._job.epochs.given_rank is None:
+        epochs = loader._job.epochs
+        if epochs.shape.replication % self.get_tp_size() and epochs.given_rank is None:
             raise RequestError(
                 "the processes that share a model need the same batches. Give the Loader the rank "
-                "and world_size of this process's data-parallel group."
+                "and world_size of this process's data-parallel group, or "
+                f"replication={self.get_tp_size()}."
             )
         dataloader = DataLoader(
             loader,
@@ -141,11 +143,13 @@ class _SameData(transformers.TrainerCallback):
         saved = state.stateful_callbacks.get(_STATE_KEY)
         if saved and not args.ignore_data_skip:
             job = dataloader._loader._job
+            resumed = job.variant(job.epochs.shape, dataloader._rank)
             try:
-                job.variant(job.epochs.shape, dataloader._rank).restore(saved, strict=True)
+                resumed.restore(saved, strict=True)
             except ResumeError as error:
                 raise ResumeError(
                     f"{error} For a Trainer, that is ignore_data_skip=True, which begins the epoch "
                     "again."
                 ) from None
+            job.follow(resumed)
         state.stateful_callbacks[_STATE_KEY] = dataloader.state_dict()

@@ -188,7 +188,7 @@ class StreamBatchesRequest(_message.Message):
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., batch: _Optional[_Union[BatchRequest, _Mapping]] = ..., more_weights: _Optional[bytes] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer", "subset", "weights", "repeats", "draft", "rank", "kinds", "content_digest", "code_digest", "key_subset", "position_subset")
+    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer", "subset", "weights", "repeats", "draft", "rank", "kinds", "content_digest", "code_digest", "key_subset", "position_subset", "mix")
     class KindsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -219,6 +219,7 @@ class Job(_message.Message):
     CODE_DIGEST_FIELD_NUMBER: _ClassVar[int]
     KEY_SUBSET_FIELD_NUMBER: _ClassVar[int]
     POSITION_SUBSET_FIELD_NUMBER: _ClassVar[int]
+    MIX_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     transforms: _containers.RepeatedCompositeFieldContainer[Transform]
     fields: _containers.RepeatedScalarFieldContainer[str]
@@ -242,7 +243,26 @@ class Job(_message.Message):
     code_digest: str
     key_subset: KeySubset
     position_subset: KeySubset
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ..., subset: _Optional[_Union[Subset, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., repeats: _Optional[int] = ..., draft: bool = ..., rank: _Optional[int] = ..., kinds: _Optional[_Mapping[str, str]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., key_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., position_subset: _Optional[_Union[KeySubset, _Mapping]] = ...) -> None: ...
+    mix: Mix
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ..., subset: _Optional[_Union[Subset, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., repeats: _Optional[int] = ..., draft: bool = ..., rank: _Optional[int] = ..., kinds: _Optional[_Mapping[str, str]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., key_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., position_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., mix: _Optional[_Union[Mix, _Mapping]] = ...) -> None: ...
+
+class Mix(_message.Message):
+    __slots__ = ("members", "origin")
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    members: _containers.RepeatedCompositeFieldContainer[MixMember]
+    origin: int
+    def __init__(self, members: _Optional[_Iterable[_Union[MixMember, _Mapping]]] = ..., origin: _Optional[int] = ...) -> None: ...
+
+class MixMember(_message.Message):
+    __slots__ = ("job", "quota", "start")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    job: Job
+    quota: int
+    start: int
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., quota: _Optional[int] = ..., start: _Optional[int] = ...) -> None: ...
 
 class KeySubset(_message.Message):
     __slots__ = ("low", "high", "seed")

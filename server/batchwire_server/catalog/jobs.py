@@ -91,7 +91,7 @@ def _checked_code_digest(split: ServedSplit, specs: Sequence[Transform], job: pb
     return digest
 
 
-def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
+def prepare(split: ServedSplit, wanted: pb.Job, may_measure: bool = True) -> Prepared:
     """Raises Refused. It may take long, the first time that statistics are needed."""
     if wanted.replace_bad and not wanted.mark_real:
         raise Refused("replace_bad needs mark_real")
@@ -110,11 +110,15 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
     check_same_data(split, apply_options(split.source, recipe.options_json, recipe.pick), wanted)
     code = _checked_code_digest(split, specs, wanted)
     is_measured = any(map(needs_figures, specs))
+    if is_measured and not may_measure:
+        raise Refused("in a mix, Normalize needs its mean and std: each dataset has others")
     if is_measured:
         recipe = _statistics(split).fill_in_normalize(split.source, recipe)
     handle = mean = None
     needs_mean = any(implementation_of(spec).needs_mean_image(spec) for _, spec in walk(specs))
     if needs_mean and split.source.mean is None:
+        if not may_measure:
+            raise Refused("in a mix, no mean image is computed; give each dataset one to subtract")
         handle, mean = _statistics(split).mean_image()
     recipe = with_outlines(split.source, recipe, mean)
     plan = make_plan(split.source, recipe, mean)

@@ -13,11 +13,13 @@ from batchwire_server.engine.explaining import failure_at, failure_of, too_many_
 from batchwire_server.engine.layout import RunWriter
 from batchwire_server.engine.memory.shared_objects import Handle, SharedObjects
 from batchwire_server.engine.messages import Done, Heartbeat, Region, Report, Task
+from batchwire_server.engine.mixing import MixedRun, Upcoming
 from batchwire_server.engine.reading import Reader, open_caches
 from batchwire_server.engine.replacing import replace_sample
 from batchwire_server.engine.runs import Run
 from batchwire_server.errors import BadSample
 from batchwire_server.pipeline.delivery import IS_REAL
+from batchwire_server.pipeline.mixing import SOURCE, mixed_plan
 from batchwire_server.pipeline.planner import Plan, make_plan
 from batchwire_server.pipeline.recipe import Recipe
 from batchwire_server.sources.samples import Sample
@@ -40,6 +42,7 @@ class Executor:
         self._memory, self._tell, self._upcoming = memory, tell, upcoming
         self._shared = functools.lru_cache(64)(objects.get)
         self._plan = functools.lru_cache(256)(self._make_plan)
+        self._mixed_plan = functools.lru_cache(64)(self._make_mixed_plan)
         self._caches = functools.lru_cache(64)(open_caches)
 
     def run(self, task: Task) -> Report:
@@ -52,13 +55,30 @@ class Executor:
         return Report(outcome, timers.own_time() - began, times)
 
     def _compute(self, task: Task) -> Done | Failed:
+        run: Run | MixedRun
+        reader: Reader | MixedRun
+        if mix := task.job.mix:
+            members = tuple((job.label, job.handle, job.recipe) for job in mix.members)
+            plan = self._mixed_plan(members, mix.fields)
+            run = reader = MixedRun(task, plan, self._open, self._upcoming)
+        else:
+            plan, run, reader = self._open(task, self._upcoming)
+        with contextlib.closing(reader):
+            return _Assembly(task, plan, run, reader, self._memory, self._tell).complete()
+
+    def _open(self, task: Task, upcoming: Upcoming) -> tuple[Plan, Run, Reader]:
         job = task.job
         plan = self._plan(job.handle, job.recipe, job.mean)
         caches = self._caches(job.caches, tuple(plan.cached.items()))
         run_of = functools.partial(Run, source=plan.source, shared=self._shared)
         run = run_of(task)
-        with contextlib.closing(Reader(task, plan, run, caches, self._upcoming, run_of)) as reader:
-            return _Assembly(task, plan, run, reader, self._memory, self._tell).complete()
+        return plan, run, Reader(task, plan, run, caches, upcoming, run_of)
+
+    def _make_mixed_plan(
+        self, members: tuple[tuple[str, Handle, Recipe], ...], fields: tuple[str, ...]
+    ) -> Plan:
+        plans = [(label, self._plan(handle, recipe, None)) for label, handle, recipe in members]
+        return mixed_plan(plans, fields)
 
     def _make_plan(self, handle: Handle, recipe: Recipe, mean: Handle | None) -> Plan:
         self._tell(Heartbeat(-1, "setting up the job", setting_up=True))
@@ -77,8 +97,8 @@ class _Assembly:
         self,
         task: Task,
         plan: Plan,
-        run: Run,
-        reader: Reader,
+        run: Run | MixedRun,
+        reader: Reader | MixedRun,
         memory: memoryview,
         tell: Callable[[Heartbeat], None],
     ) -> None:
@@ -132,8 +152,10 @@ class _Assembly:
         return None
 
     def _replace(self, row: int, cause: Failed) -> Failed | None:
+        run = self._run
+        place = run.locate(row) if isinstance(run, MixedRun) else (self._plan, run, row)
         try:
-            if not replace_sample(self._plan, self._run, row, self._make):
+            if not replace_sample(*place, lambda _: self._make(slice(row, row + 1))):
                 return too_many_bad(cause)
         except Exception as error:
             return failure_at(error, self._task.job.label, self._run, row)
@@ -164,7 +186,9 @@ class _Assembly:
         if "index" in wanted:
             extras["index"] = run.indices
         if "key" in wanted:
-            extras["key"] = [self._plan.source.key(index) for index in run.indices.tolist()]
+            extras["key"] = run.keys()
+        if SOURCE in wanted and isinstance(run, MixedRun):
+            extras[SOURCE] = run.members
         if IS_REAL in wanted:
             extras[IS_REAL] = run.is_real
         return extras

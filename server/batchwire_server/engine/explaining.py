@@ -5,6 +5,7 @@ import errno
 from batchwire_server.core.failures import Failed, Fault, failed
 from batchwire_server.core.user_code import UserError
 from batchwire_server.engine.layout import UnequalShapes
+from batchwire_server.engine.mixing import MixedRun
 from batchwire_server.engine.runs import Run
 from batchwire_server.errors import BadSample
 from batchwire_server.pipeline.applying import StepCrashed
@@ -35,7 +36,7 @@ def failure_of(error: Exception, where: str) -> Failed:
     return failed(Fault.CODE, f"{where}: {type(error).__name__}: {error}", error)
 
 
-def failure_at(error: Exception, label: str, run: Run, row: int) -> Failed:
+def failure_at(error: Exception, label: str, run: Run | MixedRun, row: int) -> Failed:
     """It names the row's sample."""
     key = run.key(row)
     if isinstance(error, UnequalShapes):

@@ -1,7 +1,9 @@
 """What crosses the pipes between the server and its workers. Samples never do."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from batchwire._core.blend import Blend
 from batchwire_server.core.failures import Failed
 from batchwire_server.core.timers import StageTimes
 from batchwire_server.engine.memory.cache_file import CacheAddress
@@ -28,6 +30,25 @@ class Job(NamedTuple):
     """Nearest first."""
     reads_far_ahead: bool = False
     """Its storage is slow to answer, so workers are told of its tasks long before their turn."""
+    draw_seed: int | None = None
+    """For the random draws of a mix's member, in place of the seed of its order."""
+    mix: "Mix | None" = None
+    """Then its members make the samples, and `sampling` only gives their number and the seed."""
+
+    def in_use(self, timed: bool, caches: Sequence[tuple[CacheAddress, ...]]) -> "Job":
+        """`caches` has an entry for each dataset."""
+        if self.mix is None:
+            return self._replace(timed=timed, caches=caches[0])
+        pairs = zip(self.mix.members, caches, strict=True)
+        members = tuple(member._replace(caches=own) for member, own in pairs)
+        return self._replace(timed=timed, mix=self.mix._replace(members=members))
+
+
+class Mix(NamedTuple):
+    members: tuple[Job, ...]
+    blend: Blend
+    fields: tuple[str, ...]
+    """As the trainer named them."""
 
 
 class Task(NamedTuple):

@@ -25,6 +25,7 @@ class Run:
         weights = shared(job.weights) if job.weights else None
         picked = shared(job.picked) if job.picked else None
         self._source = source
+        self._seed = job.sampling.seed if job.draw_seed is None else job.draw_seed
         self._draws: dict[int, Draws] = {}
         self.sampling = job.sampling._replace(subset=job.sampling.subset._replace(picked=picked))
         self.positions = np.arange(task.length, dtype=np.uint64) + np.uint64(task.start)
@@ -47,7 +48,7 @@ class Run:
 
     def draws(self, rows: Rows, slot: int) -> Draws:
         if slot not in self._draws:  # made for all rows at once, which is much faster
-            self._draws[slot] = Draws(self.sampling.seed, slot, self.positions)
+            self._draws[slot] = Draws(self._seed, slot, self.positions)
         return self._draws[slot][rows]
 
     def to_read(self, rows: Rows) -> Indices:
@@ -57,12 +58,15 @@ class Run:
             return self._source.drawn(self.indices[rows], draws)
         if not self._source.takes_draws:
             return self.indices[rows]
-        draws = unit(hash_of(self.sampling.seed, Purpose.SOURCE, self.positions[rows]))
+        draws = unit(hash_of(self._seed, Purpose.SOURCE, self.positions[rows]))
         return self._source.drawn(self.indices[rows], draws)
 
     def source_seed(self, rows: Rows) -> int:
         """For a source that draws from the global generators, and so reads one row at a time."""
-        return int(hash_of(self.sampling.seed, Purpose.SOURCE, self.positions[rows])[0])
+        return int(hash_of(self._seed, Purpose.SOURCE, self.positions[rows])[0])
+
+    def keys(self) -> list[str]:
+        return [self._source.key(index) for index in self.indices.tolist()]
 
     def key(self, row: int) -> str:
         """The sample's name, short enough for a message."""

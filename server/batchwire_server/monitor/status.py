@@ -83,7 +83,7 @@ class Status:
         return {
             "number": session.number,
             "name": session.name,
-            "dataset": session.split.label,
+            "dataset": session.stream.job.label,
             "pipeline": [step.name for step in session.job.transforms],
             "passes": span and (span.start + span.size) / session.stream.job.sampling.subset.size,
             "rate": (session.samples_sent - before) / max(time.monotonic() - then, 1e-3),

@@ -149,7 +149,7 @@ class Monitor:
             return web.Response(status=404, text="That trainer has gone, or has no batch yet.\n")
         try:
             picture = await draw_batch(
-                self._scheduler, session.split, session.job, session.last_sent
+                self._scheduler, session.splits, session.job, session.last_sent
             )
         except (Refused, BadSample) as error:
             return web.Response(status=409, text=f"{error}\n")

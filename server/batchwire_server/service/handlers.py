@@ -14,12 +14,8 @@ from batchwire._core.text import printable, shorten
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.describing import class_messages, describe
 from batchwire_server.catalog.earlier import Wanted
-from batchwire_server.catalog.jobs import (
-    Prepared,
-    cache_key,
-    kinds_digest,
-    prepare,
-)
+from batchwire_server.catalog.jobs import cache_key, kinds_digest
+from batchwire_server.catalog.mixes import Whole, joined_digest, parts_of, prepare_whole
 from batchwire_server.catalog.served import Catalog
 from batchwire_server.catalog.splits import ServedSplit
 from batchwire_server.core.threads import in_thread
@@ -91,14 +87,15 @@ class Handlers:
         """End the streams that may no longer go on."""
         for session in self.sessions:
             try:
-                self._check_may_stream(session.split, session.token)
+                self._check_may_stream(session.splits, session.token)
             except Refused as reason:
                 session.end(reason)
 
-    def _check_may_stream(self, split: ServedSplit, token: str) -> None:
+    def _check_may_stream(self, splits: list[ServedSplit], token: str) -> None:
         if self._draining:
             raise Unavailable("the server is stopping")
-        self._catalog.check_still_served(split, self._access.grant(token).covers)
+        for split in splits:
+            self._catalog.check_still_served(split, self._access.grant(token).covers)
 
     def _grant(self, context: Context) -> Grant:
         return self._access.grant(bearer_token(context.invocation_metadata()))
@@ -164,42 +161,44 @@ class Handlers:
         async with errors_as_statuses(context):
             await context.send_initial_metadata([("batchwire-version", VERSION)])
             job = await read_job(context)
-            split = self._find(job.selection, context)
+            parts = parts_of(job)
+            splits = [self._find(part.selection, context) for part in parts]
             token = bearer_token(context.invocation_metadata())
             await read_weights(context, job)
+            splits = [await self._as_begun(*pair) for pair in zip(splits, parts, strict=True)]
             try:
-                split = await self._catalog.earlier.find(split, _wanted(job))
-            except SetupError as error:
-                raise OtherData(
-                    f"this server holds other data for {split.label}, and can no longer serve "
-                    f"what the job began on: {error}"
-                ) from None
-            if not job.fingerprint:
-                await self._check_index_is_fresh(split)
-            try:
-                prepared = await in_thread(prepare, split, job)
+                whole = await in_thread(prepare_whole, splits, job)
             except Refused as error:
                 if error.traceback:  # too long for a status
                     failure = pb.Failure(traceback=error.traceback)
                     await context.write(_serialise(pb.StreamBatchesResponse(failure=failure)))
                 raise
-            trainer = Trainer(printable(job.trainer[:100]) or context.peer(), token, split, job)
-            key = cache_key(split, prepared.job, prepared.plan)
-            lasting = prepared.plan.is_disk_cacheable
-            samples = len(prepared.plan.source) if prepared.plan.cached else 0
-            async with self.cache.lease(key, samples, lasting) as caches:
-                self._check_may_stream(split, token)
-                await self._serve(
-                    context,
-                    prepared,
-                    prepared.job._replace(timed=self._timed, caches=caches),
-                    trainer,
-                )
+            trainer = Trainer(printable(job.trainer[:100]) or context.peer(), token, splits, job)
+            async with contextlib.AsyncExitStack() as leases:
+                caches = []
+                for split, part in zip(splits, whole.parts, strict=True):
+                    key = cache_key(split, part.job, part.plan)
+                    samples = len(part.plan.source) if part.plan.cached else 0
+                    lease = self.cache.lease(key, samples, part.plan.is_disk_cacheable)
+                    caches.append(await leases.enter_async_context(lease))
+                self._check_may_stream(splits, token)
+                await self._serve(context, whole, whole.job.in_use(self._timed, caches), trainer)
 
-    async def _serve(
-        self, context: Context, prepared: Prepared, job: Job, trainer: Trainer
-    ) -> None:
-        plan = prepared.plan
+    async def _as_begun(self, split: ServedSplit, job: pb.Job) -> ServedSplit:
+        """The listing of the split that the job began on."""
+        try:
+            split = await self._catalog.earlier.find(split, _wanted(job))
+        except SetupError as error:
+            raise OtherData(
+                f"this server holds other data for {split.label}, and can no longer serve "
+                f"what the job began on: {error}"
+            ) from None
+        if not job.fingerprint:
+            await self._check_index_is_fresh(split)
+        return split
+
+    async def _serve(self, context: Context, whole: Whole, job: Job, trainer: Trainer) -> None:
+        plan, parts = whole.plan, whole.parts
         stream = Stream(job, plan, trainer.job.rank)
         facts = {
             "stream": self._scheduler.totals.streams + 1,
@@ -217,11 +216,11 @@ class Handlers:
             opened = pb.Opened(
                 fields=schema_to_wire(plan.schema),
                 tail=[pb.Transform(name=name, arguments_json=text) for name, text in plan.tail],
-                notes=[note for each in plan.steps for note in each.step.notes],
-                statistics_digest=prepared.statistics_digest,
-                content_digest=trainer.split.identity.content,
-                code_digest=prepared.code_digest,
-                kinds_digest=kinds_digest(job, plan),
+                notes=[note for part in parts for s in part.plan.steps for note in s.step.notes],
+                statistics_digest=joined_digest([part.statistics_digest for part in parts]),
+                content_digest=joined_digest([each.identity.content for each in trainer.splits]),
+                code_digest=joined_digest([part.code_digest for part in parts]),
+                kinds_digest=joined_digest([kinds_digest(part.job, part.plan) for part in parts]),
                 server_version=VERSION,
             )
             await context.write(_serialise(pb.StreamBatchesResponse(opened=opened)))
@@ -240,8 +239,9 @@ class Handlers:
         async with errors_as_statuses(context):
             request = pb.PreviewRequest.FromString(data)
             job, encoding = request.job, "JPEG" if request.jpeg else "PNG"
-            split, span = self._find(job.selection, context), checked_span(request.batch, job)
-            response.picture = await draw_batch(self._scheduler, split, job, span, encoding)
+            splits = [self._find(part.selection, context) for part in parts_of(job)]
+            span = checked_span(request.batch, job)
+            response.picture = await draw_batch(self._scheduler, splits, job, span, encoding)
         return response
 
     async def _stats(self, request: object, context: Context) -> pb.GetStatsResponse:

@@ -5,14 +5,15 @@ import numpy as np
 from batchwire._core.codec import Assembly
 from batchwire._core.span import Span
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.catalog.jobs import Prepared, prepare
+from batchwire_server.catalog.mixes import Whole, prepare_whole
 from batchwire_server.catalog.splits import ServedSplit
 from batchwire_server.core.failures import Failed
 from batchwire_server.core.threads import in_thread
 from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.engine.streams import Stream
 from batchwire_server.errors import BadSample
-from batchwire_server.pipeline.delivery import name_to_ask_by
+from batchwire_server.pipeline.delivery import STORED, name_to_ask_by
+from batchwire_server.pipeline.mixing import SOURCE
 from batchwire_server.pipeline.recipe import build_transforms
 from batchwire_server.pipeline.stages import tail_start
 from batchwire_server.service.drawing import contact_sheet
@@ -21,26 +22,28 @@ from batchwire_server.service.streaming import batch_header
 _MOST_SAMPLES, _MOST_BYTES = 32, 64 << 20
 
 
-def _drawable(split: ServedSplit, job: pb.Job) -> Prepared:
+def _drawable(splits: list[ServedSplit], job: pb.Job) -> Whole:
     """The job without its tail, with keys for captions, and with any shapes allowed."""
     wanted = pb.Job()
     wanted.CopyFrom(job)
     wanted.client_runs_tail = True  # and nobody does, so the pixels stay as they look
-    prepared = prepare(split, wanted)
+    prepared = prepare_whole(splits, wanted)
     plan = prepared.plan
     del wanted.transforms[tail_start(build_transforms(prepared.job.recipe)) :]
     names = {name: name_to_ask_by(name, origin) for name, origin in plan.origins.items()}
+    if job.HasField("mix"):
+        names |= {n: STORED + SOURCE for n, origin in plan.origins.items() if origin == SOURCE}
     caption = [] if "key" in plan.source.schema or "key" in plan.origins.values() else ["key"]
     wanted.fields[:] = dict.fromkeys([*names.values(), *caption])
     varying = (names[name] for name, field in plan.schema.items() if None in field.shape)
     wanted.ragged[:] = [] if plan.whole_batch else varying
-    return prepare(split, wanted)
+    return prepare_whole(splits, wanted)
 
 
 async def draw_batch(
-    scheduler: Scheduler, split: ServedSplit, job: pb.Job, span: Span, encoding: str = "PNG"
+    scheduler: Scheduler, splits: list[ServedSplit], job: pb.Job, span: Span, encoding: str = "PNG"
 ) -> bytes:
-    prepared = await in_thread(_drawable, split, job)
+    prepared = await in_thread(_drawable, splits, job)
     stream = Stream(prepared.job, prepared.plan)
     count = min(span.size, _MOST_SAMPLES, max(1, _MOST_BYTES // max(1, stream.costs.fixed_bytes)))
     filler = max(0, count - (span.size - span.filler))

@@ -46,7 +46,8 @@ class Trainer(NamedTuple):
 
     name: str
     token: str
-    split: ServedSplit
+    splits: list[ServedSplit]
+    """One, or those of a mix."""
     job: pb.Job
 
 
@@ -93,6 +94,10 @@ def checked_span(batch: pb.BatchRequest, job: pb.Job) -> Span:
         raise Refused("count must be at least 1, and start + count at most 2^63")
     if batch.filler > (batch.count if job.mark_real else 0):
         raise Refused("filler needs mark_real, and cannot be above count")
+    if batch.start < job.mix.origin:
+        raise Refused(
+            f"position {batch.start:,} is before {job.mix.origin:,}, where the mix begins"
+        )
     return Span(batch.start, batch.count, batch.filler)
 
 
@@ -108,7 +113,7 @@ class Session:
     ) -> None:
         self._context, self._scheduler, self._wire, self.stream = context, scheduler, wire, stream
         self._catalog = catalog
-        self.name, self.token, self.split, self.job = trainer
+        self.name, self.token, self.splits, self.job = trainer
         self.number = scheduler.totals.streams
         self.opened_at = time.monotonic()
         self.samples_sent = 0
@@ -163,7 +168,9 @@ class Session:
         totals = self._scheduler.totals
         if isinstance(result, Failed):
             if result.fault is Fault.TOUCHED:
-                await self._catalog.recheck(self.split)
+                named = [s for s in self.splits if result.key.startswith(f"{s.label}: ")]
+                for split in named or self.splits:
+                    await self._catalog.recheck(split)
             self._note_bad_sample(result.message)
             totals.count_failure()
             response = pb.StreamBatchesResponse(failure=_to_wire(result))

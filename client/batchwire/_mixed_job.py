@@ -1,0 +1,209 @@
+"""A job on a mix of datasets. Each is bound to its data as a job on it alone would be."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from batchwire import _checkpoint as checkpoint
+from batchwire._core.errors import RequestError, ResumeError
+from batchwire._core.span import Span
+from batchwire._datasets import Dataset, Version
+from batchwire._live_job import LiveJob, log
+from batchwire._mix_spec import MixSpec, check_goes_with_a_mix
+from batchwire._mix_state import Member, MixState, after
+from batchwire._schedule import Cursor
+from batchwire._specs import EpochSpec, JobSpec, OutputSpec
+from batchwire._transport.agreement import Agreement
+from batchwire._transport.connection import Connection
+from batchwire._transport.feed import Feed
+from batchwire.v1 import batchwire_pb2 as pb
+
+# A server that knows no mixes looks for a dataset of this name, and says that it has none.
+_FOR_OLDER_SERVERS = "(a mix of datasets, which needs a newer server)"
+
+
+class MixedJob(LiveJob):
+    def __init__(
+        self,
+        connection: Connection,
+        spec: JobSpec,
+        mix: MixSpec,
+        epochs: EpochSpec,
+        output: OutputSpec,
+    ) -> None:
+        check_goes_with_a_mix(spec)
+        epochs = replace(epochs, shape=replace(epochs.shape, epochs_are_passes=False))
+        super().__init__(connection, spec, epochs, output)
+        self._quotas = mix.quotas
+        self._parts = [
+            LiveJob(connection, replace(spec, selection=selection), epochs, output)
+            for selection in mix.selections
+        ]
+        """They only hold what each dataset is bound to, and never read."""
+        self._loaded: MixState | None = None
+
+    def bind(self) -> None:
+        for part in self._parts:
+            part.bind()
+
+    def dataset(self) -> Dataset:
+        members = [part.dataset() for part in self._parts]
+        first = members[0]
+
+        def if_all_agree(name: str) -> Any:
+            value = getattr(first, name)
+            return value if all(getattr(each, name) == value for each in members) else type(value)()
+
+        return Dataset(
+            name=self.spec.selection.dataset,
+            split=self._split(),
+            format="mix",
+            samples=self._samples(),
+            fingerprint=_joined([each.fingerprint for each in members]),
+            fields={
+                name: field
+                for name, field in first.fields.items()
+                if all(each.fields.get(name) == field for each in members)
+            },
+            classes=if_all_agree("classes"),
+            content_digest=_joined([each.content_digest for each in members]),
+            code_digest=_joined([each.code_digest for each in members]),
+            other_classes=if_all_agree("other_classes"),
+            class_ids=if_all_agree("class_ids"),
+            members={each.name: each for each in members},
+        )
+
+    def save(self) -> dict[str, Any]:
+        return {**super().save(), "mix": self._state().save()}
+
+    def restore(self, state: Mapping[str, Any], strict: bool) -> None:
+        saved, cursor = checkpoint.load(state)
+        if "mix" in state:
+            saved_mix = MixState.load(state["mix"])
+            self._look_for_members(saved_mix, strict)
+            differences = saved_mix.differences(self._members())
+            continued = saved_mix.continued_as(self._members(), cursor.position)
+        else:
+            differences = ["the state is of one dataset, and this is a mix"]
+            continued = self._after_one_dataset(saved, cursor)
+        current = self._identity()
+        # What these cover has been compared for each dataset.
+        alike = {name: getattr(current, name) for name in ("samples", "options", *Version._fields)}
+        differences += replace(saved, **alike).differences(current)
+        name, listed = self.spec.selection.dataset, "; ".join(differences)
+        if differences and strict:
+            raise ResumeError(
+                f"cannot resume {name!r}: {listed}. Restore what the state was saved with, or pass "
+                "strict=False to go on with the change, from where each dataset had got to."
+            )
+        if differences:
+            log.warning("resuming %r although %s", name, listed)
+        self._loaded = continued
+        self.bookmark.restore(cursor)
+        self.passes += 1
+
+    def follow(self, resumed: LiveJob) -> None:
+        assert isinstance(resumed, MixedJob)
+        self._loaded = resumed._loaded
+
+    def deliver(self, feed: Feed, span: Span, forecast: Callable[[], Iterator[Span]]) -> Any:
+        if span.start < feed.job.mix.origin:
+            raise RequestError(
+                f"this step is at position {span.start:,}, and the mix was changed at "
+                f"{feed.job.mix.origin:,}. To read earlier steps, use a Loader with the shares "
+                "and a state of that time."
+            )
+        return super().deliver(feed, span, forecast)
+
+    def _look_for_members(self, saved: MixState, among_snapshots: bool) -> None:
+        versions = {member.name: member.version for member in saved.members}
+        before = [part._described for part in self._parts]
+        for part in self._parts:
+            if version := versions.get(part.spec.selection.dataset):
+                part._look_for(version, among_snapshots)
+        if before != [part._described for part in self._parts]:
+            self._agreement = Agreement()
+
+    def _after_one_dataset(self, saved: checkpoint.Identity, cursor: Cursor) -> MixState:
+        """Such a state names no dataset, so the member is known by its data."""
+        members = self._members()
+        for number, member in enumerate(members):
+            if not member.version.differences(saved.version):
+                earlier = replace(member, samples=saved.samples, start=cursor.position)
+                members[number] = after(earlier, member)
+        return MixState(tuple(members), cursor.position)
+
+    def _members(self) -> list[Member]:
+        """As they are now, without their progress."""
+        return [
+            Member(
+                name=part.spec.selection.dataset,
+                split=part._split(),
+                quota=quota,
+                samples=part._samples(),
+                options=json.loads(part.spec.selection.options_json),
+                **part.whole_split().version._asdict(),
+            )
+            for part, quota in zip(self._parts, self._quotas, strict=True)
+        ]
+
+    def _state(self) -> MixState:
+        members = self._members()
+        if self._loaded is None:
+            return MixState(tuple(members))
+        return self._loaded.continued_as(members, self._loaded.origin)
+
+    def _samples(self) -> int:
+        pairs = zip(self._parts, self._quotas, strict=True)
+        return sum(part._samples() for part, quota in pairs if quota)
+
+    def _split(self) -> str:
+        return " + ".join(dict.fromkeys(part._split() for part in self._parts))
+
+    def _is_shuffled(self) -> bool:
+        answers = {self.spec.is_shuffled(part._split()) for part in self._parts}
+        if len(answers) > 1:
+            raise RequestError(
+                f"the names of the splits {self._split()} do not agree on whether to shuffle. "
+                "Pass shuffle=True or shuffle=False."
+            )
+        return answers.pop()
+
+    def _identity(self) -> checkpoint.Identity:
+        first, whole = self._parts[0], self.dataset()
+        spec = replace(first.spec, shuffle=self._is_shuffled())
+        return replace(
+            spec.identity(first.whole_split(), None),
+            samples=whole.samples,
+            options={},
+            fingerprint=whole.fingerprint,
+            content_digest=whole.content_digest,
+            code_digest=whole.code_digest,
+        )
+
+    def _job_to_wire(self) -> pb.Job:
+        state, shuffle = self._state(), self._is_shuffled()
+        mix = pb.Mix(origin=state.origin)
+        for part, member in zip(self._parts, state.members, strict=True):
+            job = replace(part.spec, shuffle=shuffle).to_wire(part.whole_split(), None)
+            own = pb.Job()
+            for field, value in job.ListFields():
+                if field.name in _OF_A_MEMBER:
+                    own.MergeFrom(pb.Job(**{field.name: value}))
+                    job.ClearField(field.name)
+            mix.members.add(job=own, quota=member.quota, start=member.start)
+        # What is left of each member's job is the same.
+        job.selection.dataset = _FOR_OLDER_SERVERS
+        job.mix.CopyFrom(mix)
+        return job
+
+
+_OF_A_MEMBER = ("selection", "limit", "subset", "key_subset", "position_subset", *Version._fields)
+
+
+def _joined(digests: Sequence[str]) -> str:
+    return hashlib.sha256(json.dumps(digests).encode()).hexdigest()[:32] if any(digests) else ""
