@@ -10,7 +10,7 @@ import pytest
 import every_format
 import object_store
 from bucket_admin import make_folder_markers
-from harness import REPOSITORY, Server, digests, joined, noise, refusal, save
+from harness import AUGMENT, REPOSITORY, Server, digests, joined, noise, refusal, save
 from writers import configure, picture, write
 
 NAMES = [name for name in every_format.PIPELINES if name not in ("python", "demo")]
@@ -41,6 +41,20 @@ def test_a_format_gives_the_bytes_fingerprint_and_digest_of_its_local_copy(copie
 
     for steps in every_format.PIPELINES[name]:
         assert read(copies[1], steps) == read(copies[0], steps)
+
+
+@pytest.mark.slow
+def test_any_format_can_be_mixed_and_a_mix_gives_the_bytes_of_its_local_copy(copies):
+    def read(server, shares, **arguments):
+        return digests(server.loader(shares, "train", batch_size=5, **arguments))
+
+    for name in NAMES:
+        steps = every_format.PIPELINES[name][0]
+        local, remote = (read(server, {name: 1}, transforms=steps) for server in copies)
+        assert local == remote, name
+    shares = {"image-folder": 3, "webdataset": 2, "parquet": 1, "tfrecord": 1}
+    arguments = {"transforms": AUGMENT, "fields": ["image", "key", "source"]}
+    assert read(copies[1], shares, **arguments) == read(copies[0], shares, **arguments)
 
 
 def test_odd_names_and_folder_markers_are_read_as_on_disk(store, serve, serve_bucket, tmp_path):

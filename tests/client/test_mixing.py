@@ -17,8 +17,19 @@ from harness import AUGMENT, Server, digest, digests, joined, server_command, wr
 
 SHARES = {"web": 0.7, "code": 0.2, "wiki": 0.1}
 WHO = ["source", "index"]
+CODE = """
+import numpy as np
+from batchwire_server import collate
+
+@collate
+def summed(samples):
+    return {"value": np.cumsum([sample["value"] for sample in samples])}
+"""
 CONFIG = """
+modules = ["mine"]
 [datasets]
+left.path = "left.npz"
+right.path = "right.npz"
 short = { format = "tokens", path = "short.bin", dtype = "uint16", sequence_length = 4 }
 long = { format = "tokens", path = "long.bin", dtype = "uint16", sequence_length = 8 }
 wide = { format = "tokens", path = "wide.bin", dtype = "uint32", sequence_length = 4 }
@@ -43,14 +54,14 @@ def root(tmp_path_factory):
         np.savez(root / f"{name}.npz", value=np.arange(6) + 10 * number, source=np.full(6, 77))
     writers.write_speech(root / "calls", range(2000, 6000, 1000))
     writers.write_speech(root / "books", range(2500, 6500, 1000))
-    (root / "tokens.toml").write_text(CONFIG)
+    (root / "mine.py").write_text(CODE)
+    (root / "more.toml").write_text(CONFIG)
     return root
 
 
 @pytest.fixture(scope="module")
 def mixer(root):
-    names = ["web", "code", "wiki", "other", "broken", "calls", "books"]
-    names += ["left.npz", "right.npz", "tokens.toml"]
+    names = ["web", "code", "wiki", "other", "broken", "calls", "books", "more.toml"]
     with Server(*(root / name for name in names), "--memory", "256M", workers=1) as running:
         yield running
     assert "Traceback" not in running.log
@@ -125,6 +136,22 @@ def test_the_datas_own_source_is_never_taken_for_the_mixes(mixer):
     batch = mix(mixer, both, fields=["value", "source", "stored.source"]).batch(0)
     assert (batch["source"] == batch["value"] // 10).all()
     assert batch["stored.source"].tolist() == [77] * 8
+
+
+def test_a_collate_function_gets_the_samples_of_all_datasets(mixer):
+    arguments = {"transforms": [T.Custom("summed")], "fields": ["value", "source"]}
+    batch = mix(mixer, {"left": 1, "right": 1}, batch_size=4, shuffle=False, **arguments).batch(0)
+    assert (batch["value"].tolist(), batch["source"].tolist()) == ([0, 10, 11, 22], [0, 1, 0, 1])
+
+
+def test_datasets_with_equal_shares_get_draws_of_their_own(mixer):
+    arguments = {"fields": ["image"], "batch_size": 20, "shuffle": False}
+    plain, flipped = (
+        mix(mixer, {"web": 1, "wiki": 1}, transforms=steps, **arguments).batch(0)["image"]
+        for steps in ([], [T.RandomHorizontalFlip()])
+    )
+    is_flipped = (plain != flipped).any((1, 2, 3))
+    assert is_flipped[0::2].tolist() != is_flipped[1::2].tolist()
 
 
 def test_a_resume_on_other_ranks_gives_the_same_samples(mixer):

@@ -96,6 +96,18 @@ def test_what_cannot_be_dealt_as_asked_is_refused(server, arguments, settings, m
         DataLoader(server.loader("pets", **arguments), process(0, **settings))
 
 
+def test_processes_that_share_a_model_get_the_same_batches_of_a_mix(server):
+    shares, arguments = {"pets": 2, "three": 1}, {"fields": ["index"], "drop_last": True}
+    loader = server.loader(shares, replication=2, **arguments)
+    parallelism = accelerate.ParallelismConfig(tp_size=2)
+    for rank in range(4):
+        adapted = DataLoader(loader, process(rank, 4, parallelism_config=parallelism))
+        expected = server.loader(shares, rank=rank // 2, world_size=2, **arguments)
+        assert joined(adapted._prepare(None)) == joined(expected)
+    with pytest.raises(batchwire.RequestError, match="replication=4"):
+        DataLoader(loader, process(0, 4, parallelism_config=accelerate.ParallelismConfig(tp_size=4)))
+
+
 def test_mixing_up_the_loader_and_its_adapter_is_an_error(server):
     accelerator, loader = Accelerator(cpu=True), server.loader("pets")
     with pytest.raises(TypeError, match=r"accelerator\.as_dataloader\(loader\)"):
@@ -138,6 +150,16 @@ def test_the_trainer_refuses_to_resume_with_another_seed_unless_told_to(server, 
         vision_trainer(tmp_path, pets(server, seed=1), max_steps=3).train(True)
     trainer = vision_trainer(tmp_path, pets(server, seed=1), max_steps=3, ignore_data_skip=True)
     assert trainer.train(True).global_step == 3
+
+
+def test_the_trainer_resumes_a_mix_only_with_its_shares(server, tmp_path):
+    def mix(shares):
+        return server.loader(shares, transforms=[T.ToFloat(), T.ChannelsFirst()])
+
+    vision_trainer(tmp_path, mix({"pets": 1})).train()
+    with pytest.raises(batchwire.ResumeError, match="the mix was"):
+        vision_trainer(tmp_path, mix({"pets": 1, "three": 1}), max_steps=3).train(True)
+    assert vision_trainer(tmp_path, mix({"pets": 1}), max_steps=3).train(True).global_step == 3
 
 
 @pytest.mark.parametrize(

@@ -41,17 +41,16 @@ def rank_of(loader: Loader, accelerator: Any) -> tuple[int, int]:
         )
     if epochs.given_rank:
         return epochs.among_readers(*epochs.given_rank)
-    if epochs.shape.replication > 1:
-        return epochs.among_readers(accelerator.process_index, processes)
     parallelism = getattr(accelerator, "parallelism_config", None)
-    shares_batches = parallelism is not None and parallelism.non_data_parallel_size > 1
-    if shares_batches or hasattr(accelerator.state, "ds_device_mesh"):
+    sharing = 1 if parallelism is None else parallelism.non_data_parallel_size
+    replication = epochs.shape.replication
+    if replication % sharing or (replication == 1 and hasattr(accelerator.state, "ds_device_mesh")):
+        advice = f", or replication={sharing}" if sharing > 1 else ""
         raise RequestError(
             "some processes share a model, and so need the same batches. Give the Loader the rank "
-            "and world_size of this process's data-parallel group, or, if those that share a model "
-            "are neighbours, their number as replication."
+            f"and world_size of this process's data-parallel group{advice}."
         )
-    return accelerator.process_index, processes
+    return epochs.among_readers(accelerator.process_index, processes)
 
 
 def undivided_shape(loader: Loader, accelerator: Any, world_size: int) -> Schedule:

@@ -78,7 +78,7 @@ class MixedRun:
 
     def key(self, row: int) -> str:
         """For a message, so with its dataset."""
-        job: Job = self._jobs[int(self.members[row])]
+        job = self._jobs[int(self.members[row])]
         _, run, own_row = self.locate(row)
         return f"{job.label}: {run.key(own_row)}"
 
@@ -87,12 +87,15 @@ class MixedRun:
         return Draws(self._seed, slot, self.positions)[rows]
 
     def sort_longest_first(self, length_unit: int) -> None:
-        lengths = {}
+        """Each member counts in its own unit, as its recordings may have another rate."""
+        units = {}
         for member, run in self._runs.items():
-            if (known := self._plans[member].source.lengths) is None:
+            plan = self._plans[member]
+            if plan.source.lengths is None:
                 return
-            lengths[member] = known[run.indices]
-        rows = np.lexsort((self.positions, -(self._by_row(lengths) // length_unit)))
+            unit = plan.sort_length_unit or length_unit
+            units[member] = plan.source.lengths[run.indices] // unit
+        rows = np.lexsort((self.positions, -self._by_row(units)))
         self.positions, self.is_real = self.positions[rows], self.is_real[rows]
         self.members, self._own_rows = self.members[rows], self._own_rows[rows]
 

@@ -78,7 +78,7 @@ def _mask_fills(a: Plan, b: Plan) -> str:
 
 def _sample_rates(a: Plan, b: Plan) -> str:
     rates = _rates_at_the_end(a), _rates_at_the_end(b)
-    if rates[0] == rates[1]:
+    if rates[0] == rates[1] or not all(rates):  # what Resample decodes has the others' rate
         return ""
     first, second = (", ".join(f"{rate or 'unknown'}" for rate in each) for each in rates)
     return (
@@ -101,7 +101,7 @@ def _rates_at_the_end(plan: Plan) -> list[int]:
 def _last_steps(a: Plan, b: Plan) -> str:
     """One tail serves the whole batch. PadBatch's fill matters only where `_mask_fills` looks."""
     tails = [[step for step in plan.tail if step[0] != "PadBatch"] for plan in (a, b)]
-    if tails[0] != tails[1] or a.sort_length_unit != b.sort_length_unit:
+    if tails[0] != tails[1]:
         return "the last transforms would work differently on each. Give all their arguments."
     return ""
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from batchwire._core.fields import Field
+from batchwire._core.fields import Field, Schema
 from batchwire._tail.padding import is_padded
 from batchwire_server.errors import Refused
 from batchwire_server.pipeline.collation import needs_whole_batch
@@ -72,12 +72,16 @@ def _sent_names(wanted: Sequence[str], members: Members) -> dict[str, str | None
 
 def _check_source_is_unambiguous(wanted: Sequence[str], members: Members) -> None:
     """Unless all members have such a field, the name can only mean the mix's."""
-    if all(SOURCE in plan.source.schema for _, plan in members):
+    if all(SOURCE in _produced(plan) for _, plan in members):
         raise Refused(
             f"the data has a field {SOURCE!r}, and a mix has one too. Ask for both with "
             f"{fields_argument([*wanted, STORED + SOURCE])}. Beside {STORED + SOURCE!r}, "
             f"{SOURCE!r} is the number of the sample's dataset."
         )
+
+
+def _produced(plan: Plan) -> Schema:
+    return plan.steps[-1].step.after.schema if plan.steps else plan.source.schema
 
 
 def _check_same_names(members: Members) -> None:
