@@ -105,7 +105,9 @@ def test_processes_that_share_a_model_get_the_same_batches_of_a_mix(server):
         expected = server.loader(shares, rank=rank // 2, world_size=2, **arguments)
         assert joined(adapted._prepare(None)) == joined(expected)
     with pytest.raises(batchwire.RequestError, match="replication=4"):
-        DataLoader(loader, process(0, 4, parallelism_config=accelerate.ParallelismConfig(tp_size=4)))
+        DataLoader(
+            loader, process(0, 4, parallelism_config=accelerate.ParallelismConfig(tp_size=4))
+        )
 
 
 def test_mixing_up_the_loader_and_its_adapter_is_an_error(server):

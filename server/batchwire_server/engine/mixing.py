@@ -9,7 +9,7 @@ from batchwire._core.draws import Draws
 from batchwire._core.limits import MAX_MIX_DATASETS
 from batchwire_server.core import timers
 from batchwire_server.core.arrays import Indices, Samples
-from batchwire_server.engine.messages import Job, Task
+from batchwire_server.engine.messages import Task
 from batchwire_server.engine.reading import Reader
 from batchwire_server.engine.runs import Rows, Run
 from batchwire_server.kernels.pictures import Pixels
