@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow
 from pyarrow import feather
 
+import corpora
 import videos
 import writers
 from annotated import Scene, write_coco, write_voc, write_yolo
@@ -23,7 +24,7 @@ PIPELINES = {
     **dict.fromkeys(["caffe", "leveldb", "cifar", "idx", "arrays", "flying-chairs"], SMALL),
     **dict.fromkeys(["moving-mnist", "kth", "bair"], SMALL),
     **dict.fromkeys(["video-folder", "video-table"], PHOTOS),
-    **dict.fromkeys(["raw", "deepspeech", "text", "tokens"], ([],)),
+    **dict.fromkeys(["raw", "deepspeech", "text", "tokens", "documents"], ([],)),
     **dict.fromkeys(["coco", "yolo", "voc"], PHOTOS),
     "speech": [[T.Spectrogram("lantern")]],
 }
@@ -101,6 +102,8 @@ def write_all(root):
     writers.write_speech(root / "speech", range(2000, 8000, 500))
     write(root / "text/train.txt", "the quick brown fox jumps " * 10)
     write(root / "tokens/train.bin", np.arange(200, dtype="<u2").tobytes())
+    write(root / "documents/train.jsonl", corpora.json_lines(corpora.numbered(range(25))))
+    corpora.write_tokenizer(root / "tokenizer", 400)
     writers.write_moving_mnist(root / "moving-mnist/moving-mnist-train.npz", COUNT)
     writers.write_frames(root / "kth/running/person01_running_d1", range(32))
     writers.write_video(root / "kth/jogging/person02_jogging_d1.avi", 38)
@@ -115,6 +118,7 @@ def write_all(root):
     datasets["image-list"]["path"] += "/train.txt"
     datasets["raw"]["shape"] = [4, 3]
     datasets["tokens"] |= {"dtype": "uint16", "sequence_length": 16}
+    datasets["documents"] |= {"tokenizer": str(root / "tokenizer"), "sequence_length": 16}
     datasets["demo"] = {"format": "demo", "path": "."}
     datasets["python"] = {
         "format": "python",

@@ -51,7 +51,7 @@ class Loader:
         drop_last: Leave out an epoch's last step if it is short.
         pad_last: Fill up an epoch's last step, and add the boolean field `"is_real"`.
         steps_per_epoch: Cut the endless run of passes into epochs of this many steps.
-        bucket_by: "length" groups samples of similar length into the same step.
+        bucket_by: "length", or a field's name, groups samples of similar length into one step.
         limit: Use only the first `limit` samples.
         subset, subset_seed: A random share of the samples, or (from, to) of them, such as (0, 0.9)
             for training and (0.9, 1) for validation.

@@ -47,6 +47,8 @@ class JobSpec:
     """None leaves it to the split's name."""
     seed: int
     by_length: bool
+    length_field: str
+    """Empty if the server is to find the lengths."""
     draft: bool
     replace_bad: bool
     mark_real: bool
@@ -70,8 +72,8 @@ class JobSpec:
     ) -> JobSpec:
         if fields is not None and not fields:
             raise check.wrong("fields", "at least one name, or None for all", fields)
-        if bucket_by:
-            check.choice("bucket_by", bucket_by, _LENGTH_NAMES)
+        if bucket_by and not isinstance(bucket_by, str):
+            raise check.wrong("bucket_by", '"length", or the name of a field', bucket_by)
         replace_bad = check.choice("on_error", on_error, ["raise", "replace"]) == "replace"
         return cls(
             selection=selection,
@@ -83,6 +85,7 @@ class JobSpec:
             shuffle=None if shuffle is None else check.flag("shuffle", shuffle),
             seed=check.integer("seed", seed, 0, 2**64 - 1),
             by_length=bool(bucket_by),
+            length_field="" if bucket_by in _LENGTH_NAMES else bucket_by or "",
             draft=check.flag("draft", draft),
             replace_bad=replace_bad,
             mark_real=check.flag("pad_last", pad_last) or replace_bad,
@@ -120,7 +123,7 @@ class JobSpec:
             ragged=self.ragged,
             shuffle=self.is_shuffled(whole.dataset.split),
             seed=self.seed,
-            buckets=pb.Buckets(**buckets) if buckets else None,
+            buckets=pb.Buckets(**buckets, field=self.length_field) if buckets else None,
             draft=self.draft,
             replace_bad=self.replace_bad,
             mark_real=self.mark_real,
@@ -133,6 +136,11 @@ class JobSpec:
 
     def identity(self, whole: Description, buckets: Buckets | None) -> Identity:
         """The part of `to_wire` that a checkpoint must agree on."""
+        sampling = self.sampling.identity() or {}
+        if self.length_field:
+            sampling["bucket_by"] = self.length_field
+        if whole.dataset.packed and self.sampling.limit:  # the number of rows does not show it
+            sampling["limit"] = self.sampling.limit
         return Identity(
             samples=self.sampling.count(whole),
             options=json.loads(self.selection.options_json),
@@ -142,7 +150,7 @@ class JobSpec:
             seed=self.seed,
             buckets=buckets,
             draft=self.draft,
-            sampling=self.sampling.identity(),
+            sampling=sampling or None,
             **whole.version._asdict(),
         )
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import annotated
+import corpora
 import videos
 import writers
 from harness import REPOSITORY, noise, run_python, save, write_images
@@ -59,6 +60,11 @@ def examples(tmp_path_factory):
     writers.write_deepspeech(root / "deepspeech_train.bin", list(writers.speech_batches(2, 32)))
     writers.write_speech(root / "an4", range(2000, 9000, 500))
     write(root / "essay.txt", "the quick brown fox " * 50)
+    documents = corpora.numbered(range(1, 200))
+    write(root / "web/train.jsonl", corpora.json_lines(documents))
+    corpora.write_tokenizer(root / "my-model")
+    corpora.write_megatron(root / "pile_text_document.bin", documents)
+    writers.write_parquet(root / "chats.parquet", {"input_ids": documents, "labels": documents})
 
     for name in ("moving-mnist-train", "more-train", "moving-mnist-valid"):
         writers.write_moving_mnist(root / f"{name}.npz", 5, side=64, half=10)

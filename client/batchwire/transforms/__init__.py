@@ -54,6 +54,7 @@ from batchwire.transforms._policies import (
     TimmRandAugment,
     TrivialAugmentWide,
 )
+from batchwire.transforms._sequences import PadToLongest
 from batchwire.transforms._speech import Spectrogram
 from batchwire.transforms._values import ChannelsFirst, Grayscale, Normalize, ToFloat
 from batchwire.transforms._video import InjectAction, ReshapePatch, ReverseTime
@@ -76,6 +77,7 @@ __all__ = [
     "Normalize",
     "Pad",
     "PadBatch",
+    "PadToLongest",
     "RandAugment",
     "RandomAdjustSharpness",
     "RandomAffine",

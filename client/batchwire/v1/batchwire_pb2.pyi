@@ -304,14 +304,16 @@ class Weights(_message.Message):
     def __init__(self, balanced: bool = ..., by_label: _Optional[_Mapping[int, float]] = ..., by_sample: _Optional[bytes] = ..., sample_count: _Optional[int] = ...) -> None: ...
 
 class Buckets(_message.Message):
-    __slots__ = ("window", "block", "across_passes")
+    __slots__ = ("window", "block", "across_passes", "field")
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     BLOCK_FIELD_NUMBER: _ClassVar[int]
     ACROSS_PASSES_FIELD_NUMBER: _ClassVar[int]
+    FIELD_FIELD_NUMBER: _ClassVar[int]
     window: int
     block: int
     across_passes: bool
-    def __init__(self, window: _Optional[int] = ..., block: _Optional[int] = ..., across_passes: bool = ...) -> None: ...
+    field: str
+    def __init__(self, window: _Optional[int] = ..., block: _Optional[int] = ..., across_passes: bool = ..., field: _Optional[str] = ...) -> None: ...
 
 class Transform(_message.Message):
     __slots__ = ("name", "arguments_json")

@@ -25,6 +25,7 @@ from batchwire_server.storage.locations import BucketPath, Location
 
 FORMAT_VERSION = 1
 _COMMON_KEYS = ("format", "path", "splits", "storage")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True)
@@ -233,7 +234,16 @@ def _settings(keys: dict[str, Any], chosen: Format[Any], base: Path, access: Acc
     def anywhere(text: str) -> Location:
         return locations.parse(text, base, access)
 
-    readers = {Path: local, Location: anywhere, Location | None: anywhere}
+    def path_or_name(text: str) -> Location | str:
+        is_name = _HUB_NAME.fullmatch(text) and not text.lower().endswith(".json")
+        return text if not text or (is_name and not local(text).exists()) else anywhere(text)
+
+    readers = {
+        Path: local,
+        Location: anywhere,
+        Location | None: anywhere,
+        Location | str: path_or_name,
+    }
     also_valid = _COMMON_KEYS if chosen.has_paths else ()
     return tables.convert(keys, chosen.settings, from_text=readers, also_valid=also_valid)
 

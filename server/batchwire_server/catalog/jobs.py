@@ -65,7 +65,7 @@ def has_fingerprint(source: Source, wanted: str) -> bool:
 
 def pick_of(source: Source, asked: pb.Job | pb.DescribeDatasetRequest) -> Pick | None:
     """The limit and the subset, if the source applies them itself."""
-    if not source.is_packed:
+    if not apply_options(source, asked.selection.options_json).is_packed:
         return None
     if isinstance(asked, pb.Job):
         if asked.HasField("subset"):
@@ -127,6 +127,7 @@ def prepare(split: ServedSplit, wanted: pb.Job, may_measure: bool = True) -> Pre
     if wanted.HasField("weights"):
         subset = sampling.subset._replace(picked=picked.values if picked else None)
         weights = split.weights.get(plan.source, subset, wanted.weights)
+    lengths = split.lengths.get(plan.source, wanted.buckets.field) if sampling.buckets else None
     job = Job(
         split.label,
         split.handle,
@@ -134,12 +135,14 @@ def prepare(split: ServedSplit, wanted: pb.Job, may_measure: bool = True) -> Pre
         sampling,
         weights=weights.handle if weights else None,
         picked=picked.handle if picked else None,
+        lengths=lengths.handle if lengths else None,
         mean=handle,
         replace_bad=wanted.replace_bad,
         reads_far_ahead=split.source.is_remote,
     )
     statistics = fingerprint(recipe.transforms, mean) if is_measured or handle else ""
-    return Prepared(job, plan, statistics, code, [each for each in (weights, picked) if each])
+    tables = [each for each in (weights, picked, lengths) if each]
+    return Prepared(job, plan, statistics, code, tables)
 
 
 def kinds_digest(job: Job, plan: Plan) -> str:
@@ -181,7 +184,7 @@ def _sampling(
         raise OverLimit(f"{wanted.repeats:,} repeats; the limit is {MAX_REPEATS:,}")
     if not wanted.shuffle and (wanted.HasField("weights") or wanted.repeats > 1):
         raise Refused("weights and repeats leave samples out, so they need shuffle=True")
-    buckets = _buckets(wanted.buckets, plan) if wanted.HasField("buckets") else None
+    buckets = _buckets(wanted.buckets) if wanted.HasField("buckets") else None
     return Sampling(subset, wanted.seed, wanted.shuffle, wanted.repeats or 1, buckets), picked
 
 
@@ -193,9 +196,7 @@ def _statistics(split: ServedSplit) -> Statistics:
     return split.statistics
 
 
-def _buckets(wanted: pb.Buckets, plan: Plan) -> Buckets:
-    if plan.source.lengths is None:
-        raise Refused("bucket_by needs a format that knows its lengths: speech or deepspeech")
+def _buckets(wanted: pb.Buckets) -> Buckets:
     if not 0 < wanted.block <= wanted.window or wanted.window % wanted.block:
         raise Refused("a bucket window must be a multiple of its block, and both above 0")
     if wanted.window > MAX_BUCKET_WINDOW:

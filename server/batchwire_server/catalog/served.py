@@ -11,6 +11,7 @@ from collections.abc import Callable
 from batchwire._core.text import unknown_name
 from batchwire_server.catalog.config import DatasetConfig
 from batchwire_server.catalog.earlier import EarlierData, Wanted
+from batchwire_server.catalog.lengths import LengthTables
 from batchwire_server.catalog.opening import OpenedDataset, open_dataset
 from batchwire_server.catalog.splits import IndexedFiles, ServedSplit, ServedSplits
 from batchwire_server.catalog.statistics import Statistics
@@ -78,6 +79,7 @@ class Catalog:
                 statistics=statistics,
                 weights=WeightTables(identity, objects, state),
                 subsets=KeySubsets(identity, objects, state),
+                lengths=LengthTables(identity, objects, state),
             )
         return splits
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from batchwire._core.text import shorten
 from batchwire_server.catalog.config import DatasetConfig
 from batchwire_server.catalog.identity import Identity
+from batchwire_server.catalog.lengths import LengthTables
 from batchwire_server.catalog.statistics import Statistics
 from batchwire_server.catalog.subsets import KeySubsets
 from batchwire_server.catalog.weights import WeightTables
@@ -51,6 +52,7 @@ class ServedSplit:
     """Of the dataset's training split, if it has one."""
     weights: WeightTables
     subsets: KeySubsets
+    lengths: LengthTables
 
     @property
     def format(self) -> str:

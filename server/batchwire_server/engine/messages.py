@@ -22,6 +22,8 @@ class Job(NamedTuple):
     """The running sum of the samples' weights."""
     picked: Handle | None = None
     """For `Subset.picked`."""
+    lengths: Handle | None = None
+    """For buckets, if they are not the source's own."""
     mean: Handle | None = None
     """A computed mean image."""
     replace_bad: bool = False

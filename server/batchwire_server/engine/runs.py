@@ -29,7 +29,8 @@ class Run:
         self._draws: dict[int, Draws] = {}
         self.sampling = job.sampling._replace(subset=job.sampling.subset._replace(picked=picked))
         self.positions = np.arange(task.length, dtype=np.uint64) + np.uint64(task.start)
-        self.indices = self.sampling.run(task.start, task.length, source.lengths, weights)
+        lengths = shared(job.lengths) if job.lengths else source.lengths
+        self.indices = self.sampling.run(task.start, task.length, lengths, weights)
         self.is_real = np.arange(task.length) < task.real
 
     def __len__(self) -> int:

@@ -20,6 +20,7 @@ from batchwire_server.formats.demo import DemoFormat
 from batchwire_server.formats.detection.coco import CocoFormat
 from batchwire_server.formats.detection.voc import VocFormat
 from batchwire_server.formats.detection.yolo import YoloFormat
+from batchwire_server.formats.documents import DocumentsFormat
 from batchwire_server.formats.flying_chairs import FlyingChairsFormat
 from batchwire_server.formats.idx import IdxFormat
 from batchwire_server.formats.image_folder import ImageFolderFormat
@@ -78,6 +79,7 @@ FORMATS: list[Format[Any]] = [
     ArraysFormat(),
     TokensFormat(),
     TextFormat(),
+    DocumentsFormat(),
     PythonFormat(),
     DemoFormat(),
 ]
@@ -126,6 +128,10 @@ def can_read(known: Format[Any], path: Location) -> bool:
 
 def _told_by_keys(path: Location, keys: Collection[str]) -> Format[Any] | None:
     """A table does not show what it is if it lists bare ids, or images that lie elsewhere."""
+    if "tokenizer" in keys or "text_field" in keys:
+        are_ids = "text_field" not in keys and not DocumentsFormat().recognises(path)
+        are_ids = are_ids and ("dtype" in keys or TokensFormat().recognises(path))
+        return find_format("tokens" if are_ids else "documents")
     if _TABLE_KEYS.intersection(keys) and files.contents(path, *finding.TABLES):
         tables = files.contents(path, *finding.TABLES)
         is_of_videos = lists_videos(path) and not any(map(finding.names_images, tables))

@@ -27,4 +27,5 @@ SIGNS = {
     "arrays": "NumPy arrays",
     "tokens": "files of token ids",
     "text": "plain text",
+    "documents": "JSON Lines of texts, or the key tokenizer",
 }

@@ -28,6 +28,10 @@ _CELL_BREAKS = re.compile(r"[\s,;|\"']+")
 _FILES_LOOKED_INTO = 8
 
 
+def is_aside(name: str) -> bool:
+    return bool(_ASIDE.fullmatch(name))
+
+
 def text_files(path: Location) -> list[Location]:
     """A folder's .txt files, less its README and the like unless there is nothing else."""
     found = files.contents(path, ".txt")

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchwire_server.errors import BadSample, SetupError
+from batchwire_server.errors import SetupError
+from batchwire_server.formats import megatron
 from batchwire_server.formats.signatures import check_is_bare, start_of
 from batchwire_server.storage import files
 from batchwire_server.storage.containers.npy import open_npy
@@ -14,8 +15,6 @@ from batchwire_server.storage.stored import StoredFile
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
 _LLMC_MAGIC = range(20240000, 20250000)  # dates; the others mark models and evaluations
-_MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents
-_MEGATRON_DTYPES = {1: "|u1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4"}
 _NPY_DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
 _LARGEST_VOCABULARY = 1 << 19
 
@@ -88,21 +87,6 @@ def _llmc(file: StoredFile, start: bytes) -> Layout:
 
 
 def _megatron(file: StoredFile, index: StoredFile) -> Layout:
-    """After the header come each sequence's length in tokens, and then its offset in bytes."""
-    try:
-        header = _MEGATRON_HEADER.unpack(index.read(0, _MEGATRON_HEADER.size))
-        magic, version, code, sequences, _ = header
-        if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_DTYPES:
-            raise SetupError(
-                f"{index.path} is not a version 1 MMIDIDX index of whole numbers, so what "
-                f"{file.name} holds is unknown"
-            )
-        # fairseq writes the same index without the number of documents.
-        is_fairseq = index.size == _MEGATRON_HEADER.size - 8 + 12 * sequences
-        lengths_at = _MEGATRON_HEADER.size - 8 if is_fairseq else _MEGATRON_HEADER.size
-        (length,) = struct.unpack("<i", index.read(lengths_at + 4 * sequences - 4, 4))
-        (offset,) = struct.unpack("<q", index.read(lengths_at + 12 * sequences - 8, 8))
-    except BadSample as error:
-        raise SetupError(f"{index.path.parent}: {error}") from None
-    layout = Layout(_MEGATRON_DTYPES[code], 0, index.name, True)
-    return _check_size(file, layout, offset // np.dtype(layout.dtype).itemsize + length)
+    opened = megatron.open_index(index, file.name)
+    layout = Layout(opened.dtype, 0, index.name, True)
+    return _check_size(file, layout, megatron.count_tokens(opened))

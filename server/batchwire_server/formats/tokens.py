@@ -1,24 +1,27 @@
-"""Files of token ids, as windows whose targets are one token further on."""
+"""Files of token ids, as windows whose targets are one token further on, or packed."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 
 from batchwire._core.fields import Field
 from batchwire_server.core import tables
-from batchwire_server.core.arrays import fingerprint
+from batchwire_server.core.arrays import Indices, fingerprint
 from batchwire_server.core.parallel import parallel_map
 from batchwire_server.errors import SetupError
+from batchwire_server.formats import megatron
+from batchwire_server.formats.documents import tokenizer
 from batchwire_server.formats.token_files import Layout, index_beside, layout_of
-from batchwire_server.sources.base import Count, Source
+from batchwire_server.sources.base import Count, Source, Splits
+from batchwire_server.sources.packing import Corpus, PackedRows, PackingOptions, write_offsets
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.shards import ShardedFormat
 from batchwire_server.sources.windows import Windows
 from batchwire_server.state import State
-from batchwire_server.storage import files
+from batchwire_server.storage import copies, files
 from batchwire_server.storage.bulk import probes
 from batchwire_server.storage.locations import Location
 from batchwire_server.storage.remembering import remember_about
@@ -30,17 +33,27 @@ from batchwire_server.storage.stored_arrays import StoredArray, ready_to_serve
 class TokenOptions:
     sequence_length: Count = 1024
     stride: Count | None = None
+    packing: Literal["", "concatenate", "whole"] = ""
+    """For files whose index says where the documents end. Empty for windows."""
 
 
 @dataclass(frozen=True)
 class TokenSettings(TokenOptions):
     dtype: Literal["", "uint8", "uint16", "uint32", "int16", "int32", "int64"] = ""
+    tokenizer: Location | str = ""
+    """Says what the ids mean, for a mix."""
 
 
 class TokenWindows(Windows):
-    def __init__(self, arrays: Sequence[StoredArray], defaults: TokenOptions, state: State) -> None:
+    def __init__(
+        self,
+        arrays: Sequence[StoredArray],
+        indexes: Sequence[StoredFile | None],
+        defaults: TokenOptions,
+        state: State,
+    ) -> None:
         super().__init__(arrays)
-        self._defaults = defaults
+        self._indexes, self._defaults, self._state = indexes, defaults, state
         self._content = fingerprint(
             arrays[0].dtype.name, probes([array.file for array in arrays], state)
         )
@@ -49,17 +62,65 @@ class TokenWindows(Windows):
         self._configure(defaults)
 
     def with_options(self, options: Mapping[str, Any]) -> Source:
+        wanted = tables.convert({**vars(self._defaults), **options}, TokenOptions, what="option")
+        if wanted.packing:
+            try:
+                return self.packed(
+                    PackingOptions(wanted.sequence_length, wanted.packing), wanted.stride
+                )
+            except SetupError as error:
+                raise ValueError(str(error)) from None
         changed = copy.copy(self)
-        changed._configure(
-            tables.convert({**vars(self._defaults), **options}, TokenOptions, what="option")
-        )
+        changed._configure(wanted)
         return changed
+
+    def packed(self, options: PackingOptions, stride: int | None) -> Source:
+        if stride:
+            raise SetupError("stride is for windows, so it cannot go with packing")
+        indexes = []
+        for array, index in zip(self.arrays, self._indexes, strict=True):
+            if index is None:
+                raise SetupError(
+                    f"packing needs to know where documents end, and {array.file.name} has no "
+                    "Megatron .idx beside it. Leave packing out, for windows."
+                )
+            indexes.append(index)
+        corpus, boundaries = _corpus(self.arrays, indexes, self._state)
+        rows = PackedRows(corpus, fingerprint(self._content, boundaries), options, self._state)
+        rows.files, rows.code, rows.tokenizer = self.files, self.code, self.tokenizer
+        rows.is_remote, rows.kept = self.is_remote, self.kept
+        return rows
 
     def _configure(self, options: TokenOptions) -> None:
         length = options.sequence_length
         field = Field(self.arrays[0].dtype.name, (length,), widens=True)
         self.cut([len(array) for array in self.arrays], length, options.stride, field)
         self.fingerprint = fingerprint(self._content, self.length, self.stride)
+
+
+def _corpus(
+    arrays: Sequence[StoredArray], indexes: Sequence[StoredFile], state: State
+) -> tuple[Corpus, str]:
+    """With a digest of the files' names and of where their documents end."""
+    pairs, names = list(zip(arrays, indexes, strict=True)), [array.file.name for array in arrays]
+    subject = fingerprint([index.subject for index in indexes])
+    stamp = fingerprint([index.stamp for index in indexes])
+
+    def lengths() -> Iterator[Indices]:
+        for array, index in pairs:
+            opened = megatron.open_index(index, array.file.name)
+            yield from megatron.document_lengths(opened, len(array))
+
+    def write(target: IO[bytes]) -> None:
+        write_offsets(lengths(), target)
+
+    def survey() -> list[Any]:
+        counts = [megatron.open_index(index, array.file.name).documents for array, index in pairs]
+        return [counts, fingerprint([fingerprint(each) for each in lengths()])]
+
+    counts, digest = state.remember_value("documents", [subject], stamp, survey)
+    offsets = copies.made("offsets", [subject], stamp, f"indexing {indexes[0].path}", write, state)
+    return Corpus(arrays, offsets, names, counts, subject, stamp), fingerprint(names, digest)
 
 
 def _layout_of(pair: tuple[StoredFile, StoredFile | None]) -> Layout:
@@ -95,6 +156,14 @@ class TokensFormat(ShardedFormat[TokenSettings]):
     settings = TokenSettings
     endings = (".bin", ".tokens")
 
+    def open(self, splits: Splits, settings: TokenSettings, state: State) -> dict[str, Source]:
+        sources = super().open(splits, settings, state)
+        if settings.tokenizer:
+            meaning = tokenizer.load(settings.tokenizer, end_token="").meaning
+            for source in sources.values():
+                source.tokenizer = meaning
+        return sources
+
     def open_shards(self, paths: list[Location], settings: TokenSettings, state: State) -> Source:
         stored = [files.stored(path) for path in paths]
         layouts = _layouts(stored, state)
@@ -114,4 +183,12 @@ class TokensFormat(ShardedFormat[TokenSettings]):
                 raise SetupError(f"{file.path}: {size:,} bytes are no whole run of {dtype.name}")
             arrays.append(StoredArray(file, dtype, (size // dtype.itemsize,), layout.offset))
         options = TokenOptions(settings.sequence_length, settings.stride)
-        return TokenWindows(ready_to_serve(arrays, state), options, state)
+        indexes = [
+            index if (index := index_beside(file)) and layout.declared_by == index.name else None
+            for file, layout in zip(stored, layouts, strict=True)
+        ]
+        windows = TokenWindows(ready_to_serve(arrays, state), indexes, options, state)
+        if settings.packing:
+            packing = PackingOptions(settings.sequence_length, settings.packing)
+            return windows.packed(packing, settings.stride)
+        return windows

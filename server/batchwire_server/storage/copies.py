@@ -21,14 +21,27 @@ from batchwire_server.storage.stored import ByteRange, StoredFile
 _BLOCK_BYTES, _BLOCKS_AT_ONCE = 8 << 20, 8
 
 
+def made(
+    kind: str,
+    subject: Sequence[Any],
+    stamp: Any,
+    what: str,
+    write: Callable[[IO[bytes]], None],
+    state: State,
+) -> StoredFile:
+    """`State.file`, ready to be read."""
+    path = state.file(kind, subject, stamp, what, write)
+    with view.apart():  # it may have been made since the view was taken
+        return files.stored(path)
+
+
 def made_from(
     file: StoredFile, part: str, state: State, write: Callable[[IO[bytes]], None], doing: str
 ) -> StoredFile:
     """What `write` makes of a file, once. `part` tells it from other copies of the same file."""
     subject = [resolved(file.path), part]
-    copy = state.file("copy", subject, file.stamp, f"{doing} {file.path}", write)
-    with view.apart():  # it may have been made since the view was taken
-        return files.stored(copy)._replace(origin=file.original, part=part)
+    copy = made("copy", subject, file.stamp, f"{doing} {file.path}", write, state)
+    return copy._replace(origin=file.original, part=part)
 
 
 def local(file: StoredFile, state: State) -> StoredFile:

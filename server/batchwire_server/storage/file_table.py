@@ -1,6 +1,7 @@
 """Many files, remembered in flat arrays."""
 
 import array
+import copy
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -97,6 +98,13 @@ class FileTable:
         """Changes when any of the files does, and differs between copies."""
         roots = [storage.resolved(address) for storage, address in self._roots]
         return fingerprint(roots, self._root_of, self.names.text, self._versions)
+
+    def part(self, wanted: range) -> "FileTable":
+        """These consecutive files alone."""
+        part, rows = copy.copy(self), slice(wanted.start, wanted.stop)
+        part.names = Names(map(self.names.raw, wanted))
+        part._root_of, part._versions = self._root_of[rows], self._versions[rows]
+        return part
 
     def file(self, index: int) -> StoredFile:
         storage, root = self._roots[self._root_of[index]]

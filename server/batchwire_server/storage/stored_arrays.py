@@ -58,6 +58,15 @@ class StoredArray:
     def local(self, state: State) -> "StoredArray":
         return replace(self, file=copies.local(self.file, state))
 
+    def rows(self, wanted: range) -> "StoredArray":
+        """These consecutive rows alone. It must have whole rows."""
+        offset = self._range_of(wanted.start, 0).offset
+        return replace(self, shape=(len(wanted), *self.shape[1:]), offset=offset)
+
+    def mapped(self) -> NDArray[Any]:
+        """All of it, in place and in its stored byte order. See `StoredFile.mapped`."""
+        return self._over(self.file.mapped(), self.offset)
+
     def loaded(self) -> NDArray[Any]:
         """All of it, never mapped."""
         data = bytearray()

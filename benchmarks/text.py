@@ -1,0 +1,204 @@
+"""Tokenising and packing.
+
+tokenising  a first start on JSON Lines, beside the tokenizers library on texts already in memory
+rows        packed rows, beside MosaicML Streaming and litData reading local files
+waste       the padding of `whole`, on lengths like the web's
+large       a resume, and the workers' private memory, with very many documents
+"""
+
+import argparse
+import contextlib
+import functools
+import importlib
+import json
+import statistics
+import struct
+import sys
+import tempfile
+import time
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import batchwire
+import rig
+from batchwire_server.catalog import config
+from batchwire_server.catalog.opening import open_sources
+from batchwire_server.sources.proposals import configuration_line
+from batchwire_server.state import State
+
+PEERS = {"streaming": "mosaicml-streaming==0.13.0", "litdata": "litdata==0.2.76"}
+LENGTH, BATCH_SIZE = 2048, 64
+TOKENISING_TARGET, ROWS_TARGET, MOST_WASTE, MOST_RESUME_SECONDS, MOST_GROWTH = 0.8, 2, 0.03, 2, 10
+
+
+def web_lengths(count: int) -> NDArray[np.int32]:
+    """Log-normal, with a median of 400 tokens and a mean of 740."""
+    return np.random.default_rng(0).lognormal(6, 1.1, count).astype(np.int32) + 1
+
+
+def write_megatron(path: Path, lengths: NDArray[np.int32], filled: bool) -> Path:
+    """Unless it is `filled`, the .bin is a hole that takes no room."""
+    count, total = len(lengths), int(lengths.sum(dtype=np.int64))
+    with path.with_suffix(".idx").open("wb") as index:
+        index.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, count, count + 1))
+        lengths.tofile(index)
+        (2 * (lengths.cumsum(dtype=np.int64) - lengths)).tofile(index)
+        np.arange(count + 1, dtype=np.int64).tofile(index)
+    with path.open("wb") as tokens:
+        if filled:
+            np.random.default_rng(1).integers(0, 50257, total, np.uint16).tofile(tokens)
+        tokens.truncate(2 * total)
+    return path
+
+
+def opened(path: Path, state: Path) -> Any:
+    (dataset,) = config.load([path]).values()
+    return open_sources(dataset, State(state))["train"]
+
+
+def tokenising(arguments: argparse.Namespace, folder: Path, targets: rig.Targets) -> None:
+    library = importlib.import_module("tokenizers")
+    tokenizer = library.Tokenizer.from_pretrained(arguments.tokenizer)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    encode = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
+    lines = arguments.texts.read_bytes().splitlines()
+    texts = [json.loads(line)["text"] for line in lines if line.strip()]
+    keys = {"path": arguments.texts.resolve(), "tokenizer": "tokenizer.json", "end_token": ""}
+    (folder / "web.toml").write_text(configuration_line("web", keys))
+    megabytes = arguments.texts.stat().st_size / 1e6
+
+    def theirs() -> float:
+        began = time.perf_counter()
+        for start in range(0, len(texts), 1000):
+            encode(texts[start : start + 1000])
+        return float(megabytes / (time.perf_counter() - began))
+
+    def ours() -> float:
+        with tempfile.TemporaryDirectory(dir=folder) as state:
+            began = time.perf_counter()
+            opened(folder / "web.toml", Path(state))
+            return float(megabytes / (time.perf_counter() - began))
+
+    print(f"MB a second, on {megabytes:,.0f} MB with tokenizers {library.__version__}")
+    rates = rig.alternate({"batchwire": ours, "tokenizers": theirs}, arguments.runs)
+    compare(rates, TOKENISING_TARGET, targets)
+
+
+def compare(rates: dict[str, list[float]], target: float, targets: rig.Targets) -> None:
+    for name, each in rates.items():
+        print(f"  {name}: {rig.spread(each)}")
+    medians = {name: statistics.median(each) for name, each in rates.items()}
+    ours, best = medians.pop("batchwire"), max(medians, key=medians.__getitem__)
+    ratio = ours / medians[best]
+    targets.check(f"{ratio:.2f}× {best}; the target is {target}×", ratio >= target)
+
+
+def rows(arguments: argparse.Namespace, folder: Path, targets: rig.Targets) -> None:
+    tokens = write_megatron(folder / "web.bin", web_lengths(arguments.documents), filled=True)
+
+    def side(reader: str, **more: Any) -> rig.Trainer:
+        python = rig.environment(reader, PEERS[reader]) if reader in PEERS else sys.executable
+        more |= {"tokens": tokens, "length": LENGTH, "batch_size": BATCH_SIZE}
+        return rig.Trainer(python, "with_token_readers.py", None, (), reader=reader, **more)
+
+    def rate_with(reader: str, workers: int) -> float:
+        with side(reader, workers=workers) as trainer:
+            return float(trainer.run(arguments.seconds)["rate"])
+
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(rig.uncached_server(tokens, "--state", folder / "state"))
+        sides = {"batchwire": stack.enter_context(side("batchwire", url=server.url))}
+        for reader in arguments.peers:
+            workers = max(arguments.workers, key=functools.partial(rate_with, reader))
+            sides[f"{reader} with {workers} workers"] = stack.enter_context(
+                side(reader, workers=workers)
+            )
+        if len(kinds := {str(each.facts["kind"]) for each in sides.values()}) > 1:
+            sys.exit(f"the batches differ: {kinds}")
+        timed = {name: functools.partial(e.run, arguments.seconds) for name, e in sides.items()}
+        runs = rig.alternate(timed, arguments.runs)
+    print(f"Millions of tokens a second, in rows of {LENGTH:,}")
+    rates = {name: [run["rate"] * LENGTH / 1e6 for run in each] for name, each in runs.items()}
+    compare(rates, ROWS_TARGET, targets)
+
+
+def waste(arguments: argparse.Namespace, folder: Path, targets: rig.Targets) -> None:
+    lengths = web_lengths(arguments.documents)
+    source = opened(write_megatron(folder / "web.bin", lengths, filled=False), folder / "state")
+    for length in (512, 2048, 8192, 32768):
+        count = len(source.with_options({"sequence_length": length, "packing": "whole"}))
+        share = 1 - int(lengths.sum(dtype=np.int64)) / (count * length)
+        targets.check(f"rows of {length:,} are {share:.3%} padding", share < MOST_WASTE)
+
+
+def _resumed(tokens: Path, folder: Path, packing: str) -> tuple[float, float]:
+    """Seconds to the first batch on a restarted server, and a worker's private megabytes."""
+    options = {"sequence_length": LENGTH, "packing": packing}
+    start = functools.partial(rig.uncached_server, tokens, "--state", folder / "state")
+    with start() as server:
+        first = batchwire.Loader(server.url, "web", batch_size=8, options=options, timeout=600)
+        first.skip(len(first) * 9 // 10)
+        batches = iter(first)
+        next(batches)
+        state, expected = first.state_dict(), rig.digest(next(batches))
+        first.close()
+    with start() as server:
+        began = time.perf_counter()
+        with batchwire.Loader(server.url, "web", batch_size=8, options=options) as second:
+            second.load_state_dict(state)
+            batches = second.forever()
+            batch, seconds = next(batches), time.perf_counter() - began
+            if rig.digest(batch) != expected:
+                sys.exit("the resumed batch differs")
+            for _ in islice(batches, 500):
+                pass
+            return seconds, max(map(rig.private_megabytes, server.process.children()))
+
+
+def large(arguments: argparse.Namespace, folder: Path, targets: rig.Targets) -> None:
+    memory: dict[str, list[float]] = {"concatenate": [], "whole": []}
+    for count in (10_000, arguments.documents):
+        (own := folder / str(count)).mkdir(exist_ok=True)
+        tokens = write_megatron(own / "web.bin", web_lengths(count), filled=False)
+        for packing, sizes in memory.items():
+            seconds, megabytes = _resumed(tokens, own, packing)
+            sizes.append(megabytes)
+            what = f"{count:,} documents, {packing}: a resume takes {seconds:.2f} s"
+            targets.check(what, seconds < MOST_RESUME_SECONDS)
+    for packing, (few, many) in memory.items():
+        what = f"{packing}: a worker's private memory goes from {few:.0f} to {many:.0f} MB"
+        targets.check(what, many - few < MOST_GROWTH)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    commands = parser.add_subparsers(required=True)
+    parsers = {
+        each: commands.add_parser(each.__name__) for each in (tokenising, rows, waste, large)
+    }
+    for run, own in parsers.items():
+        own.set_defaults(run=run)
+    for run, count in ((rows, 200_000), (waste, 1_000_000), (large, 100_000_000)):
+        parsers[run].add_argument("--documents", type=int, default=count)
+    for run in (tokenising, rows):
+        parsers[run].add_argument("--runs", type=int, default=5)
+    parsers[tokenising].add_argument("texts", type=Path, help="plain JSON Lines, of 100 MB or more")
+    parsers[tokenising].add_argument("--tokenizer", default="openai-community/gpt2")
+    parsers[rows].add_argument("--seconds", type=float, default=3)
+    parsers[rows].add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parsers[rows].add_argument("--workers", nargs="+", type=int, default=[0, 1, 2])
+    arguments = parser.parse_args()
+    rig.pin(2)
+    targets = rig.Targets()
+    with tempfile.TemporaryDirectory() as folder:
+        arguments.run(arguments, Path(folder), targets)
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+from typing import Any, Literal
+
+from batchwire._core import checks as check
+from batchwire.transforms._base import Transform
+
+
+@dataclass(frozen=True)
+class PadToLongest(Transform):
+    """Pad each sequence to the batch's longest, rounded up to a `multiple`. It must come last.
+
+    A sequence is a field, other than a picture, of varying length. `fill` gives the padding by
+    field, such as `{"input_ids": 50256}`. Otherwise it is 0, or -100 for whole numbers in `labels`
+    and `target`. It adds `attention_mask`, 0 on the padding, unless the data has its own.
+    """
+
+    fill: Mapping[str, float] | tuple[tuple[str, float], ...] = ()
+    _: KW_ONLY
+    multiple: int = 1
+    side: Literal["right", "left"] = "right"
+
+    def _checked(self) -> dict[str, Any]:
+        try:
+            by_name = dict(self.fill)
+        except (TypeError, ValueError):
+            raise check.wrong("fill", 'a dict such as {"input_ids": 0}', self.fill) from None
+        fill = []
+        for name in sorted(check.names("fill", list(by_name))):
+            number = check.number("fill", by_name[name])
+            fill.append(
+                (name, int(by_name[name]) if isinstance(by_name[name], Integral) else number)
+            )
+        return {
+            "fill": tuple(fill),
+            "multiple": check.integer("multiple", self.multiple, 1, 1 << 16),
+            "side": check.choice("side", self.side, ["right", "left"]),
+        }

@@ -1,0 +1,5 @@
+"""Texts in JSON Lines, Parquet, Arrow or files of their own, tokenised once and packed."""
+
+from batchwire_server.formats.documents.format import DocumentsFormat
+
+__all__ = ["DocumentsFormat"]

@@ -1,0 +1,121 @@
+"""Tokenising into the state folder, in pieces, so that an interruption loses little.
+
+A piece has its tokens, each document's length, the number of documents, and a checksum.
+"""
+
+import functools
+import itertools
+import struct
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire._core.text import shorten
+from batchwire_server.core.arrays import Indices, fingerprint
+from batchwire_server.core.parallel import in_threads
+from batchwire_server.core.progress import progress
+from batchwire_server.errors import SetupError
+from batchwire_server.formats.documents.texts import Batch, Progress
+from batchwire_server.formats.documents.tokenizer import Tokenizer
+from batchwire_server.state import State
+from batchwire_server.storage import copies
+from batchwire_server.storage.stored import StoredFile
+from batchwire_server.storage.stored_arrays import StoredArray
+
+PIECE_BYTES = 32 << 20
+"""Of text."""
+_BATCHES_AT_ONCE = 3  # one is parsed while another is tokenised
+_ENDING = struct.Struct("<qII")  # documents, and the checksums of the tokens and of the lengths
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Texts that are read from start to end: one file's, or those of a group of small files."""
+
+    label: str
+    size: int
+    subject: str
+    stamp: str
+    batches: Callable[[Progress], Iterator[Batch]]
+    file: StoredFile | None = None
+
+
+@dataclass(frozen=True)
+class Piece:
+    tokens: StoredArray
+    lengths: StoredArray
+    checksums: tuple[int, int]
+
+
+def _in_pieces(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
+    piece, size = list[Batch](), 0
+    for batch in batches:
+        piece.append(batch)
+        size += batch.size
+        if size >= PIECE_BYTES:
+            yield piece
+            piece, size = [], 0
+    if piece:
+        yield piece
+
+
+def _encode(tokenizer: Tokenizer, label: str, batch: Batch) -> tuple[NDArray[Any], Indices]:
+    texts = batch.texts()
+    try:
+        return tokenizer.encode(texts)
+    except Exception as error:  # the library raises plain Exceptions
+        raise SetupError(f"{label}: the tokenizer failed: {shorten(str(error), 300)}") from None
+
+
+def _write(tokenizer: Tokenizer, label: str, batches: Sequence[Batch], target: IO[bytes]) -> None:
+    checksum, all_lengths = 0, []
+    encode = functools.partial(_encode, tokenizer, label)
+    for tokens, lengths in in_threads(encode, batches, _BATCHES_AT_ONCE):
+        target.write(tokens.data)
+        checksum = zlib.crc32(tokens.data, checksum)
+        all_lengths.append(lengths)
+    joined = np.concatenate(all_lengths).astype("<u4").tobytes()
+    target.write(joined + _ENDING.pack(len(joined) // 4, checksum, zlib.crc32(joined)))
+
+
+def _opened(file: StoredFile, dtype: np.dtype[Any]) -> Piece:
+    documents, *checksums = _ENDING.unpack(file.read(file.size - _ENDING.size, _ENDING.size))
+    token_bytes = file.size - _ENDING.size - 4 * documents
+    return Piece(
+        StoredArray(file, dtype, (token_bytes // dtype.itemsize,)),
+        StoredArray(file, np.dtype("<u4"), (documents,), token_bytes),
+        (checksums[0], checksums[1]),
+    )
+
+
+def tokenised(tokenizer: Tokenizer, state: State, shard: Shard) -> list[Piece]:
+    """It makes only the pieces that the state folder lacks, and reads nothing if it has all."""
+    subject = fingerprint(shard.subject, tokenizer.digest, PIECE_BYTES)
+    what = f"tokenising {shard.label}"
+
+    def piece(number: int, write: Callable[[IO[bytes]], None]) -> StoredFile:
+        file = copies.made("token ids", [subject, number], shard.stamp, what, write, state)
+        return file._replace(origin=shard.file, part=f"{subject} {number}")
+
+    def make_all() -> int:
+        count = 0
+        with progress(what, "bytes", shard.size) as bar:
+            for batches in _in_pieces(shard.batches(lambda done: bar.update(done - bar.n))):
+                piece(count, functools.partial(_write, tokenizer, shard.label, batches))
+                count += 1
+        return count
+
+    pieces_again = enumerate(_in_pieces(shard.batches(lambda done: None)))
+
+    def make_again(wanted: int, target: IO[bytes]) -> None:
+        """For a piece that was removed to make room."""
+        _, batches = next(itertools.dropwhile(lambda each: each[0] < wanted, pieces_again))
+        _write(tokenizer, shard.label, batches, target)
+
+    count = state.remember_value("pieces", [subject], shard.stamp, make_all)
+    stored = [piece(number, functools.partial(make_again, number)) for number in range(count)]
+    return [_opened(file, np.dtype(tokenizer.dtype)) for file in stored]

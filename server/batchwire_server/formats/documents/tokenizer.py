@@ -1,0 +1,165 @@
+"""A Hugging Face tokenizer, by name or file. Versions 0.x and 1.x of its library both work."""
+
+import functools
+import importlib
+import json
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire._core.text import shorten
+from batchwire_server.core.arrays import Indices, fingerprint
+from batchwire_server.errors import SetupError
+from batchwire_server.storage import files, lists
+from batchwire_server.storage.locations import Location
+
+_MAIN_FILE = "tokenizer.json"
+_SETTINGS_FILES = ("tokenizer_config.json", "config.json")
+
+Finder = Callable[[str], str | None]
+"""From the name of one of a tokenizer's files to its text, if it has that file."""
+
+log = logging.getLogger(__name__)
+
+
+def from_extra(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise SetupError(
+            f'text needs {module}. In a clone of batchwire, run: pip install ".[server,text]"'
+        ) from None
+
+
+@functools.lru_cache(2)
+def _built(definition: str) -> Any:
+    tokenizer = from_extra("tokenizers").Tokenizer.from_str(definition)
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def _ids(encoding: Any) -> NDArray[Any]:
+    if (exported := getattr(encoding, "ids_dlpack", None)) is not None:
+        return np.from_dlpack(exported)
+    return np.array(encoding.ids, np.int64)
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    definition: str
+    end: tuple[int, ...]
+    """What is put after each document: one token or none."""
+    end_token: str
+    dtype: str
+    meaning: str
+    """A digest of the token for each id."""
+    digest: str
+    """Covers all that decides a text's tokens."""
+
+    def encode(self, texts: Sequence[str]) -> tuple[NDArray[Any], Indices]:
+        """All tokens end to end, and how many each text has. The library uses all cores."""
+        built = _built(self.definition)
+        encode = getattr(built, "encode_batch_fast", built.encode_batch)
+        ids = list(map(_ids, encode(texts)))
+        lengths = np.array([len(each) for each in ids], np.int64)
+        tokens = np.concatenate([np.zeros(0, self.dtype), *ids], dtype=self.dtype, casting="unsafe")
+        if self.end:
+            tokens, lengths = np.insert(tokens, lengths.cumsum(), self.end[0]), lengths + 1
+        return tokens, lengths
+
+
+def _on_hub(name: str) -> Finder:
+    hub, errors = from_extra("huggingface_hub"), from_extra("huggingface_hub.errors")
+
+    def find(file: str) -> str | None:
+        try:
+            return Path(hub.hf_hub_download(name, file)).read_text("utf-8")
+        except Exception as error:  # its HTTP library raises kinds of its own
+            if isinstance(error, errors.LocalEntryNotFoundError):  # the Hub cannot be reached
+                if hub.try_to_load_from_cache(name, file) is not None:  # it is known to be absent
+                    return None
+            elif isinstance(error, errors.EntryNotFoundError):
+                return None
+            raise SetupError(
+                f"the tokenizer {name!r} is no file or folder, and its {file} cannot be had from "
+                f"the Hugging Face Hub: {shorten(' '.join(str(error).split()), 300)}"
+            ) from None
+
+    return find
+
+
+def _at(path: Location) -> Finder:
+    files.require([path])
+    is_folder = files.is_folder(path)
+
+    def find(file: str) -> str | None:
+        if file == _MAIN_FILE and not is_folder:
+            return lists.read_text(path)
+        if not is_folder and path.name != _MAIN_FILE:  # what lies beside it may be another's
+            return None
+        found = (path if is_folder else path.parent) / file
+        return lists.read_text(found) if files.is_file(found) else None
+
+    return find
+
+
+def _json_object(text: str, where: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{where} is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise SetupError(f"{where} is not a JSON object")
+    return value
+
+
+def _named_end(find: Finder, vocabulary: dict[str, int], where: str) -> str | None:
+    for file in _SETTINGS_FILES:
+        settings = _json_object(find(file) or "{}", f"{file} of {where}")
+        token = settings.get("eos_token")
+        if isinstance(token := token.get("content") if isinstance(token, dict) else token, str):
+            return token
+        if isinstance(number := settings.get("eos_token_id"), int):
+            return next((token for token, own in vocabulary.items() if own == number), None)
+    return None
+
+
+def load(given: Location | str, end_token: str | None) -> Tokenizer:
+    """Without `end_token`, it is the one that the tokenizer's own files name."""
+    where = f"the tokenizer {given}"
+    find = _on_hub(given) if isinstance(given, str) else _at(given)
+    if (text := find(_MAIN_FILE)) is None:
+        raise SetupError(f"{where} has no {_MAIN_FILE}. Transformers' save_pretrained writes one.")
+    # A saved tokenizer may cut texts short, pad them, or split them at random.
+    parts = _json_object(text, where) | {"truncation": None, "padding": None}
+    if isinstance(model := parts.get("model"), dict) and model.get("dropout"):
+        model["dropout"] = None
+    definition = json.dumps(parts)
+    from_extra("tokenizers")
+    try:
+        built = _built(definition)
+        vocabulary, around_nothing = dict(built.get_vocab()), built.encode("").ids
+        own_end = around_nothing[-1:] if built.encode("a").ids[-1:] == around_nothing[-1:] else []
+    except Exception as error:  # the library raises plain Exceptions
+        raise SetupError(f"{where} is not a {_MAIN_FILE}: {shorten(str(error), 300)}") from None
+
+    if end_token is None:
+        end_token = _named_end(find, vocabulary, where)
+    if end_token is None and not own_end:
+        log.warning("%s names no token that ends a document. To add one, set end_token.", where)
+    if end_token and end_token not in vocabulary:
+        raise SetupError(f"{where} has no token {end_token!r}. Set end_token to one of its own.")
+    end = (vocabulary[end_token],) if end_token and [vocabulary[end_token]] != own_end else ()
+    largest = max([0, *vocabulary.values(), *around_nothing])
+    return Tokenizer(
+        definition=definition,
+        end=end,
+        end_token=end_token or "",
+        dtype="<u2" if largest < 1 << 16 else "<i4",
+        meaning=fingerprint(sorted(vocabulary.items())),
+        digest=fingerprint(definition, end),
+    )

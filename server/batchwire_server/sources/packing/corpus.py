@@ -1,0 +1,102 @@
+"""Documents of tokens, end to end in some files."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire._core.draws import Words, hash_of
+from batchwire_server.core.arrays import Indices, Parts
+from batchwire_server.state import KeptBytes
+from batchwire_server.storage import mapping
+from batchwire_server.storage.stored import ByteRange, StoredFile
+from batchwire_server.storage.stored_arrays import StoredArray
+
+_MOST_MAPPED = 64  # with more files, mappings would be dropped before they were used again
+
+
+def write_offsets(lengths: Iterable[NDArray[Any]], target: IO[bytes]) -> None:
+    """Where each document starts among all tokens, and where the last one ends."""
+    total = 0
+    target.write(bytes(8))
+    for part in lengths:
+        target.write((part.cumsum(dtype=np.int64) + total).astype("<i8").tobytes())
+        total += int(part.sum(dtype=np.int64))
+
+
+def _hash_of_name(name: str) -> bytes:
+    """Subsets by key rely on these values."""
+    return hashlib.blake2b(name.encode(errors="surrogateescape"), digest_size=8).digest()
+
+
+class Corpus:
+    """No document spans two arrays of tokens."""
+
+    def __init__(
+        self,
+        tokens: Sequence[StoredArray],
+        offsets: StoredFile,
+        names: Iterable[str],
+        counts: Sequence[int] | Indices,
+        subject: str,
+        stamp: str,
+    ) -> None:
+        """`offsets` is from `write_offsets`. `counts` are the documents in each named file.
+
+        `subject` and `stamp` key its indexes in the state folder.
+        """
+        self.tokens, self.dtype = tokens, tokens[0].dtype.newbyteorder("=")
+        self.subject, self.stamp = subject, stamp
+        self._token_parts = Parts([len(array) for array in tokens])
+        self._offsets = StoredArray(offsets, np.dtype("<i8"), (offsets.size // 8,))
+        self._named = Parts(counts)
+        self._names = np.frombuffer(b"".join(map(_hash_of_name, names)), "<u8")
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def lengths(self, documents: range) -> Indices:
+        return np.diff(self._offsets.rows(range(documents.start, documents.stop + 1)).loaded())
+
+    def keys(self, documents: Indices) -> Words:
+        """A hash of each one's file name and row, which stays as files and rows are added."""
+        files = self._named.starts.searchsorted(documents, "right") - 1
+        return hash_of(self._names[files], documents - self._named.starts[files])
+
+    def places(self, documents: Indices) -> tuple[Indices, Indices, Indices]:
+        """Each one's array of tokens, its start there, and its length."""
+        bounds: Indices = self._offsets.runs(documents, 2)
+        starts, ends = bounds[:, 0], bounds[:, 1]
+        parts = self._token_parts.starts.searchsorted(starts, "right") - 1
+        return parts, starts - self._token_parts.starts[parts], ends - starts
+
+    def range_of(self, part: int, start: int, length: int) -> ByteRange:
+        array, width = self.tokens[part], self.dtype.itemsize
+        return ByteRange(array.file, array.offset + start * width, length * width)
+
+    def read(
+        self, parts: Indices, starts: Indices, lengths: Indices, kept: KeptBytes | None
+    ) -> list[NDArray[Any]]:
+        """Runs of tokens, perhaps as views of their files. Copy them, and then call `check`."""
+        may_map = mapping.is_allowed() and len(self.tokens) <= _MOST_MAPPED
+        mapped = {
+            part: self.tokens[part].mapped()
+            for part in set(parts.tolist())
+            if may_map and not self.tokens[part].file.is_remote
+        }
+        runs = []
+        for part, start, length in np.stack([parts, starts, lengths], 1).tolist():
+            array = self.tokens[part]
+            if part in mapped:
+                runs.append(mapped[part][start : start + length])
+            elif array.file.is_remote:
+                runs.append(np.frombuffer(array.raw_rows(start, length, kept), array.dtype))
+            else:
+                runs.append(np.frombuffer(self.range_of(part, start, length).read(), array.dtype))
+        return runs
+
+    def check(self, parts: Indices) -> None:
+        for part in set(parts.tolist()):
+            self.tokens[part].file.check()
