@@ -27,6 +27,7 @@ PIPELINES = {
     **dict.fromkeys(["raw", "deepspeech", "text", "tokens", "documents"], ([],)),
     **dict.fromkeys(["coco", "yolo", "voc"], PHOTOS),
     "speech": [[T.Spectrogram("lantern")]],
+    "audio-folder": [[T.Resample(8000), T.RandomAudioCrop(0.2), T.LogMel(n_mels=20)]],
 }
 """By dataset. Each is named for its format, except for Caffe's second kind of store."""
 
@@ -100,6 +101,11 @@ def write_all(root):
     batches = list(writers.speech_batches(3, 4))
     writers.write_deepspeech(root / "deepspeech/deepspeech_train.bin", batches)
     writers.write_speech(root / "speech", range(2000, 8000, 500))
+    for n in range(COUNT):
+        write(
+            root / f"audio-folder/{'ab'[n % 2]}/{n}.wav",
+            (root / f"speech/wav/{n}.wav").read_bytes(),
+        )
     write(root / "text/train.txt", "the quick brown fox jumps " * 10)
     write(root / "tokens/train.bin", np.arange(200, dtype="<u2").tobytes())
     write(root / "documents/train.jsonl", corpora.json_lines(corpora.numbered(range(25))))

@@ -15,6 +15,7 @@ def batches() -> Iterator[Any]:
         batch_size=settings["batch_size"],
         transforms=parse_pipeline(pipeline),
         options=settings.get("options"),
+        fields=settings.get("fields"),
         seed=settings.get("seed", 0),
         drop_last=True,
         as_tuple=True,

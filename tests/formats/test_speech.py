@@ -14,7 +14,7 @@ from batchwire_server.errors import BadSample
 from batchwire_server.pipeline.order import Buckets
 from batchwire_server.pipeline.sampling import Sampling, Subset
 from harness import digests, joined
-from opening import opened, sample
+from opening import configure, opened, sample
 from writers import recording, write, write_speech
 
 
@@ -80,7 +80,7 @@ def test_stereo_flac_is_averaged_and_bad_recordings_are_refused(tmp_path):
     soundfile.write(tmp_path / "wav/0.wav", recording(500), 8000)
     write(tmp_path / "wav/1.wav", (tmp_path / "wav/1.wav").read_bytes()[:-100])
     write(tmp_path / "wav/2.wav", "no sound")
-    source = opened(tmp_path)["train"]
+    source = opened(configure(tmp_path, a={"path": ".", "sample_rate": 16000}))["train"]
     np.testing.assert_allclose(sample(source, 0)["audio"], stereo.mean(axis=1) / 32768)
     for index, message in enumerate(["found 8000", "cut short", "not a whole WAV"], 1):
         with pytest.raises(BadSample, match=message):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from batchwire_server.decoders.audio import decode_recording
+from batchwire_server.decoders.audio import decode_with_rate
 from batchwire_server.errors import BadSample
 from batchwire_server.storage.stored import StoredFile
 from opening import configure, opened, sample
@@ -25,21 +25,21 @@ def encoded(kind, **options):
 )
 def test_a_recording_is_whole_or_refused_in_every_container(kind):
     data = encoded("WAV", endian="BIG") if kind == "RIFX" else encoded(kind)
-    assert decode_recording(data, 16000).shape == (80_000, 1)
+    assert decode_with_rate(data)[0].shape == (80_000, 1)
     for kept in (len(data) // 2, len(data) * 9 // 10):
         with pytest.raises(BadSample, match=r"cut short|not a whole"):
-            decode_recording(data[:kept], 16000)
+            decode_with_rate(data[:kept])
 
 
 def test_a_container_whose_end_cannot_be_checked_is_refused():
     with pytest.raises(BadSample, match="convert it to WAV or FLAC"):
-        decode_recording(encoded("IRCAM"), 16000)
+        decode_with_rate(encoded("IRCAM"))
 
 
 def test_a_wav_written_to_a_pipe_is_whole():
     data = bytearray(encoded("WAV"))
     data[4:8] = data[40:44] = b"\xff" * 4
-    assert len(decode_recording(bytes(data), 16000)) == 80_000
+    assert len(decode_with_rate(bytes(data))[0]) == 80_000
 
 
 @pytest.fixture
@@ -54,17 +54,24 @@ def speechbrain(folder, name="a.json", **more):
 
 
 @pytest.mark.parametrize(
-    "part",
+    ("part", "start"),
     [
-        {"start": 16_000, "stop": 32_000},
-        {"start": 0, "stop": 16_000},
-        {"Start": "0.5", "End": "2.0"},
-        {"offset": 0, "duration": 1.0},
-        {"wav": {"file": "wav/0.wav", "start": 0, "stop": 16_000}},
+        ({"start": 16_000, "stop": 32_000}, 16_000),
+        ({"start": 0, "stop": 16_000}, 0),
+        ({"start": 250, "end": 1250, "duration": 1}, 4000),
+        ({"Start": "0.5", "End": "1.5"}, 8000),
+        ({"offset": 0, "duration": 1.0}, 0),
+        ({"wav": {"file": "wav/0.wav", "start": 1, "stop": 16_001}}, 1),
     ],
 )
-def test_a_part_of_a_recording_is_refused(folder, part):
-    assert "only a part of wav/0.wav" in refused(speechbrain(folder, **part))
+def test_a_part_of_a_recording_is_served_as_that_part(folder, part, start):
+    audio = sample(opened(speechbrain(folder, **part))["train"], 0)["audio"]
+    assert np.array_equal(audio * 32768, recording(32_000)[start : start + 16_000])
+
+
+def test_a_unit_that_nothing_shows_is_asked_for(folder):
+    source = pasted(refused(speechbrain(folder, start=500, stop=1500)))["train"]
+    assert source.key(0) == "wav/0.wav[500:1500]"
 
 
 @pytest.mark.parametrize(
@@ -81,15 +88,21 @@ NEMO = json.dumps({"audio_filepath": "wav/0.wav", "text": "one"}) + "\n"
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("a.json", NEMO, "JSON Lines"),
-        ("a.json", NEMO * 2, "JSON Lines"),
+        ("a.json", NEMO * 2 + NEMO[:-9], "line 3 is not valid JSON"),
+        ("a.jsonl", NEMO + '\n{"audio_filepath": "wav/1.wav"}', "line 3: it has no 'text'"),
+        ("a.jsonl", '{"audio_filepath": "wav/1.wav"}\n' + NEMO, "line 1: it has no 'text'"),
+        ("a.jsonl", NEMO.replace("one", "\\ud800"), "line 1: its 'text' is not valid Unicode"),
+        ("a.jsonl", NEMO.replace("one", "caf\xe9").encode("latin-1"), "not UTF-8 (at byte"),
+        ("a.jsonl", NEMO.replace("{", '{"offset": 1, "duration": 9, '), "1 s to 10 s is no part"),
+        ("a.jsonl", NEMO.replace("{", '{"offset": -1, '), "line 1: expected a number"),
         ("a.json", '{"u": {"wav": "wav/0.wav", "wrd": "A"}, "u": {}}', "the key 'u' twice"),
-        ("a.csv", "wav/0.wav|Hello there, all of you.\n", "path of a transcript file"),
-        ("a.csv", "file_name,transcription\nwav/0.wav,good day\n", "path of a transcript file"),
+        ("a.csv", "wav/0.wav|Hello there.\nwav/1.wav\n", "line 2: expected 2 cells, found 1"),
+        ("a.csv", "file_name,text\nwav/0.wav,yes, please\n", "line 2: expected 2 cells, found 3"),
+        ("a.csv", 'file_name,text\nwav/0.wav,"yes\nwav/1.wav,no\n', "line 2: its quotes"),
         ("a.csv", "wav/0.wav," + "word " * 999, "path of a transcript file"),
         ("a.csv", "wav/0.wav,txt/9.txt\n", "9.txt as user id"),
     ],
-    ids=lambda value: value[:20],
+    ids=lambda value: str(value)[:20],
 )
 def test_a_manifest_that_cannot_be_read_names_the_true_cause(folder, name, text, cause):
     assert cause in refused(write(folder / name, text))
@@ -106,10 +119,10 @@ def test_root_folder_says_where_the_paths_start(folder):
     assert len(sample(opened(config)["train"], 0)["audio"]) == 800
 
 
-def test_recordings_at_one_other_rate_are_refused_at_the_start(folder):
+def test_recordings_at_another_rate_than_the_configured_one_are_refused_at_the_start(folder):
     for number in range(2):
         soundfile.write(folder / f"wav/{number}.wav", recording(500), 22_050)
-    source = pasted(refused(folder))["train"]
+    source = pasted(refused(configure(folder, a={"path": ".", "sample_rate": 16000})))["train"]
     np.testing.assert_allclose(sample(source, 0)["audio"], recording(500) / 32768)
 
 

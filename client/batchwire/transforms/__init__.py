@@ -55,7 +55,7 @@ from batchwire.transforms._policies import (
     TrivialAugmentWide,
 )
 from batchwire.transforms._sequences import PadToLongest
-from batchwire.transforms._speech import Spectrogram
+from batchwire.transforms._speech import LogMel, RandomAudioCrop, Resample, SpecAugment, Spectrogram
 from batchwire.transforms._values import ChannelsFirst, Grayscale, Normalize, ToFloat
 from batchwire.transforms._video import InjectAction, ReshapePatch, ReverseTime
 
@@ -73,6 +73,7 @@ __all__ = [
     "GaussianBlur",
     "Grayscale",
     "InjectAction",
+    "LogMel",
     "MixUp",
     "Normalize",
     "Pad",
@@ -82,6 +83,7 @@ __all__ = [
     "RandomAdjustSharpness",
     "RandomAffine",
     "RandomApply",
+    "RandomAudioCrop",
     "RandomAutocontrast",
     "RandomChoice",
     "RandomCrop",
@@ -101,12 +103,14 @@ __all__ = [
     "RandomTranslation",
     "RandomVerticalFlip",
     "RandomZoomOut",
+    "Resample",
     "ReshapePatch",
     "Resize",
     "ReverseTime",
     "SanitizeBoundingBoxes",
     "ScaleFlow",
     "ScaleJitter",
+    "SpecAugment",
     "Spectrogram",
     "StackPair",
     "TimmRandAugment",

@@ -31,3 +31,94 @@ class Spectrogram(Transform):
             "window_stride": check.number("window_stride", self.window_stride, 0, 1),
             "alphabet": "".join(symbols),
         }
+
+
+@dataclass(frozen=True)
+class Resample(Transform):
+    """Bring every recording to `sample_rate` Hz. It also decodes the recordings of a container."""
+
+    sample_rate: int
+
+    def _checked(self) -> dict[str, Any]:
+        return {"sample_rate": check.integer("sample_rate", self.sample_rate, 1000, 384_000)}
+
+
+@dataclass(frozen=True)
+class RandomAudioCrop(Transform):
+    """Take `seconds` from a random place. A shorter recording gets silence after it, if `pad`."""
+
+    seconds: float
+    pad: bool = True
+
+    def _checked(self) -> dict[str, Any]:
+        return {
+            "seconds": check.positive("seconds", self.seconds),
+            "pad": check.flag("pad", self.pad),
+        }
+
+
+@dataclass(frozen=True)
+class LogMel(Transform):
+    """Turn `audio` into `log_mel`, (n_mels, frames), and `log_mel_length`.
+
+    Sizes are in samples, and frequencies in Hz. `LogMel("whisper")` gives what Whisper takes: 3,000
+    frames for 30 s. A longer recording is then an error, unless `truncate`.
+    """
+
+    preset: Literal["whisper"] | None = None
+    n_mels: int = 80
+    n_fft: int = 400
+    hop_length: int = 160
+    win_length: int | None = None
+    f_min: float = 0.0
+    f_max: float | None = None
+    truncate: bool = False
+
+    def _checked(self) -> dict[str, Any]:
+        n_fft = check.integer("n_fft", self.n_fft, 16, 16_384)
+        checked = {
+            "n_mels": check.integer("n_mels", self.n_mels, 1, 512),
+            "n_fft": n_fft,
+            "hop_length": check.integer("hop_length", self.hop_length, -(-n_fft // 64), 65_536),
+            "f_min": check.number("f_min", self.f_min, 0),
+            "truncate": check.flag("truncate", self.truncate),
+        }
+        if self.win_length is not None:
+            checked["win_length"] = check.integer("win_length", self.win_length, 2, n_fft)
+        if self.f_max is not None:
+            checked["f_max"] = check.positive("f_max", self.f_max)
+        if self.preset is None:
+            if self.truncate:
+                raise ValueError('truncate goes only with "whisper"')
+            return checked
+        preset = check.choice("preset", self.preset, ["whisper"])
+        for name in ("n_fft", "hop_length", "win_length", "f_min", "f_max"):
+            if getattr(self, name) != getattr(LogMel, name):
+                raise ValueError(f'"whisper" sets {name}; only n_mels and truncate can be given')
+        return {**checked, "preset": preset}
+
+
+@dataclass(frozen=True)
+class SpecAugment(Transform):
+    """Mask bands of frequencies and stretches of time in `log_mel` or `spectrogram`.
+
+    Each mask has a random width up to the one given, and covers at most `time_share` of the frames.
+    It holds `fill`, or else the sample's mean. Padding is left alone.
+    """
+
+    freq_masks: int = 2
+    freq_width: int = 27
+    time_masks: int = 2
+    time_width: int = 100
+    time_share: float = 1.0
+    fill: float | None = None
+
+    def _checked(self) -> dict[str, Any]:
+        return {
+            "freq_masks": check.integer("freq_masks", self.freq_masks, 0, 100),
+            "freq_width": check.integer("freq_width", self.freq_width, 0, 1 << 20),
+            "time_masks": check.integer("time_masks", self.time_masks, 0, 100),
+            "time_width": check.integer("time_width", self.time_width, 0, 1 << 20),
+            "time_share": check.number("time_share", self.time_share, 0, 1),
+            "fill": None if self.fill is None else check.number("fill", self.fill),
+        }

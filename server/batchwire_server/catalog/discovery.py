@@ -82,9 +82,13 @@ def _is_one_dataset(root: Path, folders: list[Path]) -> bool:
     inside = {folder: found for folder in folders if (found := _format_of(folder))}
     if not inside:
         return own is not None
+    if own == "speech" and all(
+        found == "audio-folder" or folder.name.isdigit() for folder, found in inside.items()
+    ):
+        return True  # the recordings that a manifest lists, or LibriSpeech's speakers
     if set(inside.values()) != {own} or len(inside) == 1:
         return False
-    if own in ("image-folder", "video-folder"):  # a folder per class, or per split
+    if own in ("image-folder", "video-folder", "audio-folder"):  # a folder per class, or per split
         is_flat = not any(map(files.subfolders, inside))
         return is_flat or all(split_named(folder.name) for folder in inside)
     try:

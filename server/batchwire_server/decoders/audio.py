@@ -11,10 +11,16 @@ import soundfile
 from numpy.typing import NDArray
 
 from batchwire_server.core.limits import MAX_AUDIO_SAMPLES
+from batchwire_server.decoders import mp3
 from batchwire_server.errors import BadSample
 
 _UNKNOWN_SIZE = 0x7F000000  # a recorder that writes to a pipe leaves a size near the largest
 _OGG_LAST_PAGE = 4
+_SIGNATURE = re.compile(
+    rb"(RIFF|RIFX|RF64)....WAVE|fLaC|OggS|ID3[\x02-\x04]|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]|NIST_1A"
+    rb"|FORM....AIF[FC]",
+    re.DOTALL,
+)
 
 
 def _check_size(claimed: int, there: int) -> None:
@@ -86,8 +92,39 @@ _CHECKS: dict[str, Callable[[bytes, int], None]] = {
 }
 
 
-def decode_recording(data: bytes, sample_rate: int) -> NDArray[np.float32]:
-    """(samples, channels)."""
+def is_recording(start: bytes) -> bool:
+    """By the first bytes of a file."""
+    return bool(_SIGNATURE.match(start))
+
+
+def is_mp3(sound: soundfile.SoundFile) -> bool:
+    return (sound.format, sound.subtype) == ("MP3", "MPEG_LAYER_III")
+
+
+def unreadable(error: soundfile.LibsndfileError) -> BadSample:
+    return BadSample(f"not a whole WAV, FLAC, MP3 or Ogg file: {error.error_string}")
+
+
+def check_length(samples: int) -> None:
+    if not 0 < samples <= MAX_AUDIO_SAMPLES:
+        raise BadSample(f"{samples:,} samples; the limit is {MAX_AUDIO_SAMPLES:,}")
+
+
+def check_rate(found: int, expected: int) -> None:
+    if found != expected:
+        raise BadSample(
+            f"expected {expected} samples a second, found {found}; remove the key sample_rate, "
+            "and use T.Resample"
+        )
+
+
+def mono(audio: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The mean of the channels. Adding 0 turns -0 into 0, as a mean does."""
+    return np.asarray(audio[:, 0] + np.float32(0) if audio.shape[1] == 1 else audio.mean(axis=1))
+
+
+def decode_with_rate(data: bytes) -> tuple[NDArray[np.float32], int]:
+    """(samples, channels), and the sample rate."""
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as sound:
             if sound.format not in _CHECKS:
@@ -96,16 +133,20 @@ def decode_recording(data: bytes, sample_rate: int) -> NDArray[np.float32]:
                     "it to WAV or FLAC"
                 )
             _CHECKS[sound.format](data, sound.frames)
-            if sound.samplerate != sample_rate:
-                raise BadSample(
-                    f"expected {sample_rate} samples a second, found {sound.samplerate}; "
-                    "resample it, or set sample_rate"
-                )
-            if not 0 < sound.frames * sound.channels <= MAX_AUDIO_SAMPLES:
-                raise BadSample(f"{sound.frames:,} samples; the limit is {MAX_AUDIO_SAMPLES:,}")
-            audio: NDArray[np.float32] = sound.read(dtype="float32", always_2d=True)
-            if len(audio) < sound.frames:
-                raise BadSample(f"cut short: {len(audio):,} of {sound.frames:,} samples")
+            return _read(sound, data), sound.samplerate
     except soundfile.LibsndfileError as error:
-        raise BadSample(f"not a whole WAV or FLAC file: {error.error_string}") from None
+        raise unreadable(error) from None
+
+
+def _read(sound: soundfile.SoundFile, data: bytes) -> NDArray[np.float32]:
+    length, frames = sound.frames, None
+    if is_mp3(sound) and not mp3.states_length(lambda at, size: data[at : at + size]):
+        frames = mp3.scan(data)
+        length = frames.length
+    check_length(length * sound.channels)
+    if frames and sound.frames < length:  # libsndfile would stop at its guess
+        return mp3.decode_part(data[frames.bounds[0] : frames.bounds[-1]], 0, length)
+    audio: NDArray[np.float32] = sound.read(length, dtype="float32", always_2d=True)
+    if len(audio) < length:
+        raise BadSample(f"cut short: {len(audio):,} of {length:,} samples")
     return audio

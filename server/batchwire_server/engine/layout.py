@@ -28,7 +28,7 @@ class UnequalShapes(Exception):
                 ", or end with PadBatch()"
             )
         elif self._field.kind == "audio":
-            advice = f"Recordings differ in length, so pass {as_list}, or add Spectrogram() to pad"
+            advice = f"Recordings differ in length, so pass {as_list}, crop, or add LogMel() to pad"
         else:
             advice = f"Pass {as_list}, or leave it out of `fields`"
         return (

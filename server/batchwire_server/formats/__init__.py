@@ -34,7 +34,8 @@ from batchwire_server.formats.parquet import ParquetFormat
 from batchwire_server.formats.python import PythonFormat
 from batchwire_server.formats.raw import RawFormat
 from batchwire_server.formats.segmentation import SegmentationFormat
-from batchwire_server.formats.speech import SpeechFormat
+from batchwire_server.formats.speech.audio_folder import AudioFolderFormat, GuardedAudioFolder
+from batchwire_server.formats.speech.format import SpeechFormat
 from batchwire_server.formats.tables import finding
 from batchwire_server.formats.text import TextFormat
 from batchwire_server.formats.tfrecord import TFRecordFormat
@@ -44,7 +45,7 @@ from batchwire_server.formats.video_guard import GuardedVideoFolder
 from batchwire_server.formats.video_table import VideoTableFormat, lists_videos
 from batchwire_server.formats.webdataset import WebDatasetFormat
 from batchwire_server.sources.base import Format
-from batchwire_server.sources.media import VIDEOS
+from batchwire_server.sources.media import RECORDINGS, VIDEOS
 from batchwire_server.sources.proposals import toml
 from batchwire_server.storage import files
 from batchwire_server.storage.locations import Location
@@ -78,14 +79,15 @@ FORMATS: list[Format[Any]] = [
     TFRecordFormat(),
     ArraysFormat(),
     TokensFormat(),
+    GuardedAudioFolder(),
     TextFormat(),
     DocumentsFormat(),
     PythonFormat(),
     DemoFormat(),
 ]
 # A configuration that names the format is obeyed.
-_AS_NAMED: list[Format[Any]] = [ImageFolderFormat(), VideoFolderFormat()]
-_FOLDERS_OF_FILES = (GuardedImageFolder, GuardedVideoFolder)
+_AS_NAMED: list[Format[Any]] = [ImageFolderFormat(), VideoFolderFormat(), AudioFolderFormat()]
+_FOLDERS_OF_FILES = (GuardedImageFolder, GuardedVideoFolder, GuardedAudioFolder)
 _TABLE_KEYS = {"extension", "file_column", "label_column", "split_column", "labels"} | {
     *("targets", "search_folders", "decimal_mark")
 }
@@ -134,6 +136,8 @@ def _told_by_keys(path: Location, keys: Collection[str]) -> Format[Any] | None:
         return find_format("tokens" if are_ids else "documents")
     if _TABLE_KEYS.intersection(keys) and files.contents(path, *finding.TABLES):
         tables = files.contents(path, *finding.TABLES)
+        if find_format("speech").recognises(path) and not any(map(finding.names_images, tables)):
+            return None
         is_of_videos = lists_videos(path) and not any(map(finding.names_images, tables))
         return find_format("video-table" if is_of_videos else "image-table")
     if _MASK_KEYS.intersection(keys):
@@ -168,7 +172,7 @@ def unwrapped(path: Location) -> Location:
         with contextlib.suppress(SetupError):
             if layout_at(folder) or not isinstance(recognise(folder), _FOLDERS_OF_FILES):
                 return folder
-    # A lone folder that holds images or videos itself is a class.
-    media = IMAGE_EXTENSIONS | VIDEOS.extensions
+    # A lone folder that holds images, videos or recordings itself is a class.
+    media = IMAGE_EXTENSIONS | VIDEOS.extensions | RECORDINGS.extensions
     holders = [each for each in inside if not files.contents(each, *media)]
     return holders[-1] if holders and files.holds(path, media) else path

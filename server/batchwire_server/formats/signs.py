@@ -11,6 +11,7 @@ SIGNS = {
     "bair": "BAIR's records of trajectories",
     "flying-chairs": "pairs of images with a file of flow",
     "speech": "a manifest of recordings and transcripts",
+    "audio-folder": "recordings in folders",
     "image-list": "a list with an image's name and a number on each line",
     "image-table": "a table that names an image in each row",
     "segmentation": "a folder of images beside a folder of masks",

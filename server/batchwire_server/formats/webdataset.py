@@ -20,6 +20,7 @@ from batchwire_server.formats.webdataset_members import (
     Ending,
     check_members,
     ending_named,
+    scattered_recordings,
     surveys_of,
 )
 from batchwire_server.formats.webdataset_parts import WITH_PARTS, part_of
@@ -87,6 +88,16 @@ class Shards(FeatureSource):
             for name in [name for name in names if name not in surveys]:
                 self._inside[name] = outer
                 surveys[name] = Survey(survey.count, survey.examples)
+
+    def join_fields(self, surveys: dict[str, Survey], names: Collection[str], joined: str) -> None:
+        """For fields of which no sample has more than one."""
+        parts = [surveys.pop(name) for name in names]
+        examples = {ending: first for part in parts for ending, first in part.examples.items()}
+        surveys[joined] = Survey(sum(part.count for part in parts), examples)
+        self._endings = [
+            [each._replace(field=joined) if each.field in names else each for each in endings]
+            for endings in self._endings
+        ]
 
     def __len__(self) -> int:
         return len(self._parts)
@@ -164,6 +175,8 @@ class WebDatasetFormat(ContainerFormat):
                     "%s: no video can be read, so they stay bytes: %s", paths[0].parent, cause
                 )
                 videos = None
+        if recordings := scattered_recordings(surveys, len(source), settings.fields):
+            source.join_fields(surveys, recordings, "audio")
         source.add_parts(surveys, settings.fields)
         if videos:
             surveys = {n: s for n, s in surveys.items() if n not in members or n in settings.fields}

@@ -8,6 +8,7 @@ import numpy as np
 
 from batchwire_server.core.arrays import Indices
 from batchwire_server.decoders.opening import IMAGE_EXTENSIONS
+from batchwire_server.sources.media import RECORDINGS
 from batchwire_server.sources.probes import Survey
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.sources.roles import Role
@@ -69,6 +70,16 @@ def surveys_of(indexes: Sequence[Arrays]) -> dict[str, Survey]:
             survey.examples.setdefault(text, start + int(samples[first]))
         start += len(index["ends"])
     return surveys
+
+
+def scattered_recordings(
+    surveys: Mapping[str, Survey], samples: int, wanted: Collection[str]
+) -> list[str]:
+    """The fields, such as `wav` and `mp3`, that between them hold each sample's one recording."""
+    found = [name for name in surveys if "." not in name and RECORDINGS.is_name(f"member.{name}")]
+    is_wanted = "audio" not in surveys and (not wanted or "audio" in wanted)
+    has_one_each = sum(surveys[name].count for name in found) <= samples
+    return found if is_wanted and has_one_each and len(found) > 1 else []
 
 
 def check_members(

@@ -41,6 +41,7 @@ def first_stage(
         mask_fill=source.mask_fill,
         mean_image=source.mean if mean is None else mean,
         sample_rate=source.sample_rate,
+        encoded_recordings=source.encoded_recordings,
         characters=source.characters,
         code=source.code,
         declared_kinds=source.evidence.kinds if source.evidence else None,

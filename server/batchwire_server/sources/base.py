@@ -134,6 +134,8 @@ class Source(ABC):
     lengths: Indices | None = None
     """Of each sample, for grouping by length."""
     sample_rate = 0
+    encoded_recordings: Sequence[str] = ()
+    """Fields that hold the bytes of a recording's file, which `Resample` decodes."""
     characters: Mapping[str, int] = {}
     """How often each occurs in the transcripts."""
 

@@ -165,7 +165,7 @@ class FeatureSource(LocatedSource):
             raise SetupError(cause)
 
     def _adopt(self, probed: Probed) -> None:
-        self._roles = probed.roles
+        self._roles, self.encoded_recordings = probed.roles, probed.recordings
         self.evidence = Evidence(probed.seen, self._settings.kinds).with_classes(self.classes)
         try:
             self.schema = decide(self.evidence)

@@ -1,5 +1,6 @@
 """The kinds that a user can declare, and what each asks of a field's values."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +28,12 @@ LiesOnImage = Callable[[Sequence[Shape | None]], bool]
 @dataclass(frozen=True)
 class Audio(Field):
     sample_rate: int = 0
-    """0 if it was declared without one."""
+    """0 if it varies, or was declared without one."""
+    longest: float = dataclasses.field(default=0, compare=False)
+    """The longest sample's seconds; 0 if that is unknown."""
+
+    def lasting(self, seconds: float) -> "Audio":
+        return dataclasses.replace(self, longest=seconds)
 
 
 @dataclass(frozen=True)

@@ -17,3 +17,4 @@ class Media(NamedTuple):
 
 IMAGES = Media("image", IMAGE_EXTENSIONS)
 VIDEOS = Media("video", VIDEO_EXTENSIONS)
+RECORDINGS = Media("recording", frozenset({".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus"}))

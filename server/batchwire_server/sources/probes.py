@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from batchwire_server.decoders.audio import is_recording
 from batchwire_server.decoders.images import decode_rgb
 from batchwire_server.decoders.masks import MaskSettings, decode_mask
 from batchwire_server.decoders.native import decode_native, without_page_axis
@@ -37,6 +38,8 @@ class Probed:
     roles: dict[str, Role] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
     """Why no probed sample gave a value, for each such field."""
+    recordings: list[str] = field(default_factory=list)
+    """The fields whose bytes are files of sound."""
 
 
 class Container(Protocol):
@@ -57,6 +60,10 @@ def probe(container: Container, surveys: Mapping[str, Survey], settings: Feature
             role = "bytes" if settings.is_raw(name) else survey.role
             role = role or roles.role_of(encoded, survey.likely_role)
             probed.roles[name] = "json" if role == "text" and survey.has_line_breaks else role
+        if probed.roles.get(name) == "bytes" and not settings.is_raw(name):
+            sounds = [each for each in encoded if isinstance(each, bytes) and is_recording(each)]
+            if 2 * len(sounds) > len(encoded):
+                probed.recordings.append(name)
         column = _Column(name, [container.key(index) for index in indices], values)
         seen = column.seen(probed.roles.get(name), settings)
         if isinstance(seen, str):

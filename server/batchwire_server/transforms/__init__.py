@@ -1,6 +1,7 @@
 """What each description in `batchwire.transforms` does to arrays. Importing a family adds it."""
 
 from batchwire_server.transforms import (
+    audio,
     boxes,
     caffe,
     colour,
@@ -8,6 +9,7 @@ from batchwire_server.transforms import (
     custom,
     flow,
     geometry,
+    mel,
     policies,
     sequences,
     speech,
@@ -24,6 +26,7 @@ __all__ = [
     "Stage",
     "Step",
     "Values",
+    "audio",
     "boxes",
     "caffe",
     "colour",
@@ -32,6 +35,7 @@ __all__ = [
     "flow",
     "geometry",
     "implementation_of",
+    "mel",
     "plan_step",
     "policies",
     "sequences",

@@ -19,6 +19,8 @@ def _either(name: str, fields: Sequence[Field]) -> Field:
     first = fields[0]
     if len({(f.dtype, f.kind, f.channels, f.channels_first, len(f.shape)) for f in fields}) > 1:
         raise ValueError(f"{name!r} would be {' or '.join(dict.fromkeys(map(str, fields)))}")
+    if len({getattr(field, "sample_rate", None) for field in fields}) > 1:
+        raise ValueError(f"{name!r} would have one sample rate or another")
     axes = zip(*(field.shape for field in fields), strict=True)
     shape = tuple(axis[0] if len(set(axis)) == 1 else None for axis in axes)
     return replace(

@@ -20,6 +20,10 @@ class Facts:
     """(H, W, C). Configured, or computed for a transform that declares a need for it."""
     sample_rate: int = 0
     """Of audio whose field does not say."""
+    is_resampled: bool = False
+    """Then the source's lengths count other samples than a recording's."""
+    encoded_recordings: Sequence[str] = ()
+    """Fields that hold the bytes of a recording's file."""
     characters: Mapping[str, int] = field(default_factory=dict)
     """How often each occurs in the transcripts."""
     code: Code = field(default_factory=Code)

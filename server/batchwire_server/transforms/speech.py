@@ -1,6 +1,5 @@
 """From recordings and transcripts to what a CTC model takes."""
 
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +8,11 @@ from numpy.typing import NDArray
 from batchwire import transforms as T
 from batchwire._core.draws import Draws
 from batchwire_server.core.arrays import Samples
-from batchwire_server.errors import BadSample
-from batchwire_server.sources.kinds import Audio
 from batchwire_server.sources.speech_fields import speech_schema
+from batchwire_server.transforms.audio import the_recording
 from batchwire_server.transforms.base import Misfit, Step, Values, implements
 from batchwire_server.transforms.stage import Stage
 
-_RATE = re.compile(r"(^|[./])sampl(e|ing)_rate$")
 _LANTERN_SCALE = 2.0**31  # torchaudio 0.1 gave int16 * 65536
 
 
@@ -34,24 +31,10 @@ def _spectrogram(
     return np.asarray((levels - levels.mean()) / deviation, np.float32)
 
 
-def _recording(before: Stage) -> tuple[str, int]:
-    """The audio field's name and sample rate."""
-    fields = before.of_kind("audio")
-    if len(fields) > 1:
-        raise ValueError(f"it needs one field of kind audio, not {', '.join(fields)}")
-    ((name, field),) = fields.items()
-    rate = (field.sample_rate if isinstance(field, Audio) else 0) or before.facts.sample_rate
-    if not rate:
-        raise ValueError(
-            f"the sample rate of {name!r} is unknown. Declare it with the kind, such as "
-            '"audio:16000" for 16 kHz.'
-        )
-    return name, rate
-
-
 @implements(T.Spectrogram, values=Values.KEPT)
 def spectrogram(spec: T.Spectrogram, before: Stage) -> Step:
-    name, rate = _recording(before)
+    recording = the_recording(before)
+    name, rate = recording.name, recording.rate
     if "spectrogram" in before.schema:
         raise ValueError("there is a spectrogram already")
     lantern = spec.variant == "lantern"
@@ -66,7 +49,6 @@ def spectrogram(spec: T.Spectrogram, before: Stage) -> Step:
         del produced["target"], produced["target_size"]
     if taken := produced.keys() & before.schema.keys():
         raise ValueError(f"it would replace the field {min(taken)!r}")
-    rates = [each for each in before.schema if _RATE.search(each) and not before.schema[each].shape]
     alphabet = "".join(spec.alphabet)
     codes = {symbol: code for code, symbol in enumerate(alphabet) if code}  # 0 is CTC's blank
 
@@ -78,10 +60,7 @@ def spectrogram(spec: T.Spectrogram, before: Stage) -> Step:
     def apply(samples: Samples, draws: Draws) -> Samples:
         made = {}
         if name in samples:
-            for each in rates:
-                if str(samples[each][0]) not in (str(rate), str(float(rate))):
-                    raise BadSample(f"its {each!r} is {samples[each][0]}, not {rate}")
-            levels = _spectrogram(samples[name][0], window, hop, lantern)
+            levels = _spectrogram(recording.checked(samples), window, hop, lantern)
             made["spectrogram"] = levels[None, None]
             made["percentage"] = np.array([levels.shape[1]], np.float32)
         if has_text and "text" in samples:
@@ -99,12 +78,13 @@ def spectrogram(spec: T.Spectrogram, before: Stage) -> Step:
         f"Spectrogram drops {sum(dropped.values()):,} characters of the transcripts that its "
         f"alphabet lacks: {''.join(sorted(dropped))[:100]!r}"
     )
+    length_unit = 1 if before.facts.is_resampled else hop
     after = replace(
         before.with_fields(produced),
-        on_request=(name, "text"),
-        sort_length_unit=None if lantern else hop,
+        on_request=(*before.on_request, name, "text"),
+        sort_length_unit=None if lantern else length_unit,
     )
-    needs = dict.fromkeys(("spectrogram", "percentage"), (name, *rates))
+    needs = dict.fromkeys(("spectrogram", "percentage"), recording.needs)
     needs |= dict.fromkeys(("target", "target_size"), ("text",))
     notes = [note] if dropped else []
     return Step(apply, after, produced, needs, notes, one_at_a_time=True).as_pure()

@@ -1,0 +1,89 @@
+"""Whisper's log-mel features and transcripts from FLAC, beside a DataLoader on the same cores.
+
+The DataLoader runs `WhisperFeatureExtractor`, and then torch code that skips the padding. Each gets
+its best number of workers, and the target is checked against both.
+"""
+
+import argparse
+import contextlib
+import functools
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import rig
+from peers_sides import TUNED_MALLOC
+
+METHODS = ("extractor", "by_hand")
+NAMES, BATCH_SIZE, TARGET = 2400, 16, 1.5
+TIMING = {"batch_size": BATCH_SIZE, "slowness": 2}
+OURS = {
+    "dataset": "speech",
+    "pipeline": 'LogMel("whisper", truncate=True)',
+    "fields": ["log_mel", "text"],
+}
+
+
+def link_recordings(corpus: Path, target: Path) -> Path:
+    found = sorted(path.resolve() for path in corpus.rglob("*.flac"))
+    if not found:
+        sys.exit(f"{corpus} must hold FLAC recordings at 16 kHz, as LibriSpeech does")
+    (chapter := target / "1/1").mkdir(parents=True)
+    for number in range(NAMES):
+        (chapter / f"1-1-{number}.flac").symlink_to(found[number * 7919 % len(found)])
+    lines = (f"1-1-{number} {'SOME WORDS ' * 16}\n" for number in range(NAMES))
+    (chapter / "1-1.trans.txt").write_text("".join(lines))
+    return target
+
+
+def peer(python: Path, method: str, corpus: Path, workers: int) -> rig.Trainer:
+    settings = {"path": corpus, "method": method, "workers": workers, **TIMING}
+    return rig.Trainer(python, "with_pytorch_speech.py", TUNED_MALLOC, (), **settings)
+
+
+def best_workers(python: Path, method: str, corpus: Path, counts: list[int], seconds: float) -> int:
+    def rate(workers: int) -> float:
+        with peer(python, method, corpus, workers) as trainer:
+            return float(trainer.run(seconds)["rate"])
+
+    return max(counts, key=rate) if len(counts) > 1 else counts[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path, help="LibriSpeech, or a part of it")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--workers", nargs="+", type=int, default=[2, 4])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--python", type=Path, help="one that has PyTorch and Transformers")
+    arguments = parser.parse_args()
+    python, seconds = arguments.python or rig.frameworks_python(), arguments.seconds
+    rig.pin(2)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        corpus = link_recordings(arguments.corpus, Path(folder, "speech"))
+        server = stack.enter_context(rig.uncached_server(corpus, "--state", Path(folder, "state")))
+        settings = {"url": server.url, **OURS, **TIMING}
+        ours = rig.Trainer(sys.executable, "with_batchwire.py", None, (), **settings)
+        sides = {"batchwire": stack.enter_context(ours)}
+        for method in arguments.methods:
+            workers = best_workers(python, method, corpus, arguments.workers, seconds)
+            sides[method] = stack.enter_context(peer(python, method, corpus, workers))
+            if sides[method].facts["kind"] != ours.facts["kind"]:
+                sys.exit(f"the batches differ: {ours.facts}, {sides[method].facts}")
+        timed = {name: functools.partial(side.run, seconds) for name, side in sides.items()}
+        runs = rig.alternate(timed, arguments.runs)
+    rates = {name: [run["rate"] for run in each] for name, each in runs.items()}
+    print("Recordings a second")
+    for name, each in rates.items():
+        print(f"  {name}: {rig.spread(each)}")
+    targets = rig.Targets()
+    for method in arguments.methods:
+        ratio = statistics.median(rates["batchwire"]) / statistics.median(rates[method])
+        targets.check(f"{ratio:.2f}× {method}; the target is {TARGET}×", ratio >= TARGET)
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()

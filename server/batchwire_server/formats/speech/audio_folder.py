@@ -1,0 +1,111 @@
+"""Recordings in a folder per class, or in one flat folder without labels."""
+
+import itertools
+from dataclasses import replace
+
+from batchwire_server.decoders.audio import is_recording
+from batchwire_server.formats.image_folder import Trees, classes_of, labels_of, split_folders
+from batchwire_server.formats.layouts import folders
+from batchwire_server.formats.layouts.survey import Survey
+from batchwire_server.formats.speech.entries import Manifest
+from batchwire_server.formats.speech.index import Utterances, index_manifest
+from batchwire_server.formats.speech.joining import sources_of
+from batchwire_server.formats.speech.settings import AudioSettings, SpeechSettings
+from batchwire_server.sources.base import Format, Source, Splits
+from batchwire_server.sources.image_trees import Tree, class_of, report_passed_over, scan
+from batchwire_server.sources.media import RECORDINGS
+from batchwire_server.sources.proposals import NeedsKeys
+from batchwire_server.state import State
+from batchwire_server.storage import files
+from batchwire_server.storage.locations import Location
+
+_FILES_LOOKED_INTO = 4
+_NOTES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".lab", ".textgrid", ".xml", ".parquet")
+_PAPERS = ("readme", "licen", "citation", "changelog", "dataset_info", "copying")
+_SIGNS_OF_OTHER_LAYOUTS = (
+    folders.only_class_holds_folders,
+    folders.classes_named_as_splits,
+    folders.splits_inside_classes,
+)
+
+
+class AudioFolderFormat(Format[AudioSettings]):
+    """As a configuration names it, and so whatever else the folders may hold."""
+
+    name = "audio-folder"
+    settings = AudioSettings
+
+    def recognises(self, path: Location) -> bool:
+        if not files.is_folder(path):
+            return False
+        names = (below + name for below, names in files.walk(path) for name in names)
+        first = itertools.islice(filter(RECORDINGS.is_name, names), _FILES_LOOKED_INTO)
+        stored = (files.stored(path / name) for name in first if files.is_file(path / name))
+        return any(is_recording(file.read(0, min(file.size, 64))) for file in stored)
+
+    def find_splits(self, path: Location, settings: AudioSettings) -> Splits:
+        return split_folders(path, RECORDINGS)
+
+    def open_paths(
+        self, paths: list[Location], settings: AudioSettings, state: State
+    ) -> dict[str, Source]:
+        return self._open(paths, self.splits_at(paths, settings), settings, state)
+
+    def open(self, splits: Splits, settings: AudioSettings, state: State) -> dict[str, Source]:
+        return self._open([], splits, settings, state)
+
+    def _open(
+        self, paths: list[Location], splits: Splits, settings: AudioSettings, state: State
+    ) -> dict[str, Source]:
+        trees = {name: list(map(_scanned, roots)) for name, roots in splits.items()}
+        self._check(paths, trees)
+        classes = classes_of(trees)
+        indexed = {name: _indexed(name, own, classes, state) for name, own in trees.items()}
+        return sources_of(indexed, settings, classes)
+
+    def _check(self, paths: list[Location], trees: Trees) -> None:
+        """Refuse what looks like another layout."""
+
+
+class GuardedAudioFolder(AudioFolderFormat):
+    """Where no configuration names it. Transcripts or lists of held-out files are not ignored."""
+
+    def _check(self, paths: list[Location], trees: Trees) -> None:
+        survey = Survey(paths, trees)
+        others = [each for tree in survey.trees for each in tree.others]
+        notes = [each.path(name) for each in others for name in each.examples]
+        notes += [each for path in paths for each in files.contents(path)]
+        causes = [
+            f"{each} may hold transcripts, labels or splits"
+            for each in notes
+            if files.extension(each.name) in _NOTES and not each.name.lower().startswith(_PAPERS)
+        ]
+        signs = filter(None, (sign(survey) for sign in _SIGNS_OF_OTHER_LAYOUTS))
+        causes += [sign.cause.replace("of images", "of recordings") for sign in signs]
+        if causes:
+            root = (paths or [survey.trees[0].root])[0]
+            raise NeedsKeys(
+                f"{root} is not plainly a folder of recordings: {causes[0]}. A manifest can be "
+                "served by its own path. To serve just the recordings, with any folders as classes",
+                {"format": self.name},
+            )
+
+
+def _scanned(root: Location) -> Tree:
+    """A folder of other files is no class. An empty one is."""
+    tree = scan(root, media=RECORDINGS)
+    others = set(map(class_of, tree.others)) - set(map(class_of, tree.listings))
+    return replace(tree, class_folders=[name for name in tree.class_folders if name not in others])
+
+
+def _indexed(split: str, trees: list[Tree], classes: list[str], state: State) -> list[Utterances]:
+    numbers = labels_of(trees, classes, is_test=split == "test")
+    labels = iter([] if numbers is None else [classes[number] for number in numbers.tolist()])
+    parts = []
+    for tree in trees:
+        report_passed_over(tree.root, tree.others, tree.passed_over)
+        names = [each.folder + name for each in tree.listings for name in each.names]
+        own = list(itertools.islice(labels, len(names)))
+        manifest = Manifest(tree.root, tree.root, names, labels=own)
+        parts.append(index_manifest(manifest, split, SpeechSettings(), state, tree.listings))
+    return parts
