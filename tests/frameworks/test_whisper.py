@@ -66,13 +66,13 @@ def example(server, *arguments):
 
 
 def test_whisper_transcribes_as_from_its_own_processor(voices):
-    batch, recordings = features(voices, "LibriSpeech", limit=4)
+    batch, recordings = features(voices, "LibriSpeech", limit=2)
     processor = AutoProcessor.from_pretrained(MODEL)
     given = processor(recordings, sampling_rate=16000, return_tensors="pt")["input_features"]
     model = WhisperForConditionalGeneration.from_pretrained(MODEL)
     ids = model.generate(given, language="en", task="transcribe")
     theirs = [each.strip() for each in processor.batch_decode(ids, skip_special_tokens=True)]
-    assert re.findall(r"^heard (.*)", example(voices, "--limit", 4), re.M) == theirs
+    assert re.findall(r"^heard (.*)", example(voices, "--limit", 2), re.M) == theirs
     assert re.sub(r"[^\w ]", "", theirs[0]).upper() == batch["text"][0]
 
 

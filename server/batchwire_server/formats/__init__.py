@@ -173,6 +173,8 @@ def unwrapped(path: Location) -> Location:
             if layout_at(folder) or not isinstance(recognise(folder), _FOLDERS_OF_FILES):
                 return folder
     # A lone folder that holds images, videos or recordings itself is a class.
-    media = IMAGE_EXTENSIONS | VIDEOS.extensions | RECORDINGS.extensions
+    media = IMAGE_EXTENSIONS | VIDEOS.extensions
+    if inside and find_format("audio-folder").recognises(path):
+        media |= RECORDINGS.extensions
     holders = [each for each in inside if not files.contents(each, *media)]
     return holders[-1] if holders and files.holds(path, media) else path

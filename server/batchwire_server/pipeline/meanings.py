@@ -88,7 +88,8 @@ def _sample_rates(a: Plan, b: Plan) -> str:
 
 
 def _rates_at_the_end(plan: Plan) -> list[int]:
-    if not any(field.kind == "audio" for _, field in _read_fields(plan)):
+    reads_files = not plan.read.isdisjoint(plan.source.encoded_recordings)
+    if not reads_files and not any(field.kind == "audio" for _, field in _read_fields(plan)):
         return []
     steps = [planned for planned in plan.steps if not planned.step.collate]
     schema = steps[-1].step.after.schema if steps else plan.source.schema
