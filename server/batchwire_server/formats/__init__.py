@@ -136,8 +136,10 @@ def _told_by_keys(path: Location, keys: Collection[str]) -> Format[Any] | None:
         return find_format("tokens" if are_ids else "documents")
     if _TABLE_KEYS.intersection(keys) and files.contents(path, *finding.TABLES):
         tables = files.contents(path, *finding.TABLES)
-        if find_format("speech").recognises(path) and not any(map(finding.names_images, tables)):
-            return None
+        if find_format("speech").recognises(path):  # it has some of these keys too
+            names_pictures = any(map(finding.names_images, tables)) or lists_videos(path)
+            if not names_pictures:
+                return None
         is_of_videos = lists_videos(path) and not any(map(finding.names_images, tables))
         return find_format("video-table" if is_of_videos else "image-table")
     if _MASK_KEYS.intersection(keys):
