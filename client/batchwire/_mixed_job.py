@@ -20,10 +20,13 @@ from batchwire._specs import EpochSpec, JobSpec, OutputSpec
 from batchwire._transport.agreement import Agreement
 from batchwire._transport.connection import Connection
 from batchwire._transport.feed import Feed
+from batchwire._transport.threads import each_in_a_thread
 from batchwire.v1 import batchwire_pb2 as pb
 
 # A server that knows no mixes looks for a dataset of this name, and says that it has none.
 _FOR_OLDER_SERVERS = "(a mix of datasets, which needs a newer server)"
+_OF_A_MEMBER = ("selection", "limit", "subset", "key_subset", "position_subset", *Version._fields)
+_ASKED_AT_ONCE = 16
 
 
 class MixedJob(LiveJob):
@@ -39,19 +42,19 @@ class MixedJob(LiveJob):
         epochs = replace(epochs, shape=replace(epochs.shape, epochs_are_passes=False))
         super().__init__(connection, spec, epochs, output)
         self._quotas = mix.quotas
-        self._parts = [
-            LiveJob(connection, replace(spec, selection=selection), epochs, output)
-            for selection in mix.selections
-        ]
+        self._parts = {
+            each.dataset: LiveJob(connection, replace(spec, selection=each), epochs, output)
+            for each in mix.selections
+        }
         """They only hold what each dataset is bound to, and never read."""
         self._loaded: MixState | None = None
 
     def bind(self) -> None:
-        for part in self._parts:
-            part.bind()
+        unbound = [name for name, part in self._parts.items() if part._described is None]
+        _for_each(unbound, lambda name: self._parts[name].bind())
 
     def dataset(self) -> Dataset:
-        members = [part.dataset() for part in self._parts]
+        members = [part.dataset() for part in self._bound()]
         first = members[0]
 
         def if_all_agree(name: str) -> Any:
@@ -119,13 +122,18 @@ class MixedJob(LiveJob):
             )
         return super().deliver(feed, span, forecast)
 
+    def _bound(self) -> list[LiveJob]:
+        self.bind()
+        return list(self._parts.values())
+
     def _look_for_members(self, saved: MixState, among_snapshots: bool) -> None:
         versions = {member.name: member.version for member in saved.members}
-        before = [part._described for part in self._parts]
-        for part in self._parts:
-            if version := versions.get(part.spec.selection.dataset):
-                part._look_for(version, among_snapshots)
-        if before != [part._described for part in self._parts]:
+        before = [part._described for part in self._parts.values()]
+        _for_each(
+            [name for name in self._parts if name in versions],
+            lambda name: self._parts[name]._look_for(versions[name], among_snapshots),
+        )
+        if before != [part._described for part in self._parts.values()]:
             self._agreement = Agreement()
 
     def _after_one_dataset(self, saved: checkpoint.Identity, cursor: Cursor) -> MixState:
@@ -148,7 +156,7 @@ class MixedJob(LiveJob):
                 options=json.loads(part.spec.selection.options_json),
                 **part.whole_split().version._asdict(),
             )
-            for part, quota in zip(self._parts, self._quotas, strict=True)
+            for part, quota in zip(self._bound(), self._quotas, strict=True)
         ]
 
     def _state(self) -> MixState:
@@ -158,14 +166,14 @@ class MixedJob(LiveJob):
         return self._loaded.continued_as(members, self._loaded.origin)
 
     def _samples(self) -> int:
-        pairs = zip(self._parts, self._quotas, strict=True)
+        pairs = zip(self._bound(), self._quotas, strict=True)
         return sum(part._samples() for part, quota in pairs if quota)
 
     def _split(self) -> str:
-        return " + ".join(dict.fromkeys(part._split() for part in self._parts))
+        return " + ".join(dict.fromkeys(part._split() for part in self._bound()))
 
     def _is_shuffled(self) -> bool:
-        answers = {self.spec.is_shuffled(part._split()) for part in self._parts}
+        answers = {self.spec.is_shuffled(part._split()) for part in self._bound()}
         if len(answers) > 1:
             raise RequestError(
                 f"the names of the splits {self._split()} do not agree on whether to shuffle. "
@@ -174,7 +182,7 @@ class MixedJob(LiveJob):
         return answers.pop()
 
     def _identity(self) -> checkpoint.Identity:
-        first, whole = self._parts[0], self.dataset()
+        first, whole = self._bound()[0], self.dataset()
         spec = replace(first.spec, shuffle=self._is_shuffled())
         return replace(
             spec.identity(first.whole_split(), None),
@@ -188,7 +196,7 @@ class MixedJob(LiveJob):
     def _job_to_wire(self) -> pb.Job:
         state, shuffle = self._state(), self._is_shuffled()
         mix = pb.Mix(origin=state.origin)
-        for part, member in zip(self._parts, state.members, strict=True):
+        for part, member in zip(self._bound(), state.members, strict=True):
             job = replace(part.spec, shuffle=shuffle).to_wire(part.whole_split(), None)
             own = pb.Job()
             for field, value in job.ListFields():
@@ -202,7 +210,14 @@ class MixedJob(LiveJob):
         return job
 
 
-_OF_A_MEMBER = ("selection", "limit", "subset", "key_subset", "position_subset", *Version._fields)
+def _for_each(names: Sequence[str], ask: Callable[[str], None]) -> None:
+    """Side by side, as each may have to wait for a replica. The first name's error is raised."""
+    for start in range(0, len(names), _ASKED_AT_ONCE):
+        some = names[start : start + _ASKED_AT_ONCE]
+        outcomes = dict(filter(None, each_in_a_thread(ask, some)))
+        for name in some:
+            if isinstance(error := outcomes[name], Exception):
+                raise error
 
 
 def _joined(digests: Sequence[str]) -> str:

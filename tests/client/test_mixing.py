@@ -138,6 +138,7 @@ def test_the_datas_own_source_is_never_taken_for_the_mixes(mixer):
     assert batch["stored.source"].tolist() == [77] * 8
 
 
+@pytest.mark.slow
 def test_a_collate_function_gets_the_samples_of_all_datasets(mixer):
     arguments = {"transforms": [T.Custom("summed")], "fields": ["value", "source"]}
     batch = mix(mixer, {"left": 1, "right": 1}, batch_size=4, shuffle=False, **arguments).batch(0)
