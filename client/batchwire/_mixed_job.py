@@ -184,8 +184,12 @@ class MixedJob(LiveJob):
     def _identity(self) -> checkpoint.Identity:
         first, whole = self._bound()[0], self.dataset()
         spec = replace(first.spec, shuffle=self._is_shuffled())
+        sampling = spec.sampling.identity() or {}
+        if spec.sampling.limit:  # a packed dataset's number of rows may not show it
+            sampling["limit"] = spec.sampling.limit
         return replace(
             spec.identity(first.whole_split(), None),
+            sampling=sampling or None,
             samples=whole.samples,
             options={},
             fingerprint=whole.fingerprint,

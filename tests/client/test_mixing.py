@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import wave
 from itertools import islice
 
 import numpy as np
@@ -11,7 +12,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import batchwire
-import writers
 from batchwire import transforms as T
 from harness import AUGMENT, Server, digest, digests, joined, server_command, write_images
 
@@ -36,6 +36,17 @@ wide = { format = "tokens", path = "wide.bin", dtype = "uint32", sequence_length
 """
 
 
+def write_speech(folder, lengths):
+    """With the standard library, as these tests also run where only the client is installed."""
+    folder.mkdir()
+    for number, length in enumerate(lengths):
+        with wave.open(str(folder / f"{number}.wav"), "wb") as file:
+            file.setparams((1, 2, 16000, 0, "NONE", ""))
+            file.writeframes(np.random.default_rng(length).bytes(2 * length))
+        (folder / f"{number}.txt").write_text("a word\n")
+    (folder / "train.csv").write_text("".join(f"{n}.wav,{n}.txt\n" for n in range(len(lengths))))
+
+
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("mixes")
@@ -52,8 +63,8 @@ def root(tmp_path_factory):
     np.arange(41, dtype="<u4").tofile(root / "wide.bin")
     for number, name in enumerate(("left", "right")):
         np.savez(root / f"{name}.npz", value=np.arange(6) + 10 * number, source=np.full(6, 77))
-    writers.write_speech(root / "calls", range(2000, 6000, 1000))
-    writers.write_speech(root / "books", range(2500, 6500, 1000))
+    write_speech(root / "calls", range(2000, 6000, 1000))
+    write_speech(root / "books", range(2500, 6500, 1000))
     (root / "mine.py").write_text(CODE)
     (root / "more.toml").write_text(CONFIG)
     return root
@@ -330,6 +341,13 @@ def test_recordings_are_padded_and_sorted_across_datasets(mixer):
     for padded, (source, index) in zip(batch["spectrogram"], pairs([batch]), strict=True):
         frames = expected[source][index].shape[-1]
         assert np.array_equal(padded[..., :frames], expected[source][index])
+
+
+def test_sequences_are_padded_to_the_longest_of_all_datasets(mixer):
+    arguments = {"transforms": [T.PadToLongest()], "fields": ["audio", "attention_mask"]}
+    batch = mix(mixer, {"calls": 1, "books": 1}, shuffle=False, **arguments).batch(0)
+    assert batch["audio"].shape == (8, 5500)
+    assert batch["attention_mask"].sum(1).tolist() == list(range(2000, 6000, 500))
 
 
 @pytest.mark.parametrize("dataset", ["web", pytest.param(SHARES, marks=pytest.mark.slow)])

@@ -17,7 +17,7 @@ from batchwire_server.engine.messages import Job, Mix
 from batchwire_server.errors import OverLimit, Refused
 from batchwire_server.pipeline.delivery import STORED
 from batchwire_server.pipeline.meanings import check_same_meanings
-from batchwire_server.pipeline.mixing import SOURCE, member_fields, mixed_plan
+from batchwire_server.pipeline.mixing import SOURCE, check_same_names, member_fields, mixed_plan
 from batchwire_server.pipeline.planner import Plan
 from batchwire_server.pipeline.recipe import build_transforms
 from batchwire_server.pipeline.sampling import Sampling, Subset
@@ -76,8 +76,9 @@ def prepare_whole(splits: Sequence[ServedSplit], wanted: pb.Job) -> Whole:
         return Whole(only.job, only.plan, [only])
     parts = [_prepare_member(*pair) for pair in zip(splits, parts_of(wanted), strict=True)]
     plans = [(part.job.label, part.plan) for part in parts]
-    plan = mixed_plan(plans, tuple(wanted.fields))
+    check_same_names(plans)
     check_same_meanings(plans)
+    plan = mixed_plan(plans, tuple(wanted.fields))
     if plan.batch:
         _check_same_collation(splits, parts[0].job)
     members = wanted.mix.members

@@ -27,10 +27,12 @@ def member_fields(wanted: Sequence[str]) -> tuple[str, ...]:
 
 
 def mixed_plan(members: Members, wanted: Sequence[str]) -> Plan:
-    """For laying out and sending the batches. Each sample is made by its member's own plan."""
+    """For laying out and sending the batches. Each sample is made by its member's own plan.
+
+    The members' fields must have the same names. Raises Refused if they cannot share a batch.
+    """
     plans = [plan for _, plan in members]
     first = plans[0]
-    _check_same_names(members)
     fields = {name: _common_field(name, members) for name in first.schema}
     ragged = {name for plan in plans for name in plan.ragged}
     if _pads(first):
@@ -84,7 +86,7 @@ def _produced(plan: Plan) -> Schema:
     return plan.steps[-1].step.after.schema if plan.steps else plan.source.schema
 
 
-def _check_same_names(members: Members) -> None:
+def check_same_names(members: Members) -> None:
     (first_label, first), *others = members
     for label, plan in others:
         if dict(plan.origins) == dict(first.origins):
