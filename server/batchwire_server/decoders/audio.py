@@ -119,8 +119,11 @@ def check_rate(found: int, expected: int) -> None:
 
 
 def mono(audio: NDArray[np.float32]) -> NDArray[np.float32]:
-    """The mean of the channels. Adding 0 turns -0 into 0, as a mean does."""
-    return np.asarray(audio[:, 0] + np.float32(0) if audio.shape[1] == 1 else audio.mean(axis=1))
+    """The mean of the channels. It may use the memory of `audio`."""
+    if audio.shape[1] > 1:
+        return np.asarray(audio.mean(axis=1))
+    audio += np.float32(0)  # which turns -0 into 0, as a mean does
+    return audio[:, 0]
 
 
 def decode_with_rate(data: bytes) -> tuple[NDArray[np.float32], int]:

@@ -44,6 +44,18 @@ def mel_filters(rate: int, n_fft: int, count: int, low: float, high: float) -> N
     return np.asarray(np.maximum(heights, 0) * 2 / (right - left))
 
 
+def _padded(audio: NDArray[Any], silence: int, before: int, after: int) -> Floats:
+    """With so much silence after it, and then reflected at both ends. It is copied just once."""
+    end = before + len(audio) + silence
+    padded = np.empty(end + after, np.float32)
+    padded[before : end - silence], padded[end - silence : end] = audio, 0
+    heard = padded[before:end]
+    if len(heard) <= after:  # it has to be reflected several times
+        return np.pad(heard, (before, after), "reflect")
+    padded[:before], padded[end:] = heard[1 : before + 1][::-1], heard[-after - 1 : -1][::-1]
+    return padded
+
+
 class _MelPower:
     def __init__(self, spec: T.LogMel, rate: int) -> None:
         high = spec.f_max or rate / 2
@@ -67,10 +79,10 @@ class _MelPower:
             columns = slice(used[0], used[-1] + 1)
             self._bands.append((rows, columns, packed[rows, columns].T.copy()))
 
-    def __call__(self, audio: NDArray[Any], count: int) -> Floats:
+    def __call__(self, audio: NDArray[Any], count: int, silence: int = 0) -> Floats:
         """(filters, count), of frames that are centred on every hop. At least the floor."""
         size = len(self._window)
-        padded = np.pad(np.asarray(audio, np.float32), (size // 2, size - size // 2), "reflect")
+        padded = _padded(audio, silence, size // 2, size - size // 2)
         frames = np.lib.stride_tricks.sliding_window_view(padded, size)[:: self._hop][:count]
         power, step = np.empty((count, self._count), np.float32), max(1, _BLOCK_VALUES // size)
         block = np.empty((min(step, count), size), np.float32)
@@ -89,7 +101,7 @@ def _whisper(power_of: _MelPower, audio: NDArray[Any], spec: T.LogMel) -> Floats
     total = whole // spec.hop_length
     heard = min(total, (len(audio) + spec.n_fft // 2) // spec.hop_length + 1)
     silence = min(2 * spec.n_fft, whole - len(audio))
-    levels = power_of(np.pad(audio, (0, silence)), heard)
+    levels = power_of(audio, heard, silence)
     np.log(levels, out=levels)
     levels *= np.float32(0.25 / np.log(10))  # (log10 + 4) / 4, and at most 8 below the peak
     levels += 1
