@@ -131,8 +131,8 @@ def can_read(known: Format[Any], path: Location) -> bool:
 def _told_by_keys(path: Location, keys: Collection[str]) -> Format[Any] | None:
     """A table does not show what it is if it lists bare ids, or images that lie elsewhere."""
     if "tokenizer" in keys or "text_field" in keys:
-        are_ids = "text_field" not in keys and not DocumentsFormat().recognises(path)
-        are_ids = are_ids and ("dtype" in keys or TokensFormat().recognises(path))
+        has_ids = "text_field" not in keys and ("dtype" in keys or TokensFormat().recognises(path))
+        are_ids = has_ids and not DocumentsFormat().recognises(path)
         return find_format("tokens" if are_ids else "documents")
     if _TABLE_KEYS.intersection(keys) and files.contents(path, *finding.TABLES):
         tables = files.contents(path, *finding.TABLES)
