@@ -56,7 +56,7 @@ def test_common_voice_serves_only_its_splits_and_keeps_quotation_marks(tmp_path)
 def test_bars_give_the_words_as_written_and_a_speaker_is_not_taken_for_them(tmp_path):
     for name in "ab":
         write(tmp_path / f"wavs/{name}.wav", sound(rate=22050))
-    write(tmp_path / "metadata.csv", 'a|"In 1|"In one\nb|Yes, no.|Yes, no.\n')
+    write(tmp_path / "metadata.csv", 'My recordings\na|"In 1|"In one\nb|Yes, no.|Yes, no.\n')
     assert texts(opened(tmp_path)) == {"train": ['"In 1', "Yes, no."]}
     config = configure(tmp_path, a={"path": ".", "text_column": "normalized_text"})
     assert texts(opened(config)) == {"train": ['"In one', "Yes, no."]}

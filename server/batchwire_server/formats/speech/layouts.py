@@ -66,7 +66,7 @@ def _is_manifest(path: Location) -> bool:
         return bool(_RECORDING_VALUE.search(start))
     if _RECORDING_CELL.search(start):
         return not _OTHER_CELL.search(start)
-    has_bars = b"|" in start.strip().partition(b"\n")[0]
+    has_bars = any(b"|" in line for line in start.strip().splitlines()[:5])  # after any heading
     return has_bars and files.can_list(path) and files.is_folder(path.parent / "wavs")
 
 
