@@ -11,6 +11,7 @@ import pytest
 import tokenizers
 from pyarrow import feather
 
+from batchwire_server.core import parallel
 from batchwire_server.formats.documents import texts, tokenising
 from batchwire_server.formats.documents.tokenizer import Tokenizer
 from batchwire_server.state import State
@@ -222,3 +223,14 @@ def test_real_corpora_give_the_ids_of_the_tokenizers_library(tmp_path):
     line = bytes(cramjam.zstd.decompress((root / "zstd/test.jsonl.zst").read_bytes()))
     assert served("zstd", text_field="message") == {"test": expected(line, "message")}
     assert served("trec")["train"].count(END) == 600
+
+
+@pytest.mark.slow
+def test_other_processes_give_the_same_tokens_and_refusals(tmp_path, monkeypatch):
+    monkeypatch.setattr(parallel, "_ALONE_SECONDS", -1)
+    write(tmp_path / "a.jsonl", json_lines(DOCUMENTS[:20]))
+    write_parquet(tmp_path / "b.parquet", {"text": TEXTS[20:-1]})
+    write(tmp_path / "c.txt", TEXTS[-1])
+    assert tokens_of(opened(config(tmp_path, "a.jsonl,b.parquet,c.txt"))["train"]) == TOKENS
+    message = refused(config(tmp_path, "a.jsonl,b.parquet", text_field="body"))
+    assert tokens_of(pasted(message)["train"]) == TOKENS[: -len(DOCUMENTS[-1]) - 1]
