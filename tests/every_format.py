@@ -24,12 +24,13 @@ PIPELINES = {
     **dict.fromkeys(["caffe", "leveldb", "cifar", "idx", "arrays", "flying-chairs"], SMALL),
     **dict.fromkeys(["moving-mnist", "kth", "bair"], SMALL),
     **dict.fromkeys(["video-folder", "video-table"], PHOTOS),
-    **dict.fromkeys(["raw", "deepspeech", "text", "tokens", "documents"], ([],)),
+    **dict.fromkeys(["raw", "deepspeech", "text", "tokens"], ([],)),
     **dict.fromkeys(["coco", "yolo", "voc"], PHOTOS),
     "speech": [[T.Spectrogram("lantern")]],
     "audio-folder": [[T.Resample(8000), T.RandomAudioCrop(0.2), T.LogMel(n_mels=20)]],
 }
 """By dataset. Each is named for its format, except for Caffe's second kind of store."""
+PIPELINES["documents"] = [[]]
 
 CODE = """
 import numpy as np

@@ -7,7 +7,6 @@ import sys
 from itertools import islice
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import pytest
 
@@ -28,7 +27,7 @@ import batchwire, every_format, harness
 
 found = {}
 for name, pipelines in every_format.PIPELINES.items():
-    for number, steps in enumerate(pipelines if name != "documents" else []):
+    for number, steps in enumerate(pipelines):
         loader = batchwire.Loader(sys.argv[1], name, "train", batch_size=5, transforms=steps)
         batches = loader.forever()
         first = harness.digests(islice(batches, 2))
@@ -56,9 +55,6 @@ def released_python(tmp_path_factory):
 @pytest.fixture(scope="module")
 def servers(released_python, tmp_path_factory):
     config = every_format.write_all(tmp_path_factory.mktemp("formats"))
-    table = msgspec.toml.decode(config.read_text())
-    del table["datasets"]["documents"]  # the release has no such format
-    config.write_bytes(msgspec.toml.encode(table))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(harness, "SERVER", [released_python, "-m", "batchwire_server"])
         old = Server(config)
