@@ -6,10 +6,12 @@ import numpy as np
 import pyarrow
 from pyarrow import feather
 
+import corpora
 import first_formats
 import videos
 import writers
 from annotated import Scene, write_coco, write_voc, write_yolo
+from batchwire import transforms as T
 from first_formats import PHOTOS
 from harness import noise, save
 from writers import configure, picture, write
@@ -18,6 +20,8 @@ COUNT = 12
 PIPELINES = {
     **first_formats.PIPELINES,
     **dict.fromkeys(["arrow", "video-folder", "video-table", "coco", "yolo", "voc"], PHOTOS),
+    "audio-folder": [[T.Resample(8000), T.RandomAudioCrop(0.2), T.LogMel(n_mels=20)]],
+    "documents": [[]],
 }
 """By dataset. Each is named for its format, except for Caffe's second kind of store."""
 
@@ -91,8 +95,15 @@ def write_all(root, names=PIPELINES):
     batches = list(writers.speech_batches(3, 4))
     writers.write_deepspeech(root / "deepspeech/deepspeech_train.bin", batches)
     writers.write_speech(root / "speech", range(2000, 8000, 500))
+    for n in range(COUNT):
+        write(
+            root / f"audio-folder/{'ab'[n % 2]}/{n}.wav",
+            (root / f"speech/wav/{n}.wav").read_bytes(),
+        )
     write(root / "text/train.txt", "the quick brown fox jumps " * 10)
     write(root / "tokens/train.bin", np.arange(200, dtype="<u2").tobytes())
+    write(root / "documents/train.jsonl", corpora.json_lines(corpora.numbered(range(25))))
+    corpora.write_tokenizer(root / "tokenizer", 400)
     writers.write_moving_mnist(root / "moving-mnist/moving-mnist-train.npz", COUNT)
     writers.write_frames(root / "kth/running/person01_running_d1", range(32))
     writers.write_video(root / "kth/jogging/person02_jogging_d1.avi", 38)
@@ -107,6 +118,7 @@ def write_all(root, names=PIPELINES):
     datasets["image-list"]["path"] += "/train.txt"
     datasets["raw"]["shape"] = [4, 3]
     datasets["tokens"] |= {"dtype": "uint16", "sequence_length": 16}
+    datasets["documents"] |= {"tokenizer": str(root / "tokenizer"), "sequence_length": 16}
     datasets["demo"] = {"format": "demo", "path": "."}
     datasets["python"] = {
         "format": "python",

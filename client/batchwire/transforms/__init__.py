@@ -54,7 +54,8 @@ from batchwire.transforms._policies import (
     TimmRandAugment,
     TrivialAugmentWide,
 )
-from batchwire.transforms._speech import Spectrogram
+from batchwire.transforms._sequences import PadToLongest
+from batchwire.transforms._speech import LogMel, RandomAudioCrop, Resample, SpecAugment, Spectrogram
 from batchwire.transforms._values import ChannelsFirst, Grayscale, Normalize, ToFloat
 from batchwire.transforms._video import InjectAction, ReshapePatch, ReverseTime
 
@@ -72,14 +73,17 @@ __all__ = [
     "GaussianBlur",
     "Grayscale",
     "InjectAction",
+    "LogMel",
     "MixUp",
     "Normalize",
     "Pad",
     "PadBatch",
+    "PadToLongest",
     "RandAugment",
     "RandomAdjustSharpness",
     "RandomAffine",
     "RandomApply",
+    "RandomAudioCrop",
     "RandomAutocontrast",
     "RandomChoice",
     "RandomCrop",
@@ -99,12 +103,14 @@ __all__ = [
     "RandomTranslation",
     "RandomVerticalFlip",
     "RandomZoomOut",
+    "Resample",
     "ReshapePatch",
     "Resize",
     "ReverseTime",
     "SanitizeBoundingBoxes",
     "ScaleFlow",
     "ScaleJitter",
+    "SpecAugment",
     "Spectrogram",
     "StackPair",
     "TimmRandAugment",

@@ -26,6 +26,7 @@ from batchwire_server.pipeline.probing import with_outlines
 from batchwire_server.pipeline.recipe import Recipe, apply_options, build_transforms
 from batchwire_server.pipeline.sampling import Sampling, Subset
 from batchwire_server.sources import Source
+from batchwire_server.sources.base import Pick
 from batchwire_server.sources.object_kinds import spelling_of
 from batchwire_server.transforms import implementation_of
 
@@ -62,6 +63,24 @@ def has_fingerprint(source: Source, wanted: str) -> bool:
     return wanted == source.fingerprint or wanted in source.undeclared_fingerprints
 
 
+def pick_of(source: Source, asked: pb.Job | pb.DescribeDatasetRequest) -> Pick | None:
+    """The limit and the subset, if the source applies them itself."""
+    if not apply_options(source, asked.selection.options_json).is_packed:
+        return None
+    if isinstance(asked, pb.Job):
+        if asked.HasField("subset"):
+            raise Refused("a subset of packed documents needs a newer client: give position_subset")
+        by_key, keyed = asked.HasField("key_subset"), asked.key_subset
+    else:
+        by_key, keyed = asked.HasField("subset"), asked.subset
+    if not by_key and not asked.HasField("position_subset"):
+        return Pick(asked.limit)
+    shares = keyed if by_key else asked.position_subset
+    if not 0 <= shares.low <= shares.high <= 1:
+        raise Refused("a subset must be a range from 0 to 1")
+    return Pick(asked.limit, shares.low, shares.high, shares.seed, by_key)
+
+
 def _checked_code_digest(split: ServedSplit, specs: Sequence[Transform], job: pb.Job) -> str:
     digest = code_digest(split.source.code, functions_called(specs))
     if job.code_digest and job.code_digest != digest:
@@ -72,7 +91,7 @@ def _checked_code_digest(split: ServedSplit, specs: Sequence[Transform], job: pb
     return digest
 
 
-def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
+def prepare(split: ServedSplit, wanted: pb.Job, may_measure: bool = True) -> Prepared:
     """Raises Refused. It may take long, the first time that statistics are needed."""
     if wanted.replace_bad and not wanted.mark_real:
         raise Refused("replace_bad needs mark_real")
@@ -85,16 +104,21 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
         draft=wanted.draft,
         mark_real=wanted.mark_real,
         client_runs_tail=wanted.client_runs_tail,
+        pick=pick_of(split.source, wanted),
     )
     specs = build_transforms(recipe)
-    check_same_data(split, apply_options(split.source, recipe.options_json), wanted)
+    check_same_data(split, apply_options(split.source, recipe.options_json, recipe.pick), wanted)
     code = _checked_code_digest(split, specs, wanted)
     is_measured = any(map(needs_figures, specs))
+    if is_measured and not may_measure:
+        raise Refused("in a mix, Normalize needs its mean and std: each dataset has others")
     if is_measured:
         recipe = _statistics(split).fill_in_normalize(split.source, recipe)
     handle = mean = None
     needs_mean = any(implementation_of(spec).needs_mean_image(spec) for _, spec in walk(specs))
     if needs_mean and split.source.mean is None:
+        if not may_measure:
+            raise Refused("in a mix, no mean image is computed; give each dataset one to subtract")
         handle, mean = _statistics(split).mean_image()
     recipe = with_outlines(split.source, recipe, mean)
     plan = make_plan(split.source, recipe, mean)
@@ -103,6 +127,7 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
     if wanted.HasField("weights"):
         subset = sampling.subset._replace(picked=picked.values if picked else None)
         weights = split.weights.get(plan.source, subset, wanted.weights)
+    lengths = split.lengths.get(plan.source, wanted.buckets.field) if sampling.buckets else None
     job = Job(
         split.label,
         split.handle,
@@ -110,12 +135,14 @@ def prepare(split: ServedSplit, wanted: pb.Job) -> Prepared:
         sampling,
         weights=weights.handle if weights else None,
         picked=picked.handle if picked else None,
+        lengths=lengths.handle if lengths else None,
         mean=handle,
         replace_bad=wanted.replace_bad,
         reads_far_ahead=split.source.is_remote,
     )
     statistics = fingerprint(recipe.transforms, mean) if is_measured or handle else ""
-    return Prepared(job, plan, statistics, code, [each for each in (weights, picked) if each])
+    tables = [each for each in (weights, picked, lengths) if each]
+    return Prepared(job, plan, statistics, code, tables)
 
 
 def kinds_digest(job: Job, plan: Plan) -> str:
@@ -142,7 +169,9 @@ def _sampling(
 ) -> tuple[Sampling, SharedArray | None]:
     samples = min(len(plan.source), wanted.limit or len(plan.source))
     subset, picked = Subset(samples, samples), None
-    if wanted.HasField("key_subset"):
+    if plan.source.is_packed:  # it has applied the limit and the subset to its documents
+        subset = Subset(len(plan.source), len(plan.source))
+    elif wanted.HasField("key_subset"):
         picked = split.subsets.members(plan.source, wanted.limit, wanted.key_subset)
         subset = Subset(len(picked.values), samples)
         if wanted.HasField("subset") or not subset.size:
@@ -155,7 +184,7 @@ def _sampling(
         raise OverLimit(f"{wanted.repeats:,} repeats; the limit is {MAX_REPEATS:,}")
     if not wanted.shuffle and (wanted.HasField("weights") or wanted.repeats > 1):
         raise Refused("weights and repeats leave samples out, so they need shuffle=True")
-    buckets = _buckets(wanted.buckets, plan) if wanted.HasField("buckets") else None
+    buckets = _buckets(wanted.buckets) if wanted.HasField("buckets") else None
     return Sampling(subset, wanted.seed, wanted.shuffle, wanted.repeats or 1, buckets), picked
 
 
@@ -167,9 +196,7 @@ def _statistics(split: ServedSplit) -> Statistics:
     return split.statistics
 
 
-def _buckets(wanted: pb.Buckets, plan: Plan) -> Buckets:
-    if plan.source.lengths is None:
-        raise Refused("bucket_by needs a format that knows its lengths: speech or deepspeech")
+def _buckets(wanted: pb.Buckets) -> Buckets:
     if not 0 < wanted.block <= wanted.window or wanted.window % wanted.block:
         raise Refused("a bucket window must be a multiple of its block, and both above 0")
     if wanted.window > MAX_BUCKET_WINDOW:

@@ -1,6 +1,7 @@
 """What each description in `batchwire.transforms` does to arrays. Importing a family adds it."""
 
 from batchwire_server.transforms import (
+    audio,
     boxes,
     caffe,
     colour,
@@ -8,7 +9,9 @@ from batchwire_server.transforms import (
     custom,
     flow,
     geometry,
+    mel,
     policies,
+    sequences,
     speech,
     timm_policy,
     values,
@@ -23,6 +26,7 @@ __all__ = [
     "Stage",
     "Step",
     "Values",
+    "audio",
     "boxes",
     "caffe",
     "colour",
@@ -31,8 +35,10 @@ __all__ = [
     "flow",
     "geometry",
     "implementation_of",
+    "mel",
     "plan_step",
     "policies",
+    "sequences",
     "speech",
     "timm_policy",
     "values",
