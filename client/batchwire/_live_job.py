@@ -123,6 +123,7 @@ class LiveJob:
 
     def follow(self, resumed: LiveJob) -> None:
         """For adapters that set the cursor themselves: take over the rest of a variant's state."""
+        self._fixed_buckets = resumed._fixed_buckets
 
     def begin_pass(self) -> tuple[Feed, Schedule, Cursor]:
         schedule = self.schedule()

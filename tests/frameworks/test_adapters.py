@@ -17,7 +17,7 @@ import batchwire
 from batchwire import transforms as T
 from batchwire.integrations.accelerate import Accelerator, DataLoader
 from batchwire.integrations.transformers import Trainer
-from harness import Server, free_port, joined, run_python
+from harness import Server, free_port, joined, noise, run_python, save, write_images
 
 
 @pytest.fixture(scope="module")
@@ -152,6 +152,15 @@ def test_the_trainer_refuses_to_resume_with_another_seed_unless_told_to(server, 
         vision_trainer(tmp_path, pets(server, seed=1), max_steps=3).train(True)
     trainer = vision_trainer(tmp_path, pets(server, seed=1), max_steps=3, ignore_data_skip=True)
     assert trainer.train(True).global_step == 3
+
+
+def test_the_trainer_refuses_to_resume_after_files_were_added(serve, tmp_path):
+    server = serve(write_images(tmp_path / "pets", {"a": 9, "b": 9}, size=(8, 8)))
+    vision_trainer(tmp_path / "run", pets(server)).train()
+    save(noise(8, 8), tmp_path / "pets/a/added.png")
+    server.reload()
+    with pytest.raises(batchwire.ResumeError, match=r"18 samples to 19.*ignore_data_skip=True"):
+        vision_trainer(tmp_path / "run", pets(server), max_steps=3).train(True)
 
 
 def test_the_trainer_resumes_a_mix_only_with_its_shares(server, tmp_path):

@@ -12,6 +12,7 @@ import transformers
 
 from batchwire._core import checks as check
 from batchwire._core.errors import RequestError, ResumeError
+from batchwire._datasets import Dataset, Version
 from batchwire._loader import Loader
 from batchwire.integrations._data_loader import DataLoader
 
@@ -146,6 +147,7 @@ class _SameData(transformers.TrainerCallback):
             resumed = job.variant(job.epochs.shape, dataloader._rank)
             try:
                 resumed.restore(saved, strict=True)
+                _check_same_data(resumed.dataset(), job.dataset())
             except ResumeError as error:
                 raise ResumeError(
                     f"{error} For a Trainer, that is ignore_data_skip=True, which begins the epoch "
@@ -153,3 +155,12 @@ class _SameData(transformers.TrainerCallback):
                 ) from None
             job.follow(resumed)
         state.stateful_callbacks[_STATE_KEY] = dataloader.state_dict()
+
+
+def _check_same_data(then: Dataset, now: Dataset) -> None:
+    """A Loader would go back to a snapshot, but the Trainer has counted its steps on `now`."""
+    if any(getattr(then, name) != getattr(now, name) for name in Version._fields):
+        raise ResumeError(
+            f"cannot resume {now.name!r}: its data has changed since the checkpoint, from "
+            f"{len(then):,} samples to {len(now):,}. Restore it, or go on with the change."
+        )
