@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 
@@ -135,6 +134,8 @@ def scan(data: bytes) -> Frames:
 
 def decode_part(data: bytes, skip: int, length: int) -> NDArray[np.float32]:
     """(samples, channels), from the bytes of a `Part`."""
+    import av  # only here, so that the serving process never loads FFmpeg
+
     codec = av.CodecContext.create("mp3float", "r")
     assert isinstance(codec, av.AudioCodecContext)
     pieces, at, expected = [], 0, 0
