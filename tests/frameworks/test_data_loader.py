@@ -16,6 +16,8 @@ def test_a_wrapped_loader_gives_every_batch_once_or_an_error(server, start):
         options = {"num_workers": workers, "multiprocessing_context": start if workers else None}
         return torch.utils.data.DataLoader(Wrapped(loader), batch_size=None, **options)
 
-    with pytest.raises(batchwire.Error, match=r"Iterate over the batchwire\.Loader itself"):
-        list(wrapped(2))
+    batches = iter(wrapped(2))
+    for _ in range(2):  # from each worker, as one that is abandoned while it starts would crash
+        with pytest.raises(batchwire.Error, match=r"Iterate over the batchwire\.Loader itself"):
+            next(batches)
     assert joined(wrapped(0)) == expected
