@@ -1,6 +1,5 @@
 """Faster than torchvision's CocoDetection, which decodes with Pillow and parses at each sample."""
 
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from torchvision.io import ImageReadMode, decode_image
 from torchvision.transforms import v2
 
 import timing
+from torch_loading import endless
 
 
 class Objects:
@@ -48,26 +48,15 @@ class Objects:
 
 def batches() -> Iterator[Any]:
     settings = timing.settings()
-    warnings.filterwarnings("ignore")  # more workers than cores
-    torch.set_num_threads(1)
     side, has_masks = settings["side"], settings["masks"]
     steps = [v2.ScaleJitter((side, side)), v2.RandomHorizontalFlip()]
     if settings["flips_first"]:
         steps.reverse()
     if has_masks:
         steps.append(v2.RandomCrop(side, pad_if_needed=True))
-    loader = torch.utils.data.DataLoader(
-        Objects(Path(settings["path"]), [*steps, v2.SanitizeBoundingBoxes()], has_masks),
-        batch_size=settings["batch_size"],
-        shuffle=True,
-        drop_last=True,
-        num_workers=settings["workers"],
-        persistent_workers=True,
-        collate_fn=list,
-    )
-    while True:
-        for batch in loader:
-            yield np.array([image.shape for image, *_ in batch])  # what is counted has a shape
+    dataset = Objects(Path(settings["path"]), [*steps, v2.SanitizeBoundingBoxes()], has_masks)
+    for batch in endless(dataset, collate_fn=list):
+        yield np.array([image.shape for image, *_ in batch])  # what is counted has a shape
 
 
 if __name__ == "__main__":

@@ -1,4 +1,3 @@
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ from torchvision.io import ImageReadMode, decode_image
 from torchvision.transforms import v2
 
 import timing
+from torch_loading import endless
 
 
 def decode(path: str) -> Any:
@@ -54,20 +54,10 @@ class SmallImages:
 
 def batches() -> Iterator[Any]:
     settings = timing.settings()
-    warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
-    torch.set_num_threads(1)
     path, pipeline = settings["path"], settings.get("pipeline", "augment")
-    loader = torch.utils.data.DataLoader(
-        SmallImages(path) if path.endswith(".bin") else photo_dataset(path, pipeline),
-        batch_size=settings["batch_size"],
-        shuffle=True,
-        drop_last=True,
-        num_workers=settings["workers"],
-        persistent_workers=True,
-    )
-    while True:
-        for images, _ in loader:
-            yield images
+    dataset = SmallImages(path) if path.endswith(".bin") else photo_dataset(path, pipeline)
+    for images, _ in endless(dataset):
+        yield images
 
 
 if __name__ == "__main__":

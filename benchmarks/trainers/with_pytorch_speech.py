@@ -1,7 +1,6 @@
 """A DataLoader of Whisper's features: by its own extractor, or by hand and as fast as can be."""
 
 import importlib
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import soundfile
 import torch
 
 import timing
+from torch_loading import endless
 
 SAMPLES, FRAMES = 480_000, 3000
 
@@ -51,19 +51,9 @@ class Utterances:
 
 def batches() -> Iterator[Any]:
     settings = timing.settings()
-    warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
-    torch.set_num_threads(1)
-    loader = torch.utils.data.DataLoader(
-        Utterances(settings["path"], settings["method"]),
-        batch_size=settings["batch_size"],
-        shuffle=True,
-        drop_last=True,
-        num_workers=settings["workers"],
-        persistent_workers=True,
-    )
-    while True:
-        for features, _ in loader:
-            yield features
+    dataset = Utterances(settings["path"], settings["method"])
+    for features, _ in endless(dataset):
+        yield features
 
 
 if __name__ == "__main__":

@@ -1,17 +1,16 @@
 """DINO's ten crops from a DataLoader, made of Pillow's images as in DINO's code, or of tensors."""
 
 import random
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from PIL import ImageFilter
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import pil_loader
 from torchvision.transforms import v2
 
 import timing
+from torch_loading import endless
 from with_pytorch import decode
 
 
@@ -45,21 +44,11 @@ class Views:
 
 def batches() -> Iterator[Any]:
     settings = timing.settings()
-    warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
-    torch.set_num_threads(1)
     uses_pillow = settings["images"] == "Pillow"
     read = pil_loader if uses_pillow else decode
-    loader = torch.utils.data.DataLoader(
-        ImageFolder(settings["path"], Views(uses_pillow), loader=read),
-        batch_size=settings["batch_size"],
-        shuffle=True,
-        drop_last=True,
-        num_workers=settings["workers"],
-        persistent_workers=True,
-    )
-    while True:
-        for views, _ in loader:
-            yield views[0]
+    dataset = ImageFolder(settings["path"], Views(uses_pillow), loader=read)
+    for views, _ in endless(dataset):
+        yield views[0]
 
 
 if __name__ == "__main__":

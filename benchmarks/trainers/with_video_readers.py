@@ -3,7 +3,6 @@
 import functools
 import importlib
 import random
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from torchvision.transforms import v2
 
 import timing
+from torch_loading import endless
 
 FRAMES = 16
 library: Any = importlib.import_module  # only the one that is timed need load
@@ -90,18 +90,8 @@ class Clips:
 
 def batches() -> Iterator[Any]:
     settings = timing.settings()
-    warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
-    torch.set_num_threads(1)
-    loader = torch.utils.data.DataLoader(
-        Clips(settings["path"], settings["reader"], settings["stride"]),
-        batch_size=settings["batch_size"],
-        shuffle=True,
-        drop_last=True,
-        num_workers=settings["workers"],
-        persistent_workers=True,
-    )
-    while True:
-        yield from loader
+    dataset = Clips(settings["path"], settings["reader"], settings["stride"])
+    yield from endless(dataset)
 
 
 if __name__ == "__main__":
