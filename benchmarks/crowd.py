@@ -49,7 +49,7 @@ def main() -> None:
     arguments = parser.parse_args()
     rig.pin(2)
     with tempfile.TemporaryDirectory() as folder:
-        photos = rig.link_photos(arguments.photos, Path(folder, "photos"), 2000)
+        photos = rig.link_files(arguments.photos, Path(folder, "photos"), 2000)
         with rig.uncached_server(photos) as server:
             before = sum(rates(server.url, 4, arguments.seconds / 6))
             many = rates(server.url, arguments.trainers, arguments.seconds)

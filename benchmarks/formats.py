@@ -36,7 +36,7 @@ def workloads(photos: Path) -> dict[str, Workload]:
     listed = "".join(f"{path} 0\n" for path in jpegs)
     kth = "boxing/person01_boxing_d1"
     return {
-        "image-folder": (lambda to: rig.link_photos(photos, to, 4000), "", 64, crop),
+        "image-folder": (lambda to: rig.link_files(photos, to, 4000), "", 64, crop),
         "image-list": (
             lambda to: writers.write(to / "a.txt", listed),
             'format = "image-list"',

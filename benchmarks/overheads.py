@@ -38,7 +38,7 @@ def main() -> None:
     arguments = parser.parse_args()
     rig.pin(2)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
-        photos = rig.link_photos(arguments.photos, Path(folder, "photos"), 2000)
+        photos = rig.link_files(arguments.photos, Path(folder, "photos"), 2000)
         bare, timed, secure = (
             servers.enter_context(rig.uncached_server(photos, "--state", folder, *options)).url
             for options in (["--no-timers"], ["--monitor", METRICS], ["--secure"])

@@ -27,7 +27,7 @@ def main() -> None:
     rig.pin(2)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        photos = rig.link_photos(arguments.photos, folder / "photos", NAMES)
+        photos = rig.link_files(arguments.photos, folder / "photos", NAMES)
         jpegs = [path.read_bytes() for path in sorted(photos.glob("*/*"))]
         members = {
             f"{n}.{kind}": data

@@ -54,8 +54,8 @@ class Contest:
 
     def __init__(self, photos: Path, folder: Path, runs: int, seconds: float) -> None:
         self._photos, self._folder, self._runs, self._seconds = photos, folder, runs, seconds
-        self._many = rig.link_photos(photos, folder / "many", MANY, distinct=True)
-        self._few = rig.link_photos(photos, folder / "few", FEW, distinct=True)
+        self._many = rig.link_files(photos, folder / "many", MANY, distinct=True)
+        self._few = rig.link_files(photos, folder / "few", FEW, distinct=True)
         self.rates: dict[str, list[float]] = {}
         self.facts: defaultdict[str, dict[str, Any]] = defaultdict(dict)
 
@@ -189,7 +189,7 @@ class Contest:
             photo = simplejpeg.encode_jpeg(noisy.astype(np.uint8), 90, colorsubsampling="420")
             (made / f"{number}.jpg").write_bytes(photo)
         self.facts["large"]["bytes"] = statistics.mean(p.stat().st_size for p in made.iterdir())
-        large = rig.link_photos(made.parent, self._folder / "large", 128, distinct=True)
+        large = rig.link_files(made.parent, self._folder / "large", 128, distinct=True)
         server = self._past_first_epoch(self._server(large, "--cache", 0), "large")
         return {
             **self._ours("large", server, "large", batch_size=4),

@@ -48,22 +48,22 @@ def frameworks_python() -> Path:
     return HERE.parent / ".envs/torch/bin/python"
 
 
-def link_photos(photos: Path, target: Path, names: int, distinct: bool = False) -> Path:
-    """Link a folder per class of photos under many names, so that epochs are long.
+def link_files(folder: Path, target: Path, names: int, distinct: bool = False) -> Path:
+    """Link a folder per class of files under many names, so that epochs are long.
 
     `distinct` makes copies that end in different bytes, since equal files would share their marks.
     """
-    files = sorted(path.resolve() for path in photos.glob("*/*") if path.is_file())
+    files = sorted(path.resolve() for path in folder.glob("*/*") if path.is_file())
     if not files:
-        sys.exit(f"{photos} must hold JPEG photos in a folder per class")
+        sys.exit(f"{folder} must hold its files in a folder per class")
     for number in range(names):
-        photo = files[number % len(files)]
-        (target / photo.parent.name).mkdir(parents=True, exist_ok=True)
-        name = target / photo.parent.name / f"{number}.jpg"
+        file = files[number % len(files)]
+        (target / file.parent.name).mkdir(parents=True, exist_ok=True)
+        name = target / file.parent.name / f"{number}{file.suffix}"
         if distinct:
-            name.write_bytes(photo.read_bytes() + b"%d" % number)
+            name.write_bytes(file.read_bytes() + b"%d" % number)
         else:
-            name.symlink_to(photo)
+            name.symlink_to(file)
     return target
 
 

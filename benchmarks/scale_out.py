@@ -27,7 +27,7 @@ READ_SECONDS, PORT = 0.01, 50051
 class Site:
     def __init__(self, network: Network, photos: Path, folder: Path, seconds: float) -> None:
         self._network, self._folder, self._seconds = network, folder, seconds
-        self._photos = rig.link_photos(photos, folder / "photos", 800)
+        self._photos = rig.link_files(photos, folder / "photos", 800)
         self._trainer = network.add_host()
         self.targets = rig.Targets()
 

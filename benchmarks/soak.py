@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=15)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        photos = rig.link_photos(arguments.photos, Path(folder, "photos"), 2000)
+        photos = rig.link_files(arguments.photos, Path(folder, "photos"), 2000)
         with (
             rig.server(photos) as server,
             rig.sampled(partial(measure, server.process)) as samples,

@@ -11,11 +11,13 @@ import contextlib
 import functools
 import importlib
 import json
+import multiprocessing
 import statistics
 import struct
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,7 @@ import batchwire
 import rig
 from batchwire_server.catalog import config
 from batchwire_server.catalog.opening import open_sources
+from batchwire_server.core.process import tune_process
 from batchwire_server.sources.proposals import configuration_line
 from batchwire_server.state import State
 
@@ -60,6 +63,12 @@ def opened(path: Path, state: Path) -> Any:
     return open_sources(dataset, State(state))["train"]
 
 
+def _seconds_to_open(path: Path, state: Path) -> float:
+    began = time.perf_counter()
+    opened(path, state)
+    return time.perf_counter() - began
+
+
 def tokenising(arguments: argparse.Namespace, folder: Path, targets: rig.Targets) -> None:
     library = importlib.import_module("tokenizers")
     tokenizer = library.Tokenizer.from_pretrained(arguments.tokenizer)
@@ -79,10 +88,10 @@ def tokenising(arguments: argparse.Namespace, folder: Path, targets: rig.Targets
         return float(megabytes / (time.perf_counter() - began))
 
     def ours() -> float:
-        with tempfile.TemporaryDirectory(dir=folder) as state:
-            began = time.perf_counter()
-            opened(folder / "web.toml", Path(state))
-            return float(megabytes / (time.perf_counter() - began))
+        as_a_server = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), tune_process)
+        with as_a_server, tempfile.TemporaryDirectory(dir=folder) as state:
+            timed = as_a_server.submit(_seconds_to_open, folder / "web.toml", Path(state))
+            return float(megabytes / timed.result())
 
     print(f"MB a second, on {megabytes:,.0f} MB with tokenizers {library.__version__}")
     rates = rig.alternate({"batchwire": ours, "tokenizers": theirs}, arguments.runs)

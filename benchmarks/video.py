@@ -23,17 +23,6 @@ STRIDES, NAMES, BATCH_SIZE, TARGET = (1, 4), 600, 4, 1.3
 TIMING = {"batch_size": BATCH_SIZE, "slowness": 3}
 
 
-def link_videos(videos: Path, target: Path) -> Path:
-    found = sorted(path.resolve() for path in videos.glob("*/*") if path.is_file())
-    if not found:
-        sys.exit(f"{videos} must hold videos in a folder per class")
-    for number in range(NAMES):
-        video = found[number % len(found)]
-        (target / video.parent.name).mkdir(parents=True, exist_ok=True)
-        (target / video.parent.name / f"{number}{video.suffix}").symlink_to(video)
-    return target
-
-
 def variables_of(reader: str) -> dict[str, str]:
     """The readers lie in an environment of their own, and PyTorch in the frameworks' one."""
     environment = rig.environment("video", *PACKAGES).parent.parent
@@ -88,7 +77,7 @@ def main() -> None:
     rig.pin(2)
     targets = rig.Targets()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        videos = link_videos(arguments.videos, Path(folder, "videos"))
+        videos = rig.link_files(arguments.videos, Path(folder, "videos"), NAMES)
         server = stack.enter_context(rig.uncached_server(videos, "--state", Path(folder, "state")))
         for stride in arguments.strides:
             print(f"Clips a second, with a stride of {stride}", flush=True)

@@ -54,7 +54,7 @@ def main() -> None:
     torch = arguments.python or rig.frameworks_python()
     rig.pin(2)
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as started:
-        photos = rig.link_photos(arguments.photos, Path(name, "photos"), NAMES)
+        photos = rig.link_files(arguments.photos, Path(name, "photos"), NAMES)
         start_peer = partial(rig.Trainer, torch, "with_pytorch_views.py", TUNED_MALLOC, path=photos)
         peers = {
             f"DataLoader, {images}, {workers} workers": started.enter_context(

@@ -292,6 +292,17 @@ def test_datasets_that_do_not_agree_are_refused(mixer, shares, arguments, messag
         mix(mixer, dict.fromkeys(shares, 1), **{"fields": None, **arguments}).batch(0)
 
 
+def test_a_collate_function_must_be_the_same_code_for_all(serve, root, tmp_path):
+    for name, code in {"left": CODE, "right": CODE.replace("cumsum", "cumprod")}.items():
+        (tmp_path / f"of_{name}.py").write_text(code)
+        config = f'modules = ["of_{name}"]\ndatasets.{name}.path = "{root / name}.npz"\n'
+        (tmp_path / f"{name}.toml").write_text(config)
+    server = serve(tmp_path / "left.toml", tmp_path / "right.toml")
+    loader = mix(server, {"left": 1, "right": 1}, fields=["value"], transforms=[T.Custom("summed")])
+    with pytest.raises(batchwire.RequestError, match="different code for it"):
+        loader.batch(0)
+
+
 def test_other_classes_do_not_matter_where_no_label_is_read(mixer):
     loader = mix(mixer, {"web": 1, "other": 1}, fields=["image"])
     assert (loader.batch(0)["image"].shape, loader.dataset.classes) == ((8, 12, 16, 3), [])

@@ -1,10 +1,13 @@
 """The corpora as they are published, and parts of long recordings."""
 
+import csv
 import io
 import json
 
 import av
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import soundfile
 
@@ -66,6 +69,18 @@ def test_bars_give_the_words_as_written_and_a_speaker_is_not_taken_for_them(tmp_
     assert texts(pasted(refused(speakers))) == {"train": ["Hello there."]}
 
 
+@pytest.mark.parametrize("separator", "|,;\t")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_list_of_ids_that_a_spreadsheet_saved_gives_the_same_words(tmp_path, separator, quoting):
+    words = ['the "first" one, or|two', '"Yes."', "Plain"]
+    for name in "abc":
+        write(tmp_path / f"wavs/{name}.wav", sound())
+    with open(tmp_path / "metadata.csv", "w", newline="") as file:
+        rows = [["Title", "", ""], *zip("abc", words, words, strict=True)]
+        csv.writer(file, delimiter=separator, quoting=quoting).writerows(rows)
+    assert texts(opened(tmp_path)) == {"train": words}
+
+
 @pytest.mark.parametrize(
     "tables",
     [
@@ -81,6 +96,14 @@ def test_what_metadata_holds_out_is_a_split(tmp_path, tables):
     for name, content in {"train/0.wav": sound(), "test/1.wav": sound(), **tables}.items():
         write(tmp_path / name, content)
     assert texts(opened(tmp_path)) == {"train": ["a; b"], "test": ["c"]}
+
+
+@pytest.mark.parametrize("folder", ["", "train/"])
+def test_metadata_may_be_parquet(tmp_path, folder):
+    write(tmp_path / f"{folder}0.wav", sound())
+    table = pa.table({"file_name": ["0.wav"], "transcription": ["a; b"]})
+    pq.write_table(table, tmp_path / f"{folder}metadata.parquet")
+    assert texts(opened(tmp_path)) == {"train": ["a; b"]}
 
 
 def test_folders_are_classes_unless_something_else_may_describe_the_recordings(tmp_path):

@@ -24,6 +24,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def tune_process() -> None:
     # The workers are the parallelism; threads inside them would only fight over the same cores.
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # or all our threads queue for Rayon's one
     os.environ["PYTHONHASHSEED"] = "0"  # so that a user's sets have one order in every worker
     os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from batchwire_server.errors import SetupError
 
-VERSION = 5
+VERSION = 6
 FILTERS = {"bilinear": 0, "bicubic": 1}
 
 
@@ -112,6 +112,8 @@ def _load() -> ctypes.CDLL:
     loaded.bw_turn_hue.argtypes = (c_void_p, c_size_t, c_float, c_void_p)
     loaded.bw_scale_levels.restype = loaded.bw_to_grey.restype = loaded.bw_turn_hue.restype = None
     loaded.bw_blur.argtypes = (POINTER(Stack), POINTER(Bell), POINTER(Bell), c_void_p)
+    loaded.bw_permute.argtypes = (c_void_p, c_void_p, c_void_p, c_size_t)
+    loaded.bw_scatter.argtypes = (c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_uint64)
     return loaded
 
 

@@ -64,7 +64,7 @@ def read_table(path: Location, is_file: Callable[[str], bool], file_column: str 
     if path.suffix.lower() in JSON_LINES:
         return _from_records(path, _json_records(path))
     if path.suffix.lower() == ".parquet":
-        return _from_records(path, _parquet_records(path))
+        return _from_records(path, parquet_records(path))
     try:
         return _from_csv(path, is_file, file_column.lower())
     except csv.Error as error:
@@ -137,7 +137,7 @@ def _json_records(path: Location) -> Iterator[tuple[int, dict[str, Any]]]:
             yield number, record
 
 
-def _parquet_records(path: Location) -> Iterator[tuple[int, dict[str, Any]]]:
+def parquet_records(path: Location) -> Iterator[tuple[int, dict[str, Any]]]:
     data = lists.read_bytes(path)
     try:
         batches = arrow().parquet.ParquetFile(io.BytesIO(data)).iter_batches(MOST_ROWS_IN_CHUNK)

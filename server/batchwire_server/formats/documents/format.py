@@ -104,7 +104,8 @@ def _packed(
     paths: Sequence[Location], settings: DocumentSettings, own: tokenizer.Tokenizer, state: State
 ) -> Source:
     found = _Found(paths, settings.text_field)
-    tokenise = functools.partial(tokenising.tokenised, own, state)
+    all_bytes = sum(shard.size for shard in found.shards)
+    tokenise = functools.partial(tokenising.tokenised, own, state, all_bytes)
     by_shard = list(parallel_map(tokenise, found.shards, f"tokenising {paths[0]}", "files"))
     pieces = [piece for each in by_shard for piece in each]
     if not any(len(piece.tokens) for piece in pieces):

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import msgspec
+import numpy as np
 
 from batchwire._core.text import byte_size, shorten
 from batchwire_server.errors import SetupError
@@ -90,9 +91,14 @@ def _decoder(field: str) -> Any:
     return msgspec.json.Decoder(msgspec.defstruct("Row", [("text", str)], rename={"text": field}))
 
 
-def _texts_of_lines(file: StoredFile, field: str, lines: Sequence[bytes], first: int) -> list[str]:
+def _texts_of_lines(
+    file: StoredFile, field: str, lines: bytes, first: int, count: int
+) -> list[str]:
+    with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):
+        if len(rows := _decoder(field).decode_lines(lines)) == count:
+            return [row.text for row in rows]
     decode, texts = _decoder(field).decode, []
-    for number, line in enumerate(lines, first):
+    for number, line in enumerate(lines.split(b"\n"), first):
         try:
             texts.append(decode(line).text)
         except (msgspec.DecodeError, ValueError, RecursionError):
@@ -136,27 +142,25 @@ def _is_damage(error: Exception) -> bool:
 
 
 def of_json_lines(file: StoredFile, field: str, progress: Progress) -> Iterator[Batch]:
-    count, rest = 0, b""
+    count = 0
     try:
         with unpacked(file) as (stored, plain):
-            while data := plain.read(BATCH_BYTES):
-                lines = data.split(b"\n")
-                lines[0] = rest + lines[0]
-                if len(lines[0]) > MAX_DOCUMENT_BYTES:
-                    raise _too_long(f"{file.path}, line {count + 1:,}")
-                rest = lines.pop()
+            while lines := plain.read(BATCH_BYTES):
+                last_start = lines.rfind(b"\n") + 1
+                lines += plain.readline(MAX_DOCUMENT_BYTES + 1)
+                own = np.count_nonzero(np.frombuffer(lines, np.uint8)[:-1] == ord("\n")) + 1
+                if len(lines) - last_start > MAX_DOCUMENT_BYTES:
+                    raise _too_long(f"{file.path}, line {count + own:,}")
                 progress(stored.tell())
-                yield Batch(
-                    len(data), functools.partial(_texts_of_lines, file, field, lines, count + 1)
-                )
-                count += len(lines)
+                texts = functools.partial(_texts_of_lines, file, field, lines, count + 1, int(own))
+                yield Batch(len(lines), texts)
+                count += int(own)
     except OSError as error:
         if not _is_damage(error):
             raise
         raise SetupError(
             f"{file.path} is cut short or damaged after line {count:,}: {error}"
         ) from None
-    yield Batch(0, functools.partial(_texts_of_lines, file, field, [rest], count + 1))
 
 
 def _is_text(kind: Any) -> bool:

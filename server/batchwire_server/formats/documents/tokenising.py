@@ -5,15 +5,16 @@ A piece has its tokens, each document's length, the number of documents, and a c
 
 import functools
 import itertools
+import math
 import struct
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
+import google_crc32c
 import numpy as np
-from numpy.typing import NDArray
 
+from batchwire._core.cgroups import usable_cpus
 from batchwire._core.text import shorten
 from batchwire_server.core.arrays import Indices, fingerprint
 from batchwire_server.core.parallel import in_threads
@@ -28,8 +29,10 @@ from batchwire_server.storage.stored_arrays import StoredArray
 
 PIECE_BYTES = 32 << 20
 """Of text."""
-_BATCHES_AT_ONCE = 3  # one is parsed while another is tokenised
 _ENDING = struct.Struct("<qII")  # documents, and the checksums of the tokens and of the lengths
+_SPARE_THREADS = 2  # some are parsing, or waiting to be written
+
+Encode = Callable[[Batch], tuple[bytes, Indices]]
 
 
 @dataclass(frozen=True)
@@ -63,23 +66,23 @@ def _in_pieces(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
         yield piece
 
 
-def _encode(tokenizer: Tokenizer, label: str, batch: Batch) -> tuple[NDArray[Any], Indices]:
+def _encode(tokenizer: Tokenizer, label: str, batch: Batch) -> tuple[bytes, Indices]:
     texts = batch.texts()
     try:
-        return tokenizer.encode(texts)
+        tokens, lengths = tokenizer.encode(texts)
     except Exception as error:  # the library raises plain Exceptions
         raise SetupError(f"{label}: the tokenizer failed: {shorten(str(error), 300)}") from None
+    return tokens.tobytes(), lengths
 
 
-def _write(tokenizer: Tokenizer, label: str, batches: Sequence[Batch], target: IO[bytes]) -> None:
+def _write(encode: Encode, threads: int, batches: Sequence[Batch], target: IO[bytes]) -> None:
     checksum, all_lengths = 0, []
-    encode = functools.partial(_encode, tokenizer, label)
-    for tokens, lengths in in_threads(encode, batches, _BATCHES_AT_ONCE):
-        target.write(tokens.data)
-        checksum = zlib.crc32(tokens.data, checksum)
+    for tokens, lengths in in_threads(encode, batches, threads):
+        target.write(tokens)
+        checksum = google_crc32c.extend(checksum, tokens)
         all_lengths.append(lengths)
     joined = np.concatenate(all_lengths).astype("<u4").tobytes()
-    target.write(joined + _ENDING.pack(len(joined) // 4, checksum, zlib.crc32(joined)))
+    target.write(joined + _ENDING.pack(len(joined) // 4, checksum, google_crc32c.value(joined)))
 
 
 def _opened(file: StoredFile, dtype: np.dtype[Any]) -> Piece:
@@ -92,8 +95,14 @@ def _opened(file: StoredFile, dtype: np.dtype[Any]) -> Piece:
     )
 
 
-def tokenised(tokenizer: Tokenizer, state: State, shard: Shard) -> list[Piece]:
-    """It makes only the pieces that the state folder lacks, and reads nothing if it has all."""
+def tokenised(tokenizer: Tokenizer, state: State, all_bytes: int, shard: Shard) -> list[Piece]:
+    """It makes only the pieces that the state folder lacks, and reads nothing if it has all.
+
+    Other processes do the other shards, so it takes its share of `all_bytes` of the CPUs.
+    """
+    cpus = math.ceil(usable_cpus() * shard.size / max(1, all_bytes))
+    encode = functools.partial(_encode, tokenizer, shard.label)
+    write_piece = functools.partial(_write, encode, cpus + _SPARE_THREADS)
     subject = fingerprint(shard.subject, tokenizer.digest, PIECE_BYTES)
     what = f"tokenising {shard.label}"
 
@@ -105,7 +114,7 @@ def tokenised(tokenizer: Tokenizer, state: State, shard: Shard) -> list[Piece]:
         count = 0
         with progress(what, "bytes", shard.size) as bar:
             for batches in _in_pieces(shard.batches(lambda done: bar.update(done - bar.n))):
-                piece(count, functools.partial(_write, tokenizer, shard.label, batches))
+                piece(count, functools.partial(write_piece, batches))
                 count += 1
         return count
 
@@ -114,7 +123,7 @@ def tokenised(tokenizer: Tokenizer, state: State, shard: Shard) -> list[Piece]:
     def make_again(wanted: int, target: IO[bytes]) -> None:
         """For a piece that was removed to make room."""
         _, batches = next(itertools.dropwhile(lambda each: each[0] < wanted, pieces_again))
-        _write(tokenizer, shard.label, batches, target)
+        write_piece(batches, target)
 
     count = state.remember_value("pieces", [subject], shard.stamp, make_all)
     stored = [piece(number, functools.partial(make_again, number)) for number in range(count)]

@@ -61,15 +61,14 @@ class Tokenizer:
     """Covers all that decides a text's tokens."""
 
     def encode(self, texts: Sequence[str]) -> tuple[NDArray[Any], Indices]:
-        """All tokens end to end, and how many each text has. The library uses all cores."""
+        """All tokens end to end, and how many each text has. Other threads run meanwhile."""
         built = _built(self.definition)
         encode = getattr(built, "encode_batch_fast", built.encode_batch)
         ids = list(map(_ids, encode(texts)))
-        lengths = np.array([len(each) for each in ids], np.int64)
-        tokens = np.concatenate([np.zeros(0, self.dtype), *ids], dtype=self.dtype, casting="unsafe")
-        if self.end:
-            tokens, lengths = np.insert(tokens, lengths.cumsum(), self.end[0]), lengths + 1
-        return tokens, lengths
+        end = np.array(self.end, self.dtype)
+        parts = [end[:0], *(part for own in ids for part in (own, end))]
+        tokens = np.concatenate(parts, dtype=self.dtype, casting="unsafe")
+        return tokens, np.array([len(own) + len(end) for own in ids], np.int64)
 
 
 def _on_hub(name: str) -> Finder:

@@ -10,9 +10,11 @@ from batchwire_server.sources.proposals import NeedsKeys, location, toml
 from batchwire_server.sources.splits import split_named, splits_by_name
 from batchwire_server.storage import files, lists
 from batchwire_server.storage.locations import Location
+from batchwire_server.storage.rows import parquet_records
 
 JSON = (".json", ".jsonl", ".ndjson")
 CHAPTER_ENDING = ".trans.txt"
+_PARQUET = "metadata.parquet"
 
 
 def _file_name(extensions: frozenset[str]) -> bytes:
@@ -55,6 +57,10 @@ def _is_part(folder: Location) -> bool:
 
 def _is_manifest(path: Location) -> bool:
     extension = files.extension(path.name)
+    if path.name == _PARQUET and files.is_file(path):
+        _, first = next(parquet_records(path), (0, {}))
+        names = (value for key, value in first.items() if key.lower() in AUDIO_COLUMNS)
+        return any(isinstance(name, str) and RECORDINGS.is_name(name) for name in names)
     if extension not in (".csv", ".tsv", *JSON) or not files.is_file(path):
         return False
     start = lists.first_bytes(path).lower()
@@ -66,8 +72,12 @@ def _is_manifest(path: Location) -> bool:
         return bool(_RECORDING_VALUE.search(start))
     if _RECORDING_CELL.search(start):
         return not _OTHER_CELL.search(start)
-    has_bars = any(b"|" in line for line in start.strip().splitlines()[:5])  # after any heading
-    return has_bars and files.can_list(path) and files.is_folder(path.parent / "wavs")
+    if not (files.can_list(path) and files.is_folder(path.parent / "wavs")):
+        return False
+    lines = lists.first_bytes(path).decode(errors="replace").strip().splitlines()[:5]  # any heading
+    ids = (re.split("[,;\t]", line)[0].strip('\ufeff" ') for line in lines)
+    is_listed = any(lists.is_file_in(path.parent, f"wavs/{each}.wav") for each in ids)
+    return is_listed or any("|" in line for line in lines)
 
 
 def manifests_in(path: Location) -> list[Location]:
@@ -100,7 +110,7 @@ def _split_folders(path: Location) -> Splits:
     for folder in files.subfolders(path):
         if name := split_named(folder.name):
             try:
-                names = [f"metadata{each}" for each in (".csv", ".jsonl")]
+                names = ["metadata.csv", "metadata.jsonl", _PARQUET]
                 found = files.named(folder, names.__contains__)
             except PermissionError:
                 continue

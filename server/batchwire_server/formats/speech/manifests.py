@@ -20,6 +20,7 @@ from batchwire_server.sources.media import RECORDINGS
 from batchwire_server.storage import files, lists, view
 from batchwire_server.storage.file_table import FileTable
 from batchwire_server.storage.locations import Location
+from batchwire_server.storage.rows import parquet_records
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,9 @@ def read_manifest(path: Location, settings: SpeechSettings) -> Manifest:
         manifest = _read_folder(path, settings)
     elif files.extension(path.name) in layouts.JSON:
         manifest = _read_json(path, settings)
+    elif files.extension(path.name) == ".parquet":
+        rows = (_row(path, f"row {number}", row) for number, row in parquet_records(path))
+        manifest = from_rows(path, settings.root_folder or path.parent, rows, settings)
     else:
         manifest = read_table(path, settings)
     if not manifest.recordings:

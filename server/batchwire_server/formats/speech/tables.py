@@ -1,8 +1,10 @@
 """Manifests with separators: pairs of paths, tables with a header, and LJSpeech's bars."""
 
 import csv
+import io
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from batchwire._core.text import shorten
 from batchwire_server.errors import SetupError
@@ -91,21 +93,41 @@ def _read_under_header(
     return from_rows(path, settings.root_folder or root, rows, settings)
 
 
+def _as_csv_writes(cells: list[str], separator: str, quoting: Any) -> str:
+    line = io.StringIO()
+    csv.writer(line, delimiter=separator, quoting=quoting, lineterminator="").writerow(cells)
+    return line.getvalue()
+
+
+def _literal_cells(line: str, separator: str) -> list[str]:
+    """Quotation marks are characters like any other, unless a spreadsheet has saved the line."""
+    line = line.rstrip("\r\n")
+    if '"' in line:
+        cells = next(csv.reader([line], delimiter=separator))
+        for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL):
+            if _as_csv_writes(cells, separator, quoting) == line:
+                return cells
+    return line.split(separator)
+
+
+def _numbered_cells(
+    lines: Iterable[str], separator: str, is_quoted: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row, after the number of lines that have been read."""
+    if not is_quoted:
+        return enumerate((_literal_cells(line, separator) for line in lines), 1)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    return ((reader.line_num, cells) for cells in reader)
+
+
 def _rows(
     path: Location, skipped: int, separator: str, names: list[str], least: int, is_quoted: bool
 ) -> Iterator[Row]:
-    reader = csv.reader(
-        itertools.islice(lists.read_lines(path), skipped, None),
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=True,
-    )
-    number = skipped + 1
+    lines, number = itertools.islice(lists.read_lines(path), skipped, None), skipped + 1
     try:
-        for uncut in reader:
+        for read, uncut in _numbered_cells(lines, separator, is_quoted):
             cells, place = [cell.strip() for cell in uncut], f"line {number}"
-            number = skipped + reader.line_num + 1
+            number = skipped + read + 1
             if not any(cells) or (cells[0].startswith("#") and not any(cells[1:])):
                 continue
             if len(cells) < least or any(cells[len(names) :]):
@@ -125,18 +147,18 @@ def _read_without_header(
     root = settings.root_folder or path.parent
     for number, line in lines[:_MOST_HEADING_LINES]:
         for separator in sorted(lists.separators(line), key=lambda each: each != "|"):
-            cells = line.split("|") if separator == "|" else lists.cut(line, separator)
-            name = cells[0].strip()
-            is_id = separator == "|" and lists.is_file_in(root, f"wavs/{name}.wav")
-            if not is_id and not RECORDINGS.is_name(name):
+            cells = _cells(line, separator)
+            is_id = bool(cells) and lists.is_file_in(root, f"wavs/{cells[0]}.wav")
+            if not is_id and not (cells and RECORDINGS.is_name(cells[0])):
                 continue
             names = ["path", *map(str, range(2, len(cells) + 1))]
-            if separator == "|" and len(cells) == 2:
+            if (is_id or separator == "|") and len(cells) == 2:
                 names = ["path", "text"]
-            elif separator == "|" and _has_two_texts(lines):
+            elif (is_id or separator == "|") and _has_two_texts(lines, separator):
                 names = ["path", "text", "normalized_text"]
-            # An id is no heading, even if its file is missing.
-            skipped = next(n for n, each in lines if n == number or separator in each) - 1
+            # A line with an id and words is no heading, even if its file is missing.
+            entries = (n for n, each in lines if n == number or _is_entry(each, separator))
+            skipped = next(entries) - 1
             rows = _rows(path, skipped, separator, names, len(names), separator != "|")
             manifest = from_rows(path, root, rows, settings)
             if is_id:
@@ -145,7 +167,17 @@ def _read_without_header(
     return _read_pairs(path, root)  # which names the line at fault
 
 
-def _has_two_texts(lines: Sequence[Line]) -> bool:
+def _cells(line: str, separator: str) -> list[str]:
+    line = line.rstrip(separator)
+    cells = _literal_cells(line, separator) if separator == "|" else lists.cut(line, separator)
+    return [cell.strip() for cell in cells]
+
+
+def _is_entry(line: str, separator: str) -> bool:
+    return any(_cells(line, separator)[1:])
+
+
+def _has_two_texts(lines: Sequence[Line], separator: str) -> bool:
     """LJSpeech's are often the same. Other lists have a speaker in one of these places."""
-    rows = [line.split("|") for _, line in lines]
-    return any(len(cells) == 3 and cells[1].strip() == cells[2].strip() for cells in rows)
+    rows = [_cells(line, separator) for _, line in lines]
+    return any(len(cells) == 3 and cells[1] == cells[2] for cells in rows)

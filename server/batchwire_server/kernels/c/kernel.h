@@ -8,7 +8,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 // Goes up when this file, the marks' format or any pixel changes.
-enum { KERNEL_VERSION = 5 };
+enum { KERNEL_VERSION = 6 };
 
 typedef enum { BILINEAR, BICUBIC } Filter;
 
@@ -84,6 +84,16 @@ typedef struct {
     int16_t black, luma, red_v, blue_u, green_u, green_v;
 } Yuv;
 
+typedef struct {
+    const uint8_t *data;
+    uint64_t size;
+} Bytes;
+
+// So many bytes, from a start in one of the sources to a place in the output.
+typedef struct {
+    uint64_t source, start, size, place;
+} Copy;
+
 EXPORT int bw_version(void);
 EXPORT const char *bw_instruction_set(void);
 // Gives 0 if this CPU lacks the set. Call it before any thread uses the kernel.
@@ -117,3 +127,10 @@ EXPORT void bw_turn_hue(const uint8_t *in, size_t pixels, float turn, uint8_t *o
 EXPORT int bw_blur(const Stack *in, const Bell *down, const Bell *across, uint8_t *out);
 // To RGB.
 EXPORT void bw_from_yuv(const Yuv *in, uint8_t *out);
+
+// Each place through the permutation of its own count that its own key chooses. Gives a Status.
+EXPORT int bw_permute(uint64_t *places, const uint64_t *counts, const uint64_t *keys,
+                      size_t length);
+// Gives a Status.
+EXPORT int bw_scatter(const Copy *copies, size_t count, const Bytes *sources, size_t source_count,
+                      uint8_t *out, uint64_t out_size);

@@ -8,9 +8,9 @@ import numpy as np
 
 from batchwire._core.draws import Words, hash_of
 from batchwire_server.core.arrays import Indices
+from batchwire_server.kernels.shuffling import permuted
 from batchwire_server.sources.packing.index import BLOCK, DocumentIndex
 from batchwire_server.sources.packing.segments import Segments, expanded
-from batchwire_server.sources.packing.shuffling import permuted
 from batchwire_server.storage import mapping
 
 _WITHIN_BLOCK, _AMONG_EQUALS = 0, 1

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from batchwire._core.draws import Words, hash_of
 from batchwire_server.core.arrays import Indices, Parts
+from batchwire_server.kernels.scattering import Runs
 from batchwire_server.state import KeptBytes
 from batchwire_server.storage import mapping
 from batchwire_server.storage.stored import ByteRange, StoredFile
@@ -78,24 +79,21 @@ class Corpus:
 
     def read(
         self, parts: Indices, starts: Indices, lengths: Indices, kept: KeptBytes | None
-    ) -> list[NDArray[Any]]:
-        """Runs of tokens, perhaps as views of their files. Copy them, and then call `check`."""
+    ) -> Runs:
+        """Runs of tokens, perhaps within mapped files. Copy them, and then call `check`."""
+        used = sorted(set(parts.tolist()))
         may_map = mapping.is_allowed() and len(self.tokens) <= _MOST_MAPPED
-        mapped = {
-            part: self.tokens[part].mapped()
-            for part in set(parts.tolist())
-            if may_map and not self.tokens[part].file.is_remote
-        }
-        runs = []
-        for part, start, length in np.stack([parts, starts, lengths], 1).tolist():
-            array = self.tokens[part]
-            if part in mapped:
-                runs.append(mapped[part][start : start + length])
-            elif array.file.is_remote:
-                runs.append(np.frombuffer(array.raw_rows(start, length, kept), array.dtype))
-            else:
-                runs.append(np.frombuffer(self.range_of(part, start, length).read(), array.dtype))
-        return runs
+        if may_map and not any(self.tokens[part].file.is_remote for part in used):
+            mapped = [self.tokens[part].mapped() for part in used]
+            return Runs(mapped, np.searchsorted(used, parts), starts)
+        blobs = [
+            self.tokens[part].raw_rows(start, length, kept)
+            if self.tokens[part].file.is_remote
+            else self.range_of(part, start, length).read()
+            for part, start, length in np.stack([parts, starts, lengths], 1).tolist()
+        ]
+        joined = np.frombuffer(b"".join(blobs), self.tokens[0].dtype)
+        return Runs([joined], 0, lengths.cumsum() - lengths)
 
     def check(self, parts: Indices) -> None:
         for part in set(parts.tolist()):

@@ -11,9 +11,9 @@ import numpy as np
 
 from batchwire._core.draws import Words, hash_of
 from batchwire_server.core.arrays import Indices, Parts
+from batchwire_server.kernels.shuffling import permuted
 from batchwire_server.sources.packing.index import DocumentIndex
 from batchwire_server.sources.packing.segments import Segments, expanded
-from batchwire_server.sources.packing.shuffling import permuted
 from batchwire_server.state import Arrays, State
 
 # A rare size shares its slots with those up to 2% larger, so that it too gets new neighbours.

@@ -23,9 +23,9 @@ from batchwire_server.core.arrays import Indices, Parts
 from batchwire_server.core.parallel import in_ranges
 from batchwire_server.core.progress import progress
 from batchwire_server.errors import SetupError
+from batchwire_server.kernels.shuffling import permuted
 from batchwire_server.sources.base import Pick
 from batchwire_server.sources.packing.corpus import Corpus
-from batchwire_server.sources.packing.shuffling import permuted
 from batchwire_server.state import State
 from batchwire_server.storage import copies
 from batchwire_server.storage.stored_arrays import StoredArray
@@ -47,8 +47,7 @@ def _picked(corpus: Corpus, pick: Pick) -> Iterator[tuple[Indices, Indices]]:
                 shares = unit(hash_of(pick.seed, Purpose.KEY_SUBSET, corpus.keys(documents)))
                 is_picked &= (pick.low <= shares) & (shares < pick.high)
             elif (pick.low, pick.high) != (0, 1):
-                keys = np.broadcast_to(hash_of(pick.seed, Purpose.SUBSET), len(part))
-                places = permuted(documents, np.full(len(part), among), keys)
+                places = permuted(documents, among, hash_of(pick.seed, Purpose.SUBSET))
                 low, high = round(pick.low * among), round(pick.high * among)
                 is_picked &= (low <= places) & (places < high)
             if is_picked.any():

@@ -12,11 +12,13 @@ from batchwire._core.fields import Field
 from batchwire_server.core import tables, timers
 from batchwire_server.core.arrays import Indices, Samples, fingerprint
 from batchwire_server.errors import SetupError
+from batchwire_server.kernels.scattering import Runs, scatter
 from batchwire_server.sources.base import Count, Pick, Source
 from batchwire_server.sources.packing.concatenating import Concatenating
 from batchwire_server.sources.packing.corpus import Corpus
 from batchwire_server.sources.packing.fitting import Fitting
 from batchwire_server.sources.packing.index import DocumentIndex
+from batchwire_server.sources.packing.layout import RowLayout
 from batchwire_server.sources.packing.segments import Packer
 from batchwire_server.state import State
 from batchwire_server.storage.stored import ByteRange
@@ -120,22 +122,28 @@ class PackedRows(Source):
 
     def read(self, indices: Indices, fields: Collection[str]) -> Samples:
         shape, runs = (len(indices), self._options.sequence_length), self._runs(indices)
-        made = {name: np.zeros(shape, field.dtype) for name, field in self.schema.items()}
-        made["target"].fill(IGNORED)
-        inputs, targets, segments, positions = (values.reshape(-1) for values in made.values())
-        counting = np.arange(shape[1], dtype=positions.dtype)
-        is_marked = "segment" in fields or "position" in fields
-        with timers.reading():
-            tokens = self._corpus.read(runs.parts, runs.starts, runs.lengths, self.kept)
-            last_row = at = number = -1
-            for row, size, run in zip(runs.rows.tolist(), runs.sizes.tolist(), tokens, strict=True):
-                if row != last_row:
-                    last_row, at, number = row, row * shape[1], 1
-                inputs[at : at + size] = run[:size]
-                targets[at : at + len(run) - 1] = run[1:]
-                if is_marked:
-                    segments[at : at + size] = number
-                    positions[at : at + size] = counting[:size]
-                at, number = at + size, number + 1
-        self._corpus.check(runs.parts)
+        layout = RowLayout(runs.rows, runs.sizes, shape)
+        place, made = np.dtype(self.schema["segment"].dtype), Samples()
+        if "input" in fields or "target" in fields:
+            made["input"], made["target"] = self._tokens(runs, layout)
+        if "segment" in fields:
+            made["segment"] = layout.numbered(place)
+        if "position" in fields:
+            made["position"] = layout.filled(Runs([np.arange(shape[1], dtype=place)], 0, 0), place)
         return {name: made[name] for name in fields}
+
+    def _tokens(self, runs: _Runs, layout: RowLayout) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The inputs and the targets."""
+        following, more = np.zeros(len(runs.sizes), self._corpus.dtype), runs.lengths - runs.sizes
+        with timers.reading():
+            stored = self._corpus.read(runs.parts, runs.starts, runs.lengths, self.kept)
+            inputs = layout.filled(stored, self._corpus.dtype)
+            after = stored._replace(starts=stored.starts + runs.sizes)
+            scatter(after, more, np.arange(len(more)), following)
+        self._corpus.check(runs.parts)
+        targets = np.empty(inputs.shape, self.schema["target"].dtype)
+        flat = targets.reshape(-1)
+        flat[:-1] = inputs.reshape(-1)[1:]
+        flat[layout.lasts] = np.where(more, following.astype(flat.dtype), IGNORED)
+        layout.pad(targets, IGNORED)
+        return inputs, targets
