@@ -50,14 +50,14 @@ services:
       start_period: 10m
 
   # docker compose run --rm load DATASET [OPTIONS]
+  # It has no depends_on, with which Compose would replace the server unless the variables were
+  # given again.
   load:
     profiles: [load]
     image: batchwire:local
     pull_policy: never
     user: "${BATCHWIRE_USER:-10001:10001}"
     init: true
-    depends_on:
-      batchwire: { condition: service_healthy }
     volumes: ["state:/state:ro"]
     entrypoint:
       - sh

@@ -1,4 +1,7 @@
-"""Eight ranks and two replicas under seeded random faults. Every batch must be exact."""
+"""Eight ranks and two replicas under seeded random faults. Every batch must be exact.
+
+It runs in a mount namespace of its own, where the state folder is a small disk that it can fill.
+"""
 
 import argparse
 import contextlib
@@ -8,7 +11,10 @@ import logging
 import multiprocessing
 import os
 import random
+import shutil
+import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import threading
@@ -29,6 +35,8 @@ from batchwire import transforms as T
 RANKS, REPLICAS, PREFETCH, STEP_SECONDS = 8, 2, 2, 0.02
 # A rank has recovered once it has a batch that it asked for after the fault.
 STEPS_TO_RECOVER = PREFETCH * REPLICAS + 1
+IMAGES, OUTAGE_SECONDS, MOST_MEDIAN_SECONDS = 999, 0.2, 0.5
+_IN_NAMESPACE = "BATCHWIRE_CHAOS_HAS_MOUNTS"
 
 
 def loader(url: str, rank: int, prefetch: int = PREFETCH) -> batchwire.Loader:
@@ -79,9 +87,11 @@ class Rank:
 
 
 class Job:
-    def __init__(self, images: Path, seed: int) -> None:
-        self._chance = random.Random(seed)
-        self._arguments = (images, "--workers", 2, "--peer-timeout", 1, "--sample-timeout", 3)
+    def __init__(self, images: Path, state: Path, seed: int) -> None:
+        self._chance, self._images, self._state = random.Random(seed), images, state
+        self._added = itertools.count()
+        self._arguments: tuple[object, ...] = (images, "--state", state, "--workers", 2)
+        self._arguments += ("--serving-processes", 2, "--peer-timeout", 1, "--sample-timeout", 3)
         self.servers = [rig.start_server(*self._arguments) for _ in range(REPLICAS)]
         url = ",".join(server.url for server in self.servers)
         self.ranks = [Rank(url, number) for number in range(RANKS)]
@@ -96,7 +106,18 @@ class Job:
         return time.monotonic() - began
 
     def _worker(self) -> psutil.Process:
-        return self._chance.choice(self._chance.choice(self.servers).process.children())
+        return self._one_of(self._chance.choice(self.servers).workers)
+
+    def _one_of(self, processes: Callable[[], list[psutil.Process]]) -> psutil.Process:
+        while not (found := processes()):  # all have just been killed
+            time.sleep(0.01)
+        return self._chance.choice(found)
+
+    def _add_file_and_reload(self) -> None:
+        """Its name sorts among the others, so a job that saw it would get other samples."""
+        name = f"{self._chance.randrange(IMAGES)}-{next(self._added)}.jpg"
+        shutil.copy(self._images / "0.jpg", self._images / name)
+        self._chance.choice(self.servers).process.send_signal(signal.SIGHUP)
 
     @contextlib.contextmanager
     def no_fault(self) -> Iterator[None]:
@@ -107,6 +128,37 @@ class Job:
         with contextlib.suppress(psutil.NoSuchProcess):
             self._worker().kill()
         yield
+
+    @contextlib.contextmanager
+    def serving_process_killed(self) -> Iterator[None]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._one_of(self._chance.choice(self.servers).serving_processes).kill()
+        yield
+
+    @contextlib.contextmanager
+    def reload_with_added_file(self) -> Iterator[None]:
+        self._add_file_and_reload()
+        yield
+
+    @contextlib.contextmanager
+    def storage_outage(self) -> Iterator[None]:
+        away = self._images.rename(self._images.with_name("away"))
+        time.sleep(OUTAGE_SECONDS)
+        away.rename(self._images)
+        yield
+
+    @contextlib.contextmanager
+    def state_disk_full(self) -> Iterator[None]:
+        """Meanwhile a reload has an index and a snapshot to write."""
+        with (
+            open(self._state / "filler", "wb", buffering=0) as filler,
+            contextlib.suppress(OSError),
+        ):
+            while True:
+                filler.write(bytes(1 << 20))
+        self._add_file_and_reload()
+        yield
+        (self._state / "filler").unlink()
 
     @contextlib.contextmanager
     def server_killed(self) -> Iterator[None]:
@@ -155,7 +207,7 @@ class Job:
 
 def inexact_batches(images: Path, ranks: list[Rank]) -> int:
     wrong = 0
-    with rig.server(images) as undisturbed:
+    with rig.server(images, "--state", images.with_name("state")) as undisturbed:
         for rank in ranks:
             count = max(step for step, _ in rank.received) + 1
             with loader(undisturbed.url, rank.number, prefetch=32) as reference:
@@ -166,25 +218,33 @@ def inexact_batches(images: Path, ranks: list[Rank]) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=204)
+    parser.add_argument("--faults", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-timing", action="store_true", help="check only that it is exact")
     arguments = parser.parse_args()
+    if not os.environ.get(_IN_NAMESPACE):
+        os.environ[_IN_NAMESPACE] = "1"
+        os.execvp("unshare", ["unshare", "--map-root-user", "--mount", sys.executable, *sys.argv])
     os.environ["GRPC_VERBOSITY"] = "ERROR"  # gRPC would log every dropped connection
     recoveries = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         images = Path(folder, "images")
         images.mkdir()
         for number, pixels in enumerate(
-            np.random.default_rng(0).integers(0, 256, (999, 64, 64, 3))
+            np.random.default_rng(0).integers(0, 256, (IMAGES, 64, 64, 3))
         ):
             Image.fromarray(pixels.astype(np.uint8)).save(images / f"{number}.jpg")
-        job = Job(images, arguments.seed)
+        undisturbed = shutil.copytree(images, Path(folder, "undisturbed/images"))
+        (state := Path(folder, "state")).mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=48m", "tmpfs", state], check=True)
+        job = Job(images, state, arguments.seed)
         try:
-            kinds: list[Callable[[], contextlib.AbstractContextManager[None]]] = [
-                *(job.worker_killed, job.server_killed, job.worker_frozen, job.server_frozen),
-                *(job.trainer_frozen, job.trainer_restarted),
+            quick: list[Callable[[], contextlib.AbstractContextManager[None]]] = [
+                *(job.worker_killed, job.serving_process_killed, job.reload_with_added_file),
+                *(job.storage_outage, job.state_disk_full, job.worker_frozen, job.server_frozen),
             ]
+            # These take seconds to stage, so each comes a fifth as often.
+            kinds = [job.server_killed, job.trainer_frozen, job.trainer_restarted, *5 * quick]
             faults = list(itertools.islice(itertools.cycle(kinds), arguments.faults))
             random.Random(arguments.seed).shuffle(faults)
             job.seconds_to_recover()
@@ -193,18 +253,24 @@ def main() -> None:
                     recoveries[fault.__name__.replace("_", " ")].append(job.seconds_to_recover())
         finally:
             job.stop()
-        wrong = inexact_batches(images, job.ranks)
+            subprocess.run(["umount", "--lazy", state], check=True)
+        wrong = inexact_batches(undisturbed, job.ranks)
 
     medians = {kind: statistics.median(seconds) for kind, seconds in recoveries.items()}
     for kind, seconds in sorted(recoveries.items()):
         print(
-            f"{kind:18} {len(seconds):3}×: median {medians[kind]:.2f} s, most {max(seconds):.2f} s"
+            f"{kind:24} {len(seconds):3}×: median {medians[kind]:.2f} s, most {max(seconds):.2f} s"
         )
     targets = rig.Targets()
     total = sum(len(rank.received) for rank in job.ranks)
     targets.check(f"{wrong} of {total:,} batches differ from an undisturbed run", wrong == 0)
-    for kind in () if arguments.no_timing else ("worker killed", "server killed"):
-        targets.check(f"{kind}: the median is under 1 s", medians[kind] < 1)
+    if not arguments.no_timing:
+        del recoveries["no fault"]
+        median = statistics.median(itertools.chain(*recoveries.values()))
+        what = f"the median recovery is {median:.2f} s, under {MOST_MEDIAN_SECONDS}"
+        targets.check(what, median < MOST_MEDIAN_SECONDS)
+        for kind in ("worker killed", "serving process killed", "server killed"):
+            targets.check(f"{kind}: the median is under 1 s", medians[kind] < 1)
     targets.exit()
 
 

@@ -1,9 +1,21 @@
-"""Many trainers with different seeds on one server: total rate and fairness, beside four."""
+"""Many trainers with different seeds on one server with two serving processes.
+
+trainers  their total rate beside four's, their fairness, and the server's memory
+shares    the worker time of two tokens with shares 3 and 1, with one stream or 16 each
+"""
 
 import argparse
+import itertools
 import multiprocessing
+import re
+import socket
+import ssl
+import statistics
+import subprocess
+import sys
 import tempfile
 import time
+import urllib.request
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -12,14 +24,16 @@ import batchwire
 import rig
 from batchwire import transforms as T
 
-BATCH_SIZE, PROCESSES = 8, 4
+BATCH_SIZE, PREFETCH, PROCESSES = 8, 2, 4
+MOST_UNFAIRNESS, MOST_GROWTH, MOST_OFF_SHARE = 1.5, 0.05, 0.1
+SHARES = {"large": 3, "small": 1}
 
 
 def train(url: str, start: float, end: float, seed: int) -> int:
     steps = [T.RandomResizedCrop(224), T.RandomHorizontalFlip()]
     samples = 0
     with batchwire.Loader(
-        url, "photos", batch_size=BATCH_SIZE, transforms=steps, seed=seed
+        url, "photos", batch_size=BATCH_SIZE, transforms=steps, seed=seed, prefetch=PREFETCH
     ) as loader:
         for batch in loader.forever():
             if time.time() > end:
@@ -41,27 +55,85 @@ def rates(url: str, trainers: int, seconds: float) -> list[float]:
         return [count / seconds for share in counts for count in share]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
-    parser.add_argument("--trainers", type=int, default=256)
-    parser.add_argument("--seconds", type=float, default=60)
-    arguments = parser.parse_args()
-    rig.pin(2)
-    with tempfile.TemporaryDirectory() as folder:
-        photos = rig.link_files(arguments.photos, Path(folder, "photos"), 2000)
-        with rig.uncached_server(photos) as server:
-            before = sum(rates(server.url, 4, arguments.seconds / 6))
-            many = rates(server.url, arguments.trainers, arguments.seconds)
-            few = (before + sum(rates(server.url, 4, arguments.seconds / 6))) / 2
-    targets = rig.Targets()
+def trainers(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) -> None:
+    seconds, options = arguments.seconds, ["--state", photos.with_name("state")]
+    with rig.uncached_server(photos, *options, "--serving-processes", 2) as server:
+        before = sum(rates(server.url, 4, seconds / 10))
+        with rig.sampled(lambda: (time.time(), rig.megabytes(server.process)), 2) as sizes:
+            start = time.time() + 3 + arguments.trainers / 40
+            many = rates(server.url, arguments.trainers, seconds)
+        few = (before + sum(rates(server.url, 4, seconds / 10))) / 2
     targets.check(
         f"{len(many)} trainers get {sum(many):,.0f} images a second with no error, and 4 get "
         f"{few:,.0f}: {sum(many) / few:.0%}, at least 80%",
         sum(many) >= 0.8 * few,
     )
     unfairness = max(many) / max(min(many), 1e-9)
-    targets.check(f"the fastest gets {unfairness:.2f}× the slowest, at most 2×", unfairness <= 2)
+    what = f"the fastest gets {unfairness:.2f}× the slowest, at most {MOST_UNFAIRNESS}×"
+    targets.check(what, unfairness <= MOST_UNFAIRNESS)
+    timed = [size for at, size in sizes if start <= at <= start + seconds]
+    third = len(timed) // 3
+    early, late = statistics.median(timed[:third]), statistics.median(timed[-third:])
+    what = f"the server's memory goes from {early:.0f} to {late:.0f} MB"
+    targets.check(what, late <= (1 + MOST_GROWTH) * early)
+
+
+def _worker_seconds(page: str, url: str) -> list[float]:
+    token = url.partition("//")[2].partition("@")[0]
+    request = urllib.request.Request(page, headers={"Authorization": f"Bearer {token}"})
+    trusting = urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
+    with urllib.request.build_opener(urllib.request.ProxyHandler({}), trusting).open(
+        request
+    ) as got:
+        found = dict(
+            re.findall(r'used_worker_seconds_total.*token="(\w+)"} (\S+)', got.read().decode())
+        )
+    return [float(found[name]) for name in SHARES]
+
+
+def _reading(url: str, streams: int, seconds: float) -> "subprocess.Popen[bytes]":
+    words = [Path(sys.executable).with_name("batchwire"), "load", url, "photos", "--processes", 1]
+    words += ["--trainers", streams, "--batch-size", 64, "--transforms", "RandomResizedCrop(96)"]
+    return subprocess.Popen(
+        list(map(str, [*words, "--seconds", seconds])), stdout=subprocess.DEVNULL
+    )
+
+
+def shares(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) -> None:
+    state, seconds = ["--state", photos.with_name("state")], arguments.seconds / 10
+    for name, share in SHARES.items():
+        rig.command("token", "add", name, "--share", share, *state)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        monitor = f"127.0.0.1:{free.getsockname()[1]}"
+    options = [*state, "--secure", "--serving-processes", 2, "--monitor", monitor]
+    with rig.uncached_server(photos, *options):
+        urls = [rig.command("url", "--token", name, *state) for name in SHARES]
+        measure = partial(_worker_seconds, f"https://{monitor}/metrics", urls[0])
+        for streams in itertools.product((1, 16), repeat=2):
+            loads = [_reading(url, n, seconds + 4) for url, n in zip(urls, streams, strict=True)]
+            time.sleep(5)
+            before = measure()
+            time.sleep(seconds)
+            large, small = (after - was for after, was in zip(measure(), before, strict=True))
+            if any(each.wait() for each in loads):
+                sys.exit("a load test failed")
+            what = f"with {streams[0]} and {streams[1]} streams: {large / small:.2f} to 1"
+            targets.check(what, abs(large / small / 3 - 1) <= MOST_OFF_SHARE)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
+    parser.add_argument("--only", choices=["trainers", "shares"])
+    parser.add_argument("--trainers", type=int, default=1000)
+    parser.add_argument("--seconds", type=float, default=60)
+    arguments, targets = parser.parse_args(), rig.Targets()
+    rig.pin(2)
+    with tempfile.TemporaryDirectory() as folder:
+        photos = rig.link_files(arguments.photos, Path(folder, "photos"), 2000)
+        for run in (trainers, shares):
+            if arguments.only in (None, run.__name__):
+                run(arguments, photos, targets)
     targets.exit()
 
 

@@ -72,6 +72,19 @@ class Server:
     url: str
     process: psutil.Process
 
+    def workers(self) -> list[psutil.Process]:
+        return self._children("batchwire_server.engine.worker")
+
+    def serving_processes(self) -> list[psutil.Process]:
+        return self._children("batchwire_server.service.serving_process")
+
+    def _children(self, module: str) -> list[psutil.Process]:
+        found = []
+        for child in self.process.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [child] if module in child.cmdline() else []
+        return found
+
 
 def start_server(
     *arguments: object,
@@ -114,10 +127,25 @@ def server(*arguments: object, **options: Any) -> Iterator[Server]:
 uncached_server = functools.partial(server, "--cache", 0)
 
 
+def _slowing() -> dict[str, str]:
+    folders = filter(None, [str(HERE / "slowing"), os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(folders)}
+
+
 def slow_storage(seconds: float) -> dict[str, str]:
     """A server's variables, to delay each of its reads."""
-    folders = filter(None, [str(HERE / "slow_storage"), os.environ.get("PYTHONPATH")])
-    return {"PYTHONPATH": os.pathsep.join(folders), "READ_DELAY": str(seconds)}
+    return _slowing() | {"READ_DELAY": str(seconds)}
+
+
+def held_rate(bytes_a_second: float) -> dict[str, str]:
+    """A server's variables, to hold each of its serving processes to this rate."""
+    return _slowing() | {"SEND_RATE": str(bytes_a_second)}
+
+
+def command(*arguments: object) -> str:
+    """What `batchwire-server` prints."""
+    words = [sys.executable, "-m", "batchwire_server", *map(str, arguments)]
+    return subprocess.check_output(words, text=True).strip()
 
 
 def digest(batch: Mapping[str, Any]) -> str:

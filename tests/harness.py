@@ -1,5 +1,6 @@
 """Real servers and generated data for the tests."""
 
+import contextlib
 import hashlib
 import itertools
 import os
@@ -30,6 +31,8 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 # Lets the client's tests run in an environment that has no server.
 SERVER_PYTHON = os.environ.get("BATCHWIRE_TEST_SERVER_PYTHON", sys.executable)
 SERVER = [SERVER_PYTHON, "-m", "batchwire_server"]
+# With this set, any test can be run on servers that have several.
+SERVING_PROCESSES = os.environ.get("BATCHWIRE_TEST_SERVING_PROCESSES")
 AUGMENT = [T.RandomResizedCrop(8), T.RandomHorizontalFlip()]
 
 
@@ -58,6 +61,8 @@ class Server:
 
     def __init__(self, *arguments, workers=1, listen="127.0.0.1:0", wait=True, prefix=(), **popen):
         options = ["--listen", listen] + (["--workers", workers] if workers is not None else [])
+        if SERVING_PROCESSES and not listen.startswith("unix:"):
+            arguments = ("--serving-processes", SERVING_PROCESSES, *arguments)
         self.process = subprocess.Popen(
             [*prefix, *SERVER, "serve", *map(str, [*arguments, *options])],
             stdout=subprocess.PIPE,
@@ -105,7 +110,17 @@ class Server:
         wait_until(lambda: self.log.count("reloaded") > count)
 
     def workers(self):
-        return psutil.Process(self.process.pid).children()
+        return self._children("batchwire_server.engine.worker")
+
+    def serving_processes(self):
+        return self._children("batchwire_server.service.serving_process")
+
+    def _children(self, module):
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [child] if module in child.cmdline() else []
+        return found
 
     def stop(self):
         self.process.terminate()

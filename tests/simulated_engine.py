@@ -13,6 +13,7 @@ from collections import deque
 
 from batchwire._core.span import Span
 from batchwire_server.core.failures import Failed, Fault
+from batchwire_server.engine import stuck
 from batchwire_server.engine.memory.store import Store
 from batchwire_server.engine.messages import Column, Done, Job, Lost, Region, Report
 from batchwire_server.engine.pool import TICK_SECONDS
@@ -120,17 +121,26 @@ class Pool:
 
     def __init__(self, size, memory):
         self.size, self._memory = size, memory
-        self.workers = [Worker(memory) for _ in range(3 * size)]
+        self.workers = [Worker(memory) for _ in range(3 * size + 16)]
 
     def usable(self):
-        return [worker for worker in self.workers if not worker.is_stuck][: self.size]
+        jobs = [worker.assignments[0].task.job for worker in self.workers if worker.is_stuck]
+        room = self.size + stuck.most_stuck(jobs, self.size) - len(jobs)
+        return [worker for worker in self.workers if not worker.is_stuck][
+            : max(0, min(room, self.size))
+        ]
+
+    def make_room(self):
+        jobs = {w: w.assignments[0].task.job for w in self.workers if w.is_stuck}
+        for worker in stuck.surplus(jobs, self.size):
+            self.kill(worker, None, cause="")
 
     def busy(self):
         return [worker for worker in self.workers if worker.load]
 
-    def kill(self, worker, at):
+    def kill(self, worker, at, cause="died"):
         self.workers[self.workers.index(worker)] = Worker(self._memory)
-        lost = Lost("died", at, seconds=0.01)
+        lost = Lost(cause, at, seconds=0.01)
         while worker.assignments:
             worker.assignments.popleft().finish(lost)
             lost = Lost()
@@ -203,9 +213,11 @@ class Engine:
 
     def __exit__(self, *exception):
         os.close(self.store.descriptor)
+        os.close(self.scheduler.signals.descriptor)
 
-    def open(self, job, batch_size=8, rank=0):
-        self.trainers.append(Trainer(self.scheduler, Stream(job, self._plan, rank), batch_size))
+    def open(self, job, batch_size=8, rank=0, **who):
+        stream = Stream(job, self._plan, rank, **who)
+        self.trainers.append(Trainer(self.scheduler, stream, batch_size))
         return self.trainers[-1]
 
     def close(self, trainer):
@@ -239,4 +251,5 @@ class Engine:
                     worker.get_stuck()
             self._steps += 1
             if self._steps % round(TICK_SECONDS / step) == 0:
+                self.pool.make_room()
                 self.scheduler.tick()

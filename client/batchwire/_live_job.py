@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import logging
+import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +18,7 @@ from batchwire import _numbering as numbering
 from batchwire._bookmark import Bookmark
 from batchwire._core.errors import RequestError, ResumeError
 from batchwire._core.span import Span
+from batchwire._core.text import printable
 from batchwire._datasets import Dataset, Description, Version, describe
 from batchwire._schedule import Cursor, Schedule
 from batchwire._specs import Buckets, EpochSpec, JobSpec, OutputSpec
@@ -61,6 +64,11 @@ class LiveJob:
                 self._described = describe(self.connection, self.spec.describe_request())
             return self._described
 
+    @property
+    def server_version(self) -> str:
+        """Empty until a stream has opened."""
+        return ", ".join(self._agreement.versions)
+
     def bind(self) -> None:
         self.whole_split()
 
@@ -89,7 +97,9 @@ class LiveJob:
     def to_wire(self) -> pb.Job:
         schedule = self.schedule()
         job = self._job_to_wire()
-        job.rank, job.trainer = schedule.rank, socket.gethostname()
+        job.rank, job.world_size = schedule.rank, schedule.world_size
+        job.trainer = f"{socket.gethostname()}, pid {os.getpid()}"
+        job.program = printable(os.path.basename(sys.argv[0]) if sys.argv else "")
         if schedule.world_size > 1:
             job.trainer += f", rank {schedule.rank} of {schedule.world_size}"
         return job

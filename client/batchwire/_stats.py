@@ -5,28 +5,14 @@ from __future__ import annotations
 import time
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
 from batchwire._core.text import printable
+from batchwire._core.verdicts import Spent, Verdict, judge, summed, workers_time
 from batchwire._transport.call import Delivery
 from batchwire._transport.connection import log
 
-Verdict = Literal["trainer", "storage", "server CPU", "network", "unknown"]
-
 _MOST_LOGGED = 1000
 _RECENT_BATCHES = 200
-_NEGLIGIBLE_WAIT = 0.1
-_ADVICE: dict[Verdict, str] = {
-    "unknown": "Read a few more batches.",
-    "trainer": "The loader keeps up; nothing needs to change.",
-    "storage": "Move the data to a faster disk, or add replicas with their own.",
-    "server CPU": "Add cores or replicas, or make the pipeline cheaper.",
-    "network": "Send less (smaller crops, uint8), raise prefetch on a long link, or add bandwidth. "
-    "If the link is not full, the serving process is the limit: add a replica.",
-}
-_TAIL_ADVICE = (
-    "Its own CPU is busy converting pixels to floats; pass device= to do that on the GPU."
-)
 
 
 @dataclass(frozen=True)
@@ -53,25 +39,13 @@ class Stats:
         return f"waiting {self.waiting:.0%} of the time; bottleneck: {self.verdict}. {self.advice}"
 
 
-class _Seconds(NamedTuple):
-    """Where the time of one batch went, or that of several."""
-
-    elapsed: float
-    waited: float
-    tail: float
-    starved: float
-    """The server had requests, and nothing ready to send."""
-    reading: float
-    working: float
-    """The server's, reading included."""
-
-
 class Recorder:
     def __init__(self) -> None:
         self.totals: Counter[str] = Counter()
         self._stages: dict[str, float] = {}
         self._waited = 0.0
-        self._recent: deque[_Seconds] = deque(maxlen=_RECENT_BATCHES)
+        self._recent: deque[Spent] = deque(maxlen=_RECENT_BATCHES)
+        self.last_spent = Spent()
         self._last: float | None = None
         self._logged: set[str] = set()
 
@@ -89,15 +63,12 @@ class Recorder:
             self._stages[name] = self._stages.get(name, 0) + seconds
         if self._last is not None:
             self._waited += waited
-            spent = _Seconds(
-                elapsed=now - self._last,
-                waited=waited,
-                tail=delivery.tail_seconds,
-                starved=header.starved_seconds,
-                reading=stages.get("read", 0),
-                working=sum(stages.values()) - stages.get("queue", 0),
+            at_server = workers_time(stages, header.blocked_seconds)
+            starved = header.starved_seconds / delivery.lanes
+            self.last_spent = Spent(
+                now - self._last, waited, delivery.tail_seconds, starved, *at_server
             )
-            self._recent.append(spent)
+            self._recent.append(self.last_spent)
         self._last = now
         for cause in header.replaced_causes:
             if cause not in self._logged and len(self._logged) < _MOST_LOGGED:
@@ -105,7 +76,7 @@ class Recorder:
                 log.warning("replaced a bad sample: %s", printable(cause))
 
     def stats(self) -> Stats:
-        waiting, verdict, advice = self._judge()
+        waiting, verdict, advice = judge(summed(self._recent.copy()))
         return Stats(
             batches=self.totals["batches"],
             samples=self.totals["samples"],
@@ -116,18 +87,5 @@ class Recorder:
             stage_seconds=dict(self._stages),
             waiting=waiting,
             verdict=verdict,
-            advice=advice or _ADVICE[verdict],
+            advice=advice,
         )
-
-    def _judge(self) -> tuple[float, Verdict, str]:
-        if not self._recent:
-            return 0, "unknown", ""
-        spent = _Seconds(*map(sum, zip(*self._recent.copy(), strict=True)))
-        share = spent.waited / spent.elapsed
-        if share < _NEGLIGIBLE_WAIT:
-            return share, "trainer", ""
-        if spent.starved > spent.waited / 2:
-            return share, "storage" if spent.reading > spent.working / 2 else "server CPU", ""
-        if spent.tail > spent.waited / 2:
-            return share, "trainer", _TAIL_ADVICE
-        return share, "network", ""

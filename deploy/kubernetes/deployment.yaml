@@ -7,6 +7,7 @@ spec:
     matchLabels: { app: batchwire }
   strategy:
     rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+  progressDeadlineSeconds: 7200 # indexing may take long
   minReadySeconds: 45 # trainers must find a new pod in DNS before an old one goes
   template:
     metadata:
@@ -40,8 +41,8 @@ spec:
             grpc: { port: 50052 }
             periodSeconds: 2
             failureThreshold: 1800 # an hour for indexing
-          readinessProbe:
-            grpc: { port: 50052 }
+          readinessProbe: # so that a rollout keeps the old pods until the new ones serve it all
+            grpc: { port: 50052, service: all-datasets }
             timeoutSeconds: 5
           livenessProbe:
             grpc: { port: 50052 }

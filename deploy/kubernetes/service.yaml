@@ -1,10 +1,11 @@
-# Headless: the name gives every ready pod's address, and a Loader draws from all of them.
+# Headless: the name gives every pod's address, and a Loader draws from all of them.
 apiVersion: v1
 kind: Service
 metadata:
   name: batchwire
 spec:
   clusterIP: None
+  publishNotReadyAddresses: true # a pod with one slow or broken dataset still serves the others
   selector: { app: batchwire }
   ports:
     - { name: grpc, port: 50051 }

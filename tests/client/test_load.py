@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -60,6 +61,28 @@ def test_it_stops_by_itself_when_the_server_goes(serve, data):
     assert (run.returncode, server.url in json.loads(run.stdout)["errors"][0]) == (1, True)
 
 
+@pytest.mark.slow
+def test_a_server_that_dies_near_the_end_fails_the_run(serve, data):
+    server = serve(data / "pets")
+    killer = threading.Thread(
+        target=lambda: wait_until(lambda: "stream 2" in server.log) and server.stop()
+    )
+    killer.start()
+    run = load(server.url, "pets", "--trainers", 1, "--step-time", 2, "--timeout", 3)
+    killer.join()
+    assert (run.returncode, "The run failed" in run.stdout) == (1, True)
+    assert "keeps up" not in run.stdout
+
+
+@pytest.mark.slow
+def test_a_trainer_that_ends_on_a_corrupt_file_fails_the_run(serve, tmp_path):
+    root = write_images(tmp_path / "d", {"a": 24})
+    (root / "a/0023.png").write_bytes(b"\x89PNG")
+    run = load(serve(root).url, "d", "--trainers", 1, "--step-time", 0.1, "--no-shuffle")
+    assert (run.returncode, "The run failed: d/train: a/0023.png" in run.stdout) == (1, True)
+    assert "keeps up" not in run.stdout
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -108,5 +131,11 @@ class Slow:
     fed = [each["trainers"] for each in result["ramp"] if each["waiting"] < 0.05]
     assert result["trainers_fed"] == max(fed, default=0) <= 2  # a busy machine may feed fewer
     assert result["trainers_fed"] + 1 in [each["trainers"] for each in result["ramp"]]
+    options = ["--ramp", "--trainers", 4, "--step-time", 0.14, "--seconds", 4]  # 57 a second each
+    said = load(url, "slow", *options).stdout
+    assert re.search(
+        r"It feeds [01] of 4 trainers, so the limit was reached. Feeding 4 takes", said
+    )
+    assert "storage. The workers mostly wait" in said
     run = load(url, "slow", "--verify", "--trainers", 1)
     assert (run.returncode, "differed when it was fetched again" in run.stdout) == (1, True)

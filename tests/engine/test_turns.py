@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from batchwire_server.engine.streams import Team
 from simulated_engine import Engine, job
 
 FAR = job("far", reads_far_ahead=True)
@@ -26,6 +27,27 @@ def test_heavy_and_light_streams_get_equal_worker_time_and_idling_earns_no_credi
         engine.run(10, cost_of, lambda _: 4)
         assert 0.025 * (heavy.samples - before) == pytest.approx(10, abs=1.3)
         assert 0.005 * light.samples == pytest.approx(10, abs=1.3)
+
+
+@pytest.mark.parametrize("streams", [(1, 1), (1, 16), (16, 1), (16, 16)])
+def test_teams_get_their_shares_however_many_streams_they_open(plan, streams):
+    with Engine(plan, shares=False) as engine:
+        teams = {"large": Team("large", 3), "small": Team("small", 1)}
+        trainers = {
+            name: [engine.open(job(name), 20, team=team) for _ in range(count)]
+            for (name, team), count in zip(teams.items(), streams, strict=True)
+        }
+        engine.run(30, costs(large=(0.005, 0), small=(0.0025, 0)), lambda _: 4)
+        large, small = (sum(each.samples for each in own) for own in trainers.values())
+        assert (0.005 * large) / (0.0025 * small) == pytest.approx(3, rel=0.1)
+
+
+def test_a_trainer_gets_no_more_for_having_more_streams(plan):
+    with Engine(plan, shares=False) as engine:
+        lanes = [engine.open(job("wide"), 20, trainer="one") for _ in range(4)]
+        narrow = engine.open(job("narrow"), 20)
+        engine.run(30, costs(wide=(0.005, 0), narrow=(0.005, 0)), lambda _: 4)
+        assert sum(each.samples for each in lanes) == pytest.approx(narrow.samples, rel=0.1)
 
 
 @pytest.mark.parametrize(("sample_seconds", "tasks"), [(0.005, 20), (0.25, 8)])

@@ -3,12 +3,13 @@ import sys
 
 import pytest
 
-from harness import REPOSITORY
+from harness import REPOSITORY, mount_namespace
 
 
 @pytest.mark.timeout(300)
 def test_every_batch_is_exact_under_random_faults():
-    command = [sys.executable, REPOSITORY / "benchmarks/chaos.py", "--faults", "18", "--no-timing"]
+    mount_namespace()
+    command = [sys.executable, REPOSITORY / "benchmarks/chaos.py", "--faults", "20", "--no-timing"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "met    0 of" in result.stdout

@@ -178,7 +178,7 @@ for batch in batchwire.Loader(sys.argv[1], "pets", batch_size=8):
 def test_sigterm_reports_unhealthy_and_exits_despite_a_stalled_trainer(serve, data):
     server = serve(data / "pets")
     stalled = StalledTrainer(server, "pets", 600)
-    wait_until(lambda: server.stats().bytes_sent)
+    wait_until(lambda: server.stats().samples_computed >= 16)
     with server.channel() as channel, stalled.channel:
         watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
         assert next(watch).status == health_pb2.HealthCheckResponse.SERVING

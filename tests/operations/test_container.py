@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 
@@ -22,21 +23,11 @@ def test_the_compose_file_is_private_by_default():
     assert "shm_size" not in service
 
 
-def test_replicas_on_one_node_share_the_keys_and_the_data():
-    files = ["-f", "docker-compose.yml", "-f", "deploy/compose.replicas.yml"]
-    services = compose_config(*files, BATCHWIRE_CPUS="16", BATCHWIRE_MEMORY="1G")[
-        "services"
-    ].values()
-    assert sorted(port["published"] for each in services for port in each["ports"]) == [
-        "50051",
-        "50052",
-        "50053",
-        "50054",
-        "51051",
-    ]
-    assert [(each["cpus"], each["volumes"]) for each in services] == [
-        (16, next(iter(services))["volumes"])
-    ] * 4
+def test_the_documented_commands_leave_the_running_container_alone():
+    load = compose_config("--profile", "load")["services"]["load"]
+    assert not {"depends_on", "links", "volumes_from", "network_mode"} & load.keys()
+    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/**/*.md")]:
+        assert not re.search(r"^docker compose kill", page.read_text(), re.MULTILINE), page
 
 
 def test_the_dockerfiles_own_commands_serve_the_demo_to_another_host(image, network):
@@ -76,6 +67,8 @@ print(sum(len(batch["label"]) for batch in loader))
                 in_container(*words, *load["command"], "--seconds", "1"), cwd="/", text=True
             )
             assert "samples a second" in report
+            reload = in_container("batchwire-server", "reload")
+            assert "is reloading" in subprocess.check_output(reload, cwd="/", text=True)
         finally:
             server.terminate()
         assert server.wait(10) == 0

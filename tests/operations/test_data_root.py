@@ -76,6 +76,28 @@ def test_a_slow_or_broken_dataset_holds_up_no_other(serve, tmp_path):
     assert len(server.loader("later")) == 1
 
 
+def test_a_rollout_waits_until_every_dataset_is_served(serve, tmp_path):
+    write_images(tmp_path / "good", {"a": 9})
+    write(tmp_path / "junk/notes.xyz", "")
+    write(tmp_path / "slow/batches.meta.txt", "cat")
+    cut_short = write(tmp_path / "slow/data_batch_1.bin", bytes(3000))
+    gate = write(tmp_path / "slow/.closed", "")
+    waiting = {"PYTHONPATH": str(REPOSITORY / "tests/watching"), "WATCHED": str(gate.parent)}
+    server = serve("--root", tmp_path, "--health", "127.0.0.1:0", env={**os.environ, **waiting})
+    command = [*SERVER, "health", server.wait_for(r"health check on (\S+)")[1]]
+
+    def passes(*options):
+        return not subprocess.run([*command, *options], capture_output=True).returncode
+
+    assert (passes(), passes("--all-datasets")) == (True, False)
+    gate.unlink()
+    server.wait_for("slow is not served")
+    assert (passes(), passes("--all-datasets")) == (True, False)
+    write(cut_short, bytes(3073))
+    server.reload()
+    wait_until(lambda: passes("--all-datasets"))
+
+
 def test_a_root_with_nothing_to_serve_is_never_ready(tmp_path):
     assert f"{tmp_path} is empty, as user id" in refusal("--root", tmp_path)
     write(tmp_path / "a/notes.xyz", "")

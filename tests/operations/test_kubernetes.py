@@ -9,6 +9,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from batchwire_server.service.front import ALL_DATASETS
 from harness import REPOSITORY, free_port, run_python, server_command, tool, wait_until
 
 pytestmark = pytest.mark.timeout(600)
@@ -87,6 +88,7 @@ def test_the_pod_is_accepted_under_the_restricted_level(kubectl, pod):
     assert "violates PodSecurity" in create("loose", {**pod, "securityContext": {}}).stderr
     assert len(kubectl("get", "hpa,pdb,pvc", "-o=name").stdout.split()) == 3
     assert kubectl("get", "service/batchwire", "-o=jsonpath={.spec.clusterIP}").stdout == "None"
+    assert pod["containers"][0]["readinessProbe"]["grpc"]["service"] == ALL_DATASETS
 
 
 def test_the_manifests_own_arguments_start_a_server(kubectl, pod, image, network):

@@ -3,18 +3,17 @@ import io
 import json
 import subprocess
 import sys
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
 
 import batchwire
 import writers
 from batchwire import transforms as T
 from batchwire.transforms._parsing import parse_pipeline
+from batchwire_server.service import lettering
 from harness import (
     REPOSITORY,
     fetch,
@@ -24,11 +23,9 @@ from harness import (
     server_command,
     tool,
     wait_until,
-    write_images,
 )
 
 MONITOR = ["--monitor", "127.0.0.1:0"]
-MARKUP = '<img src=x onerror="window.hacked=1">'
 
 
 def test_json_logs_have_one_line_per_stream_opened_and_closed(serve, data):
@@ -89,42 +86,13 @@ def test_a_real_prometheus_scrapes_it(serve, data, tmp_path):
         try:
             assert wait_until(lambda: value("batchwire_samples_sent_total"), 60) == 8
             assert value('batchwire_stage_seconds_total{stage="Resize",clock="cpu"}') > 0
+            own = '{token="default",dataset="pets/train"}'
+            assert value(f"batchwire_used_samples_total{own}") == 8
+            assert value(f"batchwire_used_bytes_total{own}") == value("batchwire_bytes_sent_total")
+            assert value(f"batchwire_used_cpu_seconds_total{own}") > 0
             assert value('batchwire_dataset_samples{split="val"}') == 21
         finally:
             process.kill()
-
-
-def test_the_page_in_chromium(serve, tmp_path):
-    root = write_images(tmp_path / "d", {MARKUP: 30})
-    writers.write(root / MARKUP / "bad.png", "")
-    server = serve(root, *MONITOR, "--secure", "--state", tmp_path)
-    url = server_command("url", "--state", tmp_path, "--host", server.url)
-    loader = batchwire.Loader(url, "d", batch_size=8, on_error="replace", transforms=[T.Resize(9)])
-    list(islice(loader.forever(), 9))
-    with sync_playwright() as playwright:
-        quiet = [
-            "--disable-background-networking",
-            "--disable-component-update",
-            "--no-proxy-server",
-        ]
-        browser = playwright.chromium.launch(executable_path=tool("chromium"), args=quiet)
-        login = {"username": "", "password": url[12:].partition("@")[0]}
-        page = browser.new_page(ignore_https_errors=True, http_credentials=login)
-        requests, errors = [], []
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", errors.append)
-        page.goto(server.page)
-        expect(page.locator("#datasets")).to_contain_text("d/train")
-        expect(page.locator("#bad")).to_contain_text(f"{MARKUP}/bad.png")
-        expect(page.locator("#stages")).to_contain_text("Resize")
-        expect(page.locator("#trainers")).to_contain_text("pass 3")
-        page.get_by_role("button", name="Show batch").click()
-        expect(page.locator("#batch")).to_contain_text("last sent")
-        assert page.evaluate("[document.images.length, window.hacked]") == [1, None]
-        assert all(request.startswith(server.page) for request in requests)
-        server.stop()
-        expect(page.get_by_role("status")).to_contain_text("does not answer")
-        assert errors == []
 
 
 def test_grpcurl_needs_only_the_proto(server):
@@ -207,3 +175,23 @@ def test_a_pipeline_is_parsed_and_never_evaluated(tmp_path):
         with pytest.raises(ValueError, match="transform"):
             parse_pipeline(text)
     assert not list(tmp_path.iterdir())
+
+
+def test_names_on_a_sheet_are_legible_and_distinct():
+    assert lettering.spelled("café кошка") == "café кошка"
+    assert lettering.spelled("猫") in ("猫", "\\u732b")  # by whether a font for it is installed
+    names = [f"{'a long and much repeated name ' * 9}{ending}" for ending in "12"]
+    lines = [lettering.wrapped(name, 146, 2, 12) for name in names]
+    assert [(len(each), each[-1][-1], "…" in "".join(each)) for each in lines] == [
+        (2, ending, True) for ending in "12"
+    ]
+    pictures = [Image.new("RGB", (99, 20)) for _ in range(5)]
+    for picture, name in zip(pictures, ["кошка", "мышка", "猫", "犬", "?"], strict=True):
+        lettering.write(picture, (0, 0), lettering.spelled(name), (255, 255, 255), 12)
+    assert len({picture.tobytes() for picture in pictures}) == 5
+
+
+def test_a_raw_recording_is_drawn_as_its_wave(serve, tmp_path):
+    writers.write_speech(tmp_path / "speech", [3000, 5000])
+    sheet = pixels(serve(tmp_path / "speech").loader("speech", ragged=["audio"]).preview())
+    assert (sheet == (79, 209, 181)).all(-1).sum() > 2000

@@ -30,7 +30,8 @@ def judge(monkeypatch):
 @pytest.mark.parametrize(
     ("seconds", "verdict", "advice"),
     [
-        ({"waited": 0.09, "starved": 0.09, "read": 1}, "trainer", "keeps up"),
+        ({"waited": 0.04, "starved": 0.04, "read": 1}, "trainer", "keeps up"),
+        ({"waited": 0.06, "starved": 0.06, "decode": 1}, "server CPU", "cores"),
         (
             {"waited": 0.8, "starved": 0.5, "read": 0.6, "decode": 0.4, "queue": 9},
             "storage",

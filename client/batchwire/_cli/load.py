@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import argparse
 import json
+import socket
 import sys
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from batchwire._cli import load_reports as reports
 from batchwire._cli.arguments import add_job, add_server, loader_settings
 from batchwire._cli.load_measuring import Load, measure
+from batchwire._cli.load_page import as_html
 from batchwire._core import checks as check
 from batchwire._core.cgroups import usable_cpus
+from batchwire._core.verdicts import FED_BELOW
 from batchwire._loader import Loader
 
 _MOST_TRAINERS, _MOST_SECONDS = 2048, 86_400
-_FED_BELOW = 0.05
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +64,7 @@ def _ramp(load: Load, most: int) -> dict[str, Any]:
         result = results[trainers] = measure(load, trainers)
         if result["errors"]:
             break
-        if result["waiting"] < _FED_BELOW and result["samples_per_second"]:
+        if result["waiting"] < FED_BELOW and result["samples_per_second"]:
             fed = trainers
         else:
             starved = trainers
@@ -74,6 +77,7 @@ def _ramp(load: Load, most: int) -> dict[str, Any]:
         **{name: limit[name] for name in ("bottleneck", "advice")},
         "ramp": [{name: each[name] for name in kept} for each in results.values()],
         "trainers_fed": fed,
+        "trainers_wanted": most,
     }
 
 
@@ -90,6 +94,23 @@ def _failures(result: dict[str, Any], arguments: argparse.Namespace) -> list[str
         < arguments.min_trainers,
     }
     return [text for text, failed in checks.items() if failed]
+
+
+def _try_the_job(load: Load, arguments: argparse.Namespace) -> dict[str, Any]:
+    """One that cannot work fails here, and once. Gives what a report needs to stand alone."""
+    loader = Loader(**load.of_trainer(0, 1))
+    loader.batch(0)
+    return {
+        "date": datetime.now().astimezone().isoformat(" ", "seconds"),
+        "server": str(loader._job.connection),  # which has no token
+        "server_version": loader._job.server_version,
+        "client": socket.gethostname(),
+        "dataset": f"{loader.dataset.name}/{loader.dataset.split}",
+        "batch_size": arguments.batch_size,
+        "transforms": arguments.transforms,
+        "options": load.settings["options"],
+        "step_time": load.step_time,
+    }
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -111,10 +132,10 @@ def _run(arguments: argparse.Namespace) -> None:
         raise ValueError("--min-trainers needs --ramp")
     if arguments.report and not arguments.report.parent.is_dir():
         raise ValueError(f"--report: there is no folder {arguments.report.parent}")
-    Loader(**load.of_trainer(0, 1)).batch(0)  # a job that cannot work fails here, and once
-    result = _ramp(load, trainers) if arguments.ramp else measure(load, trainers)
+    about = _try_the_job(load, arguments)
+    result = about | (_ramp(load, trainers) if arguments.ramp else measure(load, trainers))
     result["failed"] = _failures(result, arguments)
     print(json.dumps(result) if arguments.json else reports.as_text(result))
     if arguments.report:
-        arguments.report.write_text(reports.as_html(result, arguments.dataset), encoding="utf-8")
+        arguments.report.write_text(as_html(result), encoding="utf-8")
     sys.exit(1 if result["failed"] else 0)

@@ -14,11 +14,14 @@ from batchwire._cli.load_trainers import (
     PROGRESS_SECONDS,
     VERIFY_SECONDS,
     Tally,
+    bins_for,
     run_trainers,
     seconds_of,
 )
 from batchwire._core.cgroups import usable_cpus
 from batchwire._core.errors import Error
+from batchwire._core.verdicts import FED_BELOW, judge
+from batchwire._datasets import datasets
 
 _ENDLESS_STEPS = 10**9
 _MOST_START_UP_SECONDS = 600
@@ -62,7 +65,7 @@ def _show_progress(text: str) -> None:
 def measure(load: Load, trainers: int) -> dict[str, Any]:
     count, spawning = min(trainers, load.processes), multiprocessing.get_context("spawn")
     shares = [range(trainers * n // count, trainers * (n + 1) // count) for n in range(count)]
-    pipes, timeline, sent = [], [], 0
+    pipes, sent = [], 0
     with contextlib.ExitStack() as started:
         started.callback(_show_progress, "")
         _show_progress(f"starting {trainers} trainers")
@@ -83,20 +86,35 @@ def measure(load: Load, trainers: int) -> dict[str, Any]:
         ticks = math.ceil(load.seconds / PROGRESS_SECONDS)
         for tick in range(1, ticks + 1):
             total = sum(_receive(pipes, load.warm_up + 60))
-            timeline.append((total - sent) * ticks / load.seconds)
-            sent = total
+            rate, sent = (total - sent) * ticks / load.seconds, total
             _show_progress(
                 f"{trainers} trainers, {load.seconds * tick / ticks:.0f} of {load.seconds:g} s: "
-                f"{timeline[-1]:,.0f} samples a second"
+                f"{rate:,.0f} samples a second"
             )
         reports = _receive(pipes, VERIFY_SECONDS + 60)
-    return {
+    tallies, bins = [tally for each, _, _ in reports for tally in each], bins_for(load.seconds)
+    result = {
         "trainers": trainers,
         "jobs": load.jobs,
         "seconds": load.seconds,
         **_add_up(reports),
-        "timeline": timeline,
+        "timeline": [
+            sum(t.timeline[n] for t in tallies) * bins / load.seconds for n in range(bins)
+        ],
     }
+    result["errors"] = result["errors"] or _errors_afterwards(load)
+    if result["errors"]:
+        result["bottleneck"], result["advice"] = "failed", "The figures are of a run with errors."
+    return result
+
+
+def _errors_afterwards(load: Load) -> list[str]:
+    """Trainers would ride out a server's death near the end, on their buffers and their timeout."""
+    try:
+        datasets(load.settings["url"], timeout=load.settings["timeout"])
+    except Error as error:
+        return [f"after the run: {str(error).splitlines()[0]}"]
+    return []
 
 
 def _percentiles(waits: Counter[int]) -> dict[str, float]:
@@ -115,23 +133,26 @@ def _add_up(reports: list[tuple[list[Tally], float, float]]) -> dict[str, Any]:
     per_trainer = [
         {
             "samples_per_second": tally.samples / elapsed,
-            "waiting": min(1, tally.waited / elapsed),
+            "waiting": min(1, tally.spent.waited / elapsed),
             "wait_ms": _percentiles(tally.waits),
         }
         for tally, elapsed in timed
     ]
     rates = [tally.samples / elapsed for tally, elapsed in timed]
-    verdict, advice = Counter((t.verdict, t.advice) for t in tallies).most_common(1)[0][0]
+    # The least fed trainer decides, as the ranks of a job wait for each other.
+    waiting, judged, advice = max(judge(t.spent._replace(elapsed=elapsed)) for t, elapsed in timed)
+    verdict: str = judged
     cpu = [used / elapsed for _, elapsed, used in reports]
     # Each process has one interpreter lock.
-    if max(cpu) > _BUSY or sum(cpu) > _BUSY * usable_cpus():
+    is_busy = max(cpu) > _BUSY or sum(cpu) > _BUSY * usable_cpus()
+    if is_busy and waiting >= FED_BELOW:
         verdict = "load test"
         advice = "Its own processes were busy: run it from more machines at once."
     return {
         "samples_per_second": sum(rates),
         "bytes_per_second": sum(tally.bytes / elapsed for tally, elapsed in timed),
         "wait_ms": _percentiles(sum((tally.waits for tally in tallies), Counter[int]())),
-        "waiting": max(min(1, tally.waited / elapsed) for tally, elapsed in timed),
+        "waiting": waiting,
         "fairness": min(rates) / max(rates) if max(rates) else 0,
         "cached": sum(t.cached for t in tallies) / max(1, sum(t.samples for t in tallies)),
         "verified": sum(tally.verified for tally in tallies),

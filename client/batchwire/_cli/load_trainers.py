@@ -9,7 +9,7 @@ import random
 import signal
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,17 +17,23 @@ import numpy as np
 
 from batchwire._core.codec import Batch
 from batchwire._core.errors import Error
+from batchwire._core.verdicts import Spent, summed
 from batchwire._loader import Loader
 
 PROGRESS_SECONDS = 0.5
 VERIFY_SECONDS = 10
 _BUCKETS_PER_DOUBLING = 32
-_MOST_VERIFIED = 1000
+_MOST_VERIFIED, _MOST_BINS = 1000, 120
 
 
 def bucket_of(seconds: float) -> int:
     """Waits are counted in buckets 2% wide, so that a long run takes no more memory."""
     return round(_BUCKETS_PER_DOUBLING * math.log2(max(seconds, 1e-6)))
+
+
+def bins_for(seconds: float) -> int:
+    """How many stretches the timeline has."""
+    return min(_MOST_BINS, math.ceil(seconds / PROGRESS_SECONDS))
 
 
 def seconds_of(bucket: int) -> float:
@@ -41,12 +47,12 @@ class Tally:
     samples: int = 0
     bytes: int = 0
     cached: int = 0
-    waited: float = 0
+    spent: Spent = field(default_factory=Spent)
+    timeline: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """Samples, by the number of the stretch of time."""
     waits: Counter[int] = field(default_factory=Counter)
     verified: int = 0
     errors: list[str] = field(default_factory=list)
-    verdict: str = "unknown"
-    advice: str = ""
 
 
 def _digest(batch: Batch) -> bytes:
@@ -64,7 +70,10 @@ class _Trainer(threading.Thread):
         super().__init__(daemon=True)
         self._loader, self._step_time, self._verify = Loader(**settings), step_time, verify
         self.tally, self.ready = Tally(), threading.Event()
-        self.counting = self.stopping = False
+        self.stopping = False
+        self._counts_from, self._bin_seconds = math.inf, 1.0
+        self._last_batch: tuple[float, float, int] | None = None
+        """When it came, the seconds since the one before, and its samples."""
         self.waiting_since: float | None = None
         self._to_verify: dict[int, bytes] = {}
 
@@ -82,38 +91,54 @@ class _Trainer(threading.Thread):
             self.waiting_since = None
             self.ready.set()
 
+    def count_from(self, now: float, bin_seconds: float) -> None:
+        self._bin_seconds, self._counts_from = bin_seconds, now
+
     def _train(self) -> None:
         tally, chance, recorder = self.tally, random.Random(0), self._loader._job.recorder
         before = recorder.totals.copy()
         for step, batch in enumerate(self._loader):
-            began, self.waiting_since = self.waiting_since, None
-            totals = recorder.totals.copy()
+            began, self.waiting_since, now = self.waiting_since, None, time.perf_counter()
+            added, before = recorder.totals - before, recorder.totals.copy()
             self.ready.set()
             if self.stopping:
                 return
-            if self.counting and began is not None:
-                self.note_wait(time.perf_counter() - began)
-                tally.samples += totals["samples"] - before["samples"]
-                tally.bytes += totals["bytes"] - before["bytes"]
-                tally.cached += totals["cached"] - before["cached"]
+            previous = self._last_batch[0] if self._last_batch else now
+            self._last_batch = now, now - previous, added["samples"]
+            if began is not None and now >= self._counts_from:
+                self._note_wait(began, now, recorder.last_spent)
+                self._spread(*self._last_batch)
+                tally.samples += added["samples"]
+                tally.bytes += added["bytes"]
+                tally.cached += added["cached"]
                 wanted = chance.random() < self._verify or (self._verify and not self._to_verify)
                 if wanted and len(self._to_verify) < _MOST_VERIFIED:
                     self._to_verify[step] = _digest(batch)
-            before = totals
             if self._step_time:
                 time.sleep(self._step_time)
             self.waiting_since = time.perf_counter()
 
-    def note_wait(self, seconds: float) -> None:
-        self.tally.waited += seconds
-        self.tally.waits[bucket_of(seconds)] += 1
+    def _note_wait(self, began: float, now: float, spent: Spent) -> None:
+        counted = spent._replace(elapsed=0, waited=now - max(began, self._counts_from))
+        self.tally.spent = summed([self.tally.spent, counted])
+        self.tally.waits[bucket_of(now - began)] += 1
+
+    def _spread(self, came_at: float, seconds: float, samples: int) -> None:
+        """Over the time since the batch before, or the timeline would show its bins' edges."""
+        end = (came_at - self._counts_from) / self._bin_seconds
+        length = max(seconds / self._bin_seconds, 1e-9)
+        for number in range(max(0, math.floor(end - length)), math.ceil(end)):
+            overlap = min(end, number + 1) - max(end - length, number)
+            self.tally.timeline[number] += samples * overlap / length
 
     def stop(self) -> None:
-        self.stopping = True
+        self.stopping, now = True, time.perf_counter()
         if (since := self.waiting_since) is not None:  # a stall that never ended counts too
-            self.note_wait(time.perf_counter() - since)
-        stats = self._loader.stats()
-        self.tally.verdict, self.tally.advice = stats.verdict, stats.advice
+            self._note_wait(since, now, self._loader._job.recorder.last_spent)
+        if self._last_batch and not self.tally.errors:
+            came_at, seconds, samples = self._last_batch
+            if now < came_at + 2 * seconds:  # the next is on its way
+                self._spread(max(now, came_at + seconds), max(now - came_at, seconds), samples)
 
 
 def run_trainers(each: list[dict[str, Any]], step_time: float, verify: float, parent: Any) -> None:
@@ -130,7 +155,7 @@ def run_trainers(each: list[dict[str, Any]], step_time: float, verify: float, pa
     time.sleep(warm_up)
     began, cpu = time.perf_counter(), time.process_time()
     for trainer in trainers:
-        trainer.counting = True
+        trainer.count_from(began, seconds / bins_for(seconds))
     ticks = math.ceil(seconds / PROGRESS_SECONDS)
     for tick in range(1, ticks + 1):
         time.sleep(max(0, began + seconds * tick / ticks - time.perf_counter()))

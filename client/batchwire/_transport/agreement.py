@@ -20,7 +20,7 @@ class Agreement:
 
     def __init__(self) -> None:
         self._digests: dict[str, str] = {}
-        self._versions: list[str] = []
+        self.versions: list[str] = []
 
     def check(self, address: str, job: pb.Job, opened: pb.Opened) -> None:
         """Raises DataError. A digest that a server does not give is not compared."""
@@ -32,15 +32,15 @@ class Agreement:
             # It would pass over what it does not know.
             raise DataError(f'{address} is too old for kinds and for subset_by="key"')
         self._digests.update(given)
-        if opened.server_version in self._versions:
+        if opened.server_version in self.versions:
             return
-        if self._versions:
+        if self.versions:
             log.warning(
                 "%s runs batchwire %s, and this job began on %s. The samples and the random draws "
                 "are the same, but pixels may differ slightly.",
-                *(address, printable(opened.server_version), printable(self._versions[0])),
+                *(address, printable(opened.server_version), printable(self.versions[0])),
             )
         else:
             for note in opened.notes:
                 log.warning("%s", printable(note))
-        self._versions.append(opened.server_version)
+        self.versions.append(opened.server_version)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import itertools
 import json
 import math
 import queue
@@ -42,6 +43,8 @@ class Delivery:
     tail_seconds: float
     copied: Any
     """For `Output.hand_over`."""
+    lanes: int = 1
+    """How many streams the trainer has to that server."""
 
     @property
     def wire_bytes(self) -> int:
@@ -61,6 +64,10 @@ class Connected:
     """The server has taken the call."""
 
 
+class DialAgain(Exception):
+    """The server wants the stream on another of its serving processes."""
+
+
 class Event(NamedTuple):
     call: Call
     what: Connected | pb.Opened | Delivery | Failure | Exception
@@ -76,8 +83,8 @@ class Mailbox:
         self.is_closed = False
 
 
-def _opening(job: pb.Job) -> Iterator[pb.StreamBatchesRequest]:
-    first, weights = pb.StreamBatchesRequest(job=job), job.weights.by_sample
+def _opening(job: pb.Job, lane: pb.Lane) -> Iterator[pb.StreamBatchesRequest]:
+    first, weights = pb.StreamBatchesRequest(job=job, lane=lane), job.weights.by_sample
     if weights:
         first.job.weights.by_sample = b""
     yield first
@@ -86,10 +93,16 @@ def _opening(job: pb.Job) -> Iterator[pb.StreamBatchesRequest]:
 
 
 class Call:
-    """`start`, `ask` and `close` never wait, and never call gRPC; see threads.py."""
+    """`start`, `ask`, `tell` and `close` never wait, and never call gRPC; see threads.py."""
 
     def __init__(
-        self, connection: Connection, address: str, job: pb.Job, output: Output, mailbox: Mailbox
+        self,
+        connection: Connection,
+        address: str,
+        job: pb.Job,
+        output: Output,
+        lane: pb.Lane,
+        mailbox: Mailbox,
     ) -> None:
         self.address = address
         self._connection = connection
@@ -98,8 +111,7 @@ class Call:
         self._closing: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._mailbox = weakref.ref(mailbox, self._closing.put)
         self._job, self._output, self._traceback = job, output, ""
-        for request in _opening(job):
-            self._requests.put(request.SerializeToString())
+        self._lane = lane
 
     def start(self) -> None:
         start_thread("batchwire-call", self._hold_call)
@@ -108,6 +120,9 @@ class Call:
         self._unanswered.append(span)
         batch = pb.BatchRequest(start=span.start, count=span.size, filler=span.filler)
         self._requests.put(pb.StreamBatchesRequest(batch=batch).SerializeToString())
+
+    def tell(self, waiting: pb.Waiting) -> None:
+        self._requests.put(pb.StreamBatchesRequest(waiting=waiting).SerializeToString())
 
     def close(self) -> None:
         self._closing.put(True)
@@ -127,7 +142,9 @@ class Call:
                 method: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(
                     _METHOD
                 )
-                call = method(iter(self._requests.get, None), metadata=self._connection.metadata)
+                opening = (each.SerializeToString() for each in _opening(self._job, self._lane))
+                requests = itertools.chain(opening, iter(self._requests.get, None))
+                call = method(requests, metadata=self._connection.metadata)
                 reader = threading.Thread(target=self._read, args=[call], name="batchwire-reader")
                 try:
                     reader.start()
@@ -155,7 +172,7 @@ class Call:
             cause = self._connection.translate(error, self.address)
             if self._traceback:
                 cause = type(cause)(f"{cause}\n{self._traceback}")
-        except Error as error:
+        except (Error, DialAgain) as error:
             cause = error
         except Exception as error:
             cause = Error(f"could not read the answer from {self.address}: {error!r}")
@@ -169,6 +186,8 @@ class Call:
         assembly = None
         for message in call:
             response, data = unframe(message)
+            if response.dial_again:
+                raise DialAgain
             if response.HasField("opened"):
                 steps = [build(t.name, json.loads(t.arguments_json)) for t in response.opened.tail]
                 schema = schema_from_wire(list(response.opened.fields))

@@ -54,7 +54,7 @@ class Connection:
         self.timeout = check.positive("timeout", timeout)
         self._patience = min(10, max(0.5, self.timeout / 4))
         self._resolver = Resolver(self._url.addresses)
-        self._root: bytes | None = None
+        self._routes: dict[str, tls.Route] = {}
 
     def __str__(self) -> str:
         return ", ".join(self._url.addresses)
@@ -86,15 +86,25 @@ class Connection:
         }
         if not self._url.secure:
             return grpc.insecure_channel(address, list(options.items()))
+        host = self._host_of(address)
         try:
-            self._root = self._root or tls.trusted_root(self._url, address, self._patience)
+            if address not in self._routes:
+                self._routes[address] = tls.find_route(self._url, address, self._patience, host)
+            route = self._routes[address]
+            if route.by_name:
+                options["grpc.default_authority"] = host
+                tunnel = tls.tunnel_to(self._url, address, host)
+                return grpc.insecure_channel(tunnel, list(options.items()))
         except OSError as error:
             raise Interrupted(str(error)) from None
         if name := PINNED_NAME if self._url.pin else self._resolver.host_of(address):
             options["grpc.ssl_target_name_override"] = name
         return grpc.secure_channel(
-            address, tls.credentials(self._url, self._root), list(options.items())
+            address, tls.credentials(self._url, route.root), list(options.items())
         )
+
+    def _host_of(self, address: str) -> str:
+        return self._resolver.host_of(address) or address.rpartition(":")[0].strip("[]")
 
     def translate(self, error: grpc.RpcError, address: str) -> Exception:
         code = error.code()
@@ -107,7 +117,9 @@ class Connection:
                 if address.startswith("unix:"):
                     _check_may_open(address)
                 else:
-                    tls.diagnose(self._url, address, details)
+                    is_direct = self._url.pin and not self._routes.get(address, tls.Route()).by_name
+                    name = PINNED_NAME if is_direct else self._host_of(address)
+                    details = tls.diagnose(self._url, address, details, name)
             except AccessError as cause:
                 return cause
             return Interrupted(details)

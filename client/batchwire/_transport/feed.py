@@ -66,6 +66,6 @@ class Feed:
             connection,
             upcoming,
             self._prefetch,
-            lambda address, mailbox: Call(connection, address, job, output, mailbox),
+            lambda address, lane, mailbox: Call(connection, address, job, output, lane, mailbox),
             lambda address, opened: agreement.check(address, job, opened),
         )

@@ -1,4 +1,4 @@
-"""What a feed knows of one server: whether it answers, how fast, and what it still owes."""
+"""What a feed knows of one stream to a server: if it answers, how fast, and what it owes."""
 
 from __future__ import annotations
 
@@ -21,13 +21,15 @@ class Slot:
     span: Span
     answer: Delivery | None = None
     asked_of: list[Replica] = field(default_factory=list)
-    failures: dict[Replica, Failure] = field(default_factory=dict)
-    """Those that could not make it. Each of the others is asked before that is an error."""
+    failures: dict[str, Failure] = field(default_factory=dict)
+    """By address, those that could not make it. All others are asked before that is an error."""
 
 
 class Replica:
-    def __init__(self, address: str) -> None:
-        self.address = address
+    def __init__(self, address: str, is_extra: bool = False) -> None:
+        """An extra one is a further lane to a server, through another of its serving processes."""
+        self.address, self.is_extra = address, is_extra
+        self.redials = self.serving_processes = 0
         self.call: Call | None = None
         self.connected = self.opened = False
         self.owed: deque[Slot] = deque()
@@ -90,7 +92,7 @@ class Replica:
 
     def failed(self, cause: Exception) -> None:
         self.drop()
-        self.failure = cause
+        self.failure, self.redials = cause, 0
         is_passing = isinstance(cause, Interrupted)
         pause = pause_after(self._failures) if is_passing else _REFUSED_PAUSE_SECONDS
         self.retry_at = time.monotonic() + pause

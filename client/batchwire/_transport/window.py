@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import math
+import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from batchwire._core.errors import DataError
 from batchwire._core.limits import MAX_PREFETCH
 from batchwire._core.span import Span
-from batchwire._transport.call import Call, Connected, Delivery, Event, Failure, Mailbox
+from batchwire._core.verdicts import FED_BELOW
+from batchwire._transport.call import Call, Connected, Delivery, DialAgain, Event, Failure, Mailbox
 from batchwire._transport.connection import Connection, Interrupted
 from batchwire._transport.replica import Replica, Slot
 from batchwire._transport.threads import next_from
+from batchwire._transport.waits import Waits
 from batchwire.v1 import batchwire_pb2 as pb
 
 MAX_BYTES_AHEAD = 1 << 30
 _TICK_SECONDS = 0.05
 _LEAST_STUCK_SECONDS = 0.1
+_TELLING_SECONDS, _WIDENING_SECONDS, _NO_LANE_SECONDS = 0.9, 0.25, 30
+_MOST_LANES = 8
 
 
 class Window:
@@ -31,13 +37,16 @@ class Window:
         connection: Connection,
         upcoming: Iterator[Span],
         prefetch: int,
-        new_call: Callable[[str, Mailbox], Call],
+        new_call: Callable[[str, pb.Lane, Mailbox], Call],
         check_opened: Callable[[str, pb.Opened], None],
     ) -> None:
         self._connection, self._upcoming, self._prefetch = connection, upcoming, prefetch
         self._new_call, self._check_opened = new_call, check_opened
         self._mailbox = Mailbox()
-        self._replicas: dict[str, Replica] = {}
+        self._replicas: list[Replica] = []
+        self._trainer_id, now = secrets.randbits(64), time.monotonic()
+        self._to_tell, self._to_widen = Waits(_TELLING_SECONDS, now), Waits(_WIDENING_SECONDS, now)
+        self._no_lane_until = 0.0
         self._slots: deque[Slot] = deque()
         self._batch_bytes: int | None = None
 
@@ -49,32 +58,38 @@ class Window:
         delivery = self._wait_for_head()
         self._slots.popleft()
         self._batch_bytes = _bytes_in(list(delivery.batch.values()))
+        now = time.monotonic()
+        for waits in (self._to_tell, self._to_widen):
+            waits.note_delivery(delivery, now)
+        self._widen(now)
         self._ask_ahead()
         return delivery
 
     def close(self) -> None:
         """Safe from any thread."""
         self._mailbox.is_closed = True
-        for replica in list(self._replicas.values()):
+        for replica in list(self._replicas):
             if call := replica.call:
                 call.close()
 
     def _wait_for_head(self) -> Delivery:
-        last_contact, seconds = time.monotonic(), 0.0
+        since = last_contact = time.monotonic()
+        seconds = 0.0
         while True:
             while event := next_from(self._mailbox.events, seconds):
                 self._apply(event)
                 seconds = 0
+            since = self._note_wait(since)
             if self._slots and (answer := self._slots[0].answer):
                 return answer
             self._ask_ahead()
             self._ask_again_if_stuck()
             failures = self._slots[0].failures
-            hopes = [replica for replica in self._replicas.values() if replica not in failures]
+            hopes = [replica for replica in self._replicas if replica.address not in failures]
             # One that has refused the job connects again now and then, only to refuse it again.
             if any(r.connected and isinstance(r.failure, Interrupted | None) for r in hopes):
                 last_contact = time.monotonic()
-            elif all(replica.failure for replica in hopes):
+            elif all(replica.failure or replica.is_extra for replica in hopes):
                 self._give_up_if_due(hopes, time.monotonic() - last_contact)
             is_settled = len(self._replicas) == 1 and all(replica.call for replica in hopes)
             seconds = math.inf if is_settled else _TICK_SECONDS
@@ -87,54 +102,100 @@ class Window:
         causes = [replica.failure for replica in hopes if replica.failure]
         self._connection.give_up_if_due([*(each.error for each in failures), *causes], waited)
 
+    def _note_wait(self, since: float) -> float:
+        """Servers are told of the waits, for their status pages."""
+        now = time.monotonic()
+        for waits in (self._to_tell, self._to_widen):
+            waits.note_wait(since, now)
+        if spent := self._to_tell.finished(now):
+            waiting = pb.Waiting(
+                elapsed_seconds=spent.elapsed, waited_seconds=spent.waited, tail_seconds=spent.tail
+            )
+            listening = {
+                r.address: r.call for r in self._replicas if r.serving_processes and r.opened
+            }
+            for call in filter(None, listening.values()):
+                call.tell(waiting)
+        return now
+
+    def _lanes(self, address: str) -> list[Replica]:
+        return [replica for replica in self._replicas if replica.address == address]
+
+    def _widen(self, now: float) -> None:
+        """Add a lane if the trainer waits although its batches are ready."""
+        spent = self._to_widen.finished(now)
+        if spent is None or now < self._no_lane_until:
+            return
+        if spent.waited < FED_BELOW * spent.elapsed or spent.starved > spent.waited / 2:
+            return
+        for first in [replica for replica in self._replicas if not replica.is_extra]:
+            lanes, most = self._lanes(first.address), min(first.serving_processes, _MOST_LANES)
+            if len(lanes) < most and all(lane.opened for lane in lanes):
+                self._replicas.append(Replica(first.address, is_extra=True))
+
     def _apply(self, event: Event) -> None:
-        replica, what = self._replicas.get(event.call.address), event.what
-        if replica is None or replica.call is not event.call:
+        replica, what = next((r for r in self._replicas if r.call is event.call), None), event.what
+        if replica is None:
             return  # it has been dropped since
         if isinstance(what, Connected):
             replica.connected = True
         elif isinstance(what, pb.Opened):
             try:
                 self._check_opened(replica.address, what)
-                replica.opened, replica.failure = True, None
+                replica.opened, replica.failure, replica.redials = True, None, 0
+                replica.serving_processes = what.serving_processes
             except DataError as error:
                 self._ended(replica, error)
         elif isinstance(what, Delivery):
-            slot = replica.answered(event.time)
-            slot.answer = slot.answer or what
+            slot, lanes = replica.answered(event.time), len(self._lanes(replica.address))
+            slot.answer = slot.answer or (replace(what, lanes=lanes) if lanes > 1 else what)
         elif isinstance(what, Failure):
-            replica.answered(event.time).failures[replica] = what
-            if what.is_the_servers and len(self._replicas) > 1:
+            replica.answered(event.time).failures[replica.address] = what
+            if what.is_the_servers and self._has_other_servers:
                 replica.found_faulty()
                 if not replica.was_reported_faulty:
                     replica.was_reported_faulty = True
                     self._connection.report(replica.address, what.error)
+        elif isinstance(what, DialAgain):
+            replica.drop()
+            replica.redials += 1
         else:
             self._ended(replica, what)
+
+    @property
+    def _has_other_servers(self) -> bool:
+        return len({replica.address for replica in self._replicas}) > 1
 
     def _ended(self, replica: Replica, cause: Exception) -> None:
         is_news = type(replica.failure) is not type(cause)
         replica.failed(cause)
-        if is_news and (len(self._replicas) > 1 or isinstance(cause, Interrupted)):
+        if replica.is_extra:
+            self._replicas.remove(replica)
+            if not isinstance(cause, Interrupted):
+                self._no_lane_until = time.monotonic() + _NO_LANE_SECONDS
+        elif is_news and (self._has_other_servers or isinstance(cause, Interrupted)):
             self._connection.report(replica.address, cause)
 
     def _connect(self) -> None:
         if self._mailbox.is_closed:
             raise Closed
         addresses = self._connection.addresses()
-        for address in self._replicas.keys() - addresses:
-            self._replicas.pop(address).drop()
-        for address in addresses:
-            if address not in self._replicas:
-                self._replicas[address] = Replica(address)
-            replica = self._replicas[address]
+        for replica in [each for each in self._replicas if each.address not in addresses]:
+            self._replicas.remove(replica)
+            replica.drop()
+        known = {replica.address for replica in self._replicas}
+        self._replicas += [Replica(address) for address in addresses if address not in known]
+        for replica in self._replicas:
             if replica.call is None and time.monotonic() >= replica.retry_at:
-                replica.call = self._new_call(address, self._mailbox)
+                lane = pb.Lane(
+                    trainer_id=self._trainer_id, redials=replica.redials, is_extra=replica.is_extra
+                )
+                replica.call = self._new_call(replica.address, lane, self._mailbox)
                 replica.call.start()
 
     def _ask_ahead(self) -> None:
         self._connect()
-        streaming = [replica for replica in self._replicas.values() if replica.call]
+        streaming = [replica for replica in self._replicas if replica.call]
         # A lone server is asked before it has opened the stream, which saves a round trip.
         usable = [r for r in streaming if r.opened or len(self._replicas) == 1]
         missing = max(0, self._depth(len(usable)) - len(self._slots))
@@ -154,7 +215,7 @@ class Window:
 
     def _ask_again_if_stuck(self) -> None:
         head = self._slots[0]
-        others = [r for r in self._replicas.values() if r.opened and r not in head.asked_of]
+        others = [r for r in self._replicas if r.opened and r not in head.asked_of]
         other = _best_for(head, others)
         if other is None or not head.asked_of:
             return
@@ -177,7 +238,7 @@ def _usual_pace(replicas: list[Replica]) -> float:
 
 def _best_for(slot: Slot, replicas: list[Replica]) -> Replica | None:
     usual = _usual_pace(replicas)
-    able = (r for r in replicas if len(r.owed) < MAX_PREFETCH and r not in slot.failures)
+    able = (r for r in replicas if len(r.owed) < MAX_PREFETCH and r.address not in slot.failures)
     return min(able, key=lambda r: (r.is_faulty, r.wait_for_another(usual)), default=None)
 
 

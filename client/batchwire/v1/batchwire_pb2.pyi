@@ -178,17 +178,41 @@ class Field(_message.Message):
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., range: _Optional[_Iterable[float]] = ..., channels_first: bool = ..., widens: bool = ...) -> None: ...
 
 class StreamBatchesRequest(_message.Message):
-    __slots__ = ("job", "batch", "more_weights")
+    __slots__ = ("job", "batch", "more_weights", "waiting", "lane")
     JOB_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     MORE_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
     job: Job
     batch: BatchRequest
     more_weights: bytes
-    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., batch: _Optional[_Union[BatchRequest, _Mapping]] = ..., more_weights: _Optional[bytes] = ...) -> None: ...
+    waiting: Waiting
+    lane: Lane
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., batch: _Optional[_Union[BatchRequest, _Mapping]] = ..., more_weights: _Optional[bytes] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., lane: _Optional[_Union[Lane, _Mapping]] = ...) -> None: ...
+
+class Lane(_message.Message):
+    __slots__ = ("trainer_id", "redials", "is_extra")
+    TRAINER_ID_FIELD_NUMBER: _ClassVar[int]
+    REDIALS_FIELD_NUMBER: _ClassVar[int]
+    IS_EXTRA_FIELD_NUMBER: _ClassVar[int]
+    trainer_id: int
+    redials: int
+    is_extra: bool
+    def __init__(self, trainer_id: _Optional[int] = ..., redials: _Optional[int] = ..., is_extra: bool = ...) -> None: ...
+
+class Waiting(_message.Message):
+    __slots__ = ("elapsed_seconds", "waited_seconds", "tail_seconds")
+    ELAPSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TAIL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    elapsed_seconds: float
+    waited_seconds: float
+    tail_seconds: float
+    def __init__(self, elapsed_seconds: _Optional[float] = ..., waited_seconds: _Optional[float] = ..., tail_seconds: _Optional[float] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer", "subset", "weights", "repeats", "draft", "rank", "kinds", "content_digest", "code_digest", "key_subset", "position_subset", "mix")
+    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer", "subset", "weights", "repeats", "draft", "rank", "kinds", "content_digest", "code_digest", "key_subset", "position_subset", "mix", "program", "world_size")
     class KindsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -220,6 +244,8 @@ class Job(_message.Message):
     KEY_SUBSET_FIELD_NUMBER: _ClassVar[int]
     POSITION_SUBSET_FIELD_NUMBER: _ClassVar[int]
     MIX_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     transforms: _containers.RepeatedCompositeFieldContainer[Transform]
     fields: _containers.RepeatedScalarFieldContainer[str]
@@ -244,7 +270,9 @@ class Job(_message.Message):
     key_subset: KeySubset
     position_subset: KeySubset
     mix: Mix
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ..., subset: _Optional[_Union[Subset, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., repeats: _Optional[int] = ..., draft: bool = ..., rank: _Optional[int] = ..., kinds: _Optional[_Mapping[str, str]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., key_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., position_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., mix: _Optional[_Union[Mix, _Mapping]] = ...) -> None: ...
+    program: str
+    world_size: int
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ..., subset: _Optional[_Union[Subset, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., repeats: _Optional[int] = ..., draft: bool = ..., rank: _Optional[int] = ..., kinds: _Optional[_Mapping[str, str]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., key_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., position_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., mix: _Optional[_Union[Mix, _Mapping]] = ..., program: _Optional[str] = ..., world_size: _Optional[int] = ...) -> None: ...
 
 class Mix(_message.Message):
     __slots__ = ("members", "origin")
@@ -334,19 +362,21 @@ class BatchRequest(_message.Message):
     def __init__(self, start: _Optional[int] = ..., count: _Optional[int] = ..., filler: _Optional[int] = ...) -> None: ...
 
 class StreamBatchesResponse(_message.Message):
-    __slots__ = ("opened", "header", "failure", "data")
+    __slots__ = ("opened", "header", "failure", "data", "dial_again")
     OPENED_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    DIAL_AGAIN_FIELD_NUMBER: _ClassVar[int]
     opened: Opened
     header: BatchHeader
     failure: Failure
     data: bytes
-    def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., header: _Optional[_Union[BatchHeader, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    dial_again: bool
+    def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., header: _Optional[_Union[BatchHeader, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., data: _Optional[bytes] = ..., dial_again: bool = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ("fields", "tail", "server_version", "notes", "statistics_digest", "content_digest", "code_digest", "kinds_digest")
+    __slots__ = ("fields", "tail", "server_version", "notes", "statistics_digest", "content_digest", "code_digest", "kinds_digest", "serving_processes", "serving_process")
     FIELDS_FIELD_NUMBER: _ClassVar[int]
     TAIL_FIELD_NUMBER: _ClassVar[int]
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -355,6 +385,8 @@ class Opened(_message.Message):
     CONTENT_DIGEST_FIELD_NUMBER: _ClassVar[int]
     CODE_DIGEST_FIELD_NUMBER: _ClassVar[int]
     KINDS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SERVING_PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    SERVING_PROCESS_FIELD_NUMBER: _ClassVar[int]
     fields: _containers.RepeatedCompositeFieldContainer[Field]
     tail: _containers.RepeatedCompositeFieldContainer[Transform]
     server_version: str
@@ -363,10 +395,12 @@ class Opened(_message.Message):
     content_digest: str
     code_digest: str
     kinds_digest: str
-    def __init__(self, fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., tail: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., server_version: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., statistics_digest: _Optional[str] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., kinds_digest: _Optional[str] = ...) -> None: ...
+    serving_processes: int
+    serving_process: int
+    def __init__(self, fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., tail: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., server_version: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., statistics_digest: _Optional[str] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., kinds_digest: _Optional[str] = ..., serving_processes: _Optional[int] = ..., serving_process: _Optional[int] = ...) -> None: ...
 
 class BatchHeader(_message.Message):
-    __slots__ = ("start", "count", "tensors", "replaced", "replaced_causes", "stages", "starved_seconds", "cached")
+    __slots__ = ("start", "count", "tensors", "replaced", "replaced_causes", "stages", "starved_seconds", "cached", "blocked_seconds")
     START_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -375,6 +409,7 @@ class BatchHeader(_message.Message):
     STAGES_FIELD_NUMBER: _ClassVar[int]
     STARVED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     CACHED_FIELD_NUMBER: _ClassVar[int]
+    BLOCKED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     start: int
     count: int
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
@@ -383,7 +418,8 @@ class BatchHeader(_message.Message):
     stages: _containers.RepeatedCompositeFieldContainer[StageTime]
     starved_seconds: float
     cached: int
-    def __init__(self, start: _Optional[int] = ..., count: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., replaced: _Optional[int] = ..., replaced_causes: _Optional[_Iterable[str]] = ..., stages: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., starved_seconds: _Optional[float] = ..., cached: _Optional[int] = ...) -> None: ...
+    blocked_seconds: float
+    def __init__(self, start: _Optional[int] = ..., count: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., replaced: _Optional[int] = ..., replaced_causes: _Optional[_Iterable[str]] = ..., stages: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., starved_seconds: _Optional[float] = ..., cached: _Optional[int] = ..., blocked_seconds: _Optional[float] = ...) -> None: ...
 
 class StageTime(_message.Message):
     __slots__ = ("name", "wall_seconds", "cpu_seconds")
@@ -442,7 +478,7 @@ class GetStatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatsResponse(_message.Message):
-    __slots__ = ("server_version", "uptime_seconds", "workers", "streams_open", "streams_total", "samples_computed", "batches_sent", "batches_failed", "bytes_sent", "buffer_bytes", "buffer_budget_bytes", "samples_replaced", "worker_restarts", "samples_sent", "stages", "samples_cached", "cache_bytes", "disk_cache_bytes")
+    __slots__ = ("server_version", "uptime_seconds", "workers", "streams_open", "streams_total", "samples_computed", "batches_sent", "batches_failed", "bytes_sent", "buffer_bytes", "buffer_budget_bytes", "samples_replaced", "worker_restarts", "samples_sent", "stages", "samples_cached", "cache_bytes", "disk_cache_bytes", "streams_by_process")
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
@@ -461,6 +497,7 @@ class GetStatsResponse(_message.Message):
     SAMPLES_CACHED_FIELD_NUMBER: _ClassVar[int]
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     DISK_CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_BY_PROCESS_FIELD_NUMBER: _ClassVar[int]
     server_version: str
     uptime_seconds: float
     workers: int
@@ -479,4 +516,5 @@ class GetStatsResponse(_message.Message):
     samples_cached: int
     cache_bytes: int
     disk_cache_bytes: int
-    def __init__(self, server_version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., workers: _Optional[int] = ..., streams_open: _Optional[int] = ..., streams_total: _Optional[int] = ..., samples_computed: _Optional[int] = ..., batches_sent: _Optional[int] = ..., batches_failed: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., buffer_bytes: _Optional[int] = ..., buffer_budget_bytes: _Optional[int] = ..., samples_replaced: _Optional[int] = ..., worker_restarts: _Optional[int] = ..., samples_sent: _Optional[int] = ..., stages: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., samples_cached: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., disk_cache_bytes: _Optional[int] = ...) -> None: ...
+    streams_by_process: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, server_version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., workers: _Optional[int] = ..., streams_open: _Optional[int] = ..., streams_total: _Optional[int] = ..., samples_computed: _Optional[int] = ..., batches_sent: _Optional[int] = ..., batches_failed: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., buffer_bytes: _Optional[int] = ..., buffer_budget_bytes: _Optional[int] = ..., samples_replaced: _Optional[int] = ..., worker_restarts: _Optional[int] = ..., samples_sent: _Optional[int] = ..., stages: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., samples_cached: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., disk_cache_bytes: _Optional[int] = ..., streams_by_process: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -14,6 +14,7 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.shared_arrays import SharedArray
 from batchwire_server.catalog.splits import ServedSplit
 from batchwire_server.catalog.statistics import Statistics, needs_figures
+from batchwire_server.catalog.uploads import Upload
 from batchwire_server.core.arrays import fingerprint
 from batchwire_server.core.code_reading import code_digest
 from batchwire_server.core.limits import MAX_BUCKET_WINDOW
@@ -91,7 +92,9 @@ def _checked_code_digest(split: ServedSplit, specs: Sequence[Transform], job: pb
     return digest
 
 
-def prepare(split: ServedSplit, wanted: pb.Job, may_measure: bool = True) -> Prepared:
+def prepare(
+    split: ServedSplit, wanted: pb.Job, upload: Upload = (), may_measure: bool = True
+) -> Prepared:
     """Raises Refused. It may take long, the first time that statistics are needed."""
     if wanted.replace_bad and not wanted.mark_real:
         raise Refused("replace_bad needs mark_real")
@@ -126,7 +129,7 @@ def prepare(split: ServedSplit, wanted: pb.Job, may_measure: bool = True) -> Pre
     weights = None
     if wanted.HasField("weights"):
         subset = sampling.subset._replace(picked=picked.values if picked else None)
-        weights = split.weights.get(plan.source, subset, wanted.weights)
+        weights = split.weights.get(plan.source, subset, wanted.weights, upload)
     lengths = split.lengths.get(plan.source, wanted.buckets.field) if sampling.buckets else None
     job = Job(
         split.label,

@@ -48,6 +48,7 @@ class DataRoot:
             task.cancel()
         catalog.datasets = {name: each for name, each in catalog.datasets.items() if name in found}
         catalog.problems = {name: INDEXING for name in found if name not in catalog.datasets}
+        catalog.awaited = set(catalog.problems)
         on_change()
         self._opening = {
             name: asyncio.create_task(self._open(catalog, name, each, on_change))
@@ -67,19 +68,25 @@ class DataRoot:
         found: DatasetConfig | Path,
         on_change: Callable[[], None],
     ) -> None:
+        is_recognised = False
+
         def prepare() -> ServedSplits:
+            nonlocal is_recognised
             with view.looking():
-                if isinstance(found, DatasetConfig):
-                    return catalog.prepare(found)
-                return catalog.prepare(config.from_data(found, name))
+                own = found if isinstance(found, DatasetConfig) else config.from_data(found, name)
+                is_recognised = True
+                return catalog.prepare(own)
 
         try:
             catalog.datasets[name] = await in_thread(prepare)
             catalog.earlier.forget()
             catalog.problems.pop(name, None)
+            catalog.awaited.discard(name)
             on_change()
         except Exception as error:
             outcome = "stays as it was" if name in catalog.datasets else "is not served"
             log.error("%s %s: %s", name, outcome, error, exc_info=not isinstance(error, SetupError))
             if name not in catalog.datasets:
                 catalog.problems[name] = str(error)
+            if not is_recognised:
+                catalog.awaited.discard(name)

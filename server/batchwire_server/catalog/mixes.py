@@ -11,6 +11,7 @@ from batchwire.transforms._containers import functions_called
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.jobs import Prepared, prepare
 from batchwire_server.catalog.splits import ServedSplit
+from batchwire_server.catalog.uploads import Upload
 from batchwire_server.core.arrays import fingerprint
 from batchwire_server.core.code_reading import code_digest
 from batchwire_server.engine.messages import Job, Mix
@@ -69,10 +70,10 @@ def _merged(common: pb.Job, own: pb.Job) -> pb.Job:
     return merged
 
 
-def prepare_whole(splits: Sequence[ServedSplit], wanted: pb.Job) -> Whole:
+def prepare_whole(splits: Sequence[ServedSplit], wanted: pb.Job, upload: Upload) -> Whole:
     """Raises Refused. `splits` are those of `parts_of(wanted)`."""
     if not wanted.HasField("mix"):
-        only = prepare(splits[0], wanted)
+        only = prepare(splits[0], wanted, upload)
         return Whole(only.job, only.plan, [only])
     parts = [_prepare_member(*pair) for pair in zip(splits, parts_of(wanted), strict=True)]
     plans = [(part.job.label, part.plan) for part in parts]

@@ -36,6 +36,8 @@ class Catalog:
         self.datasets: dict[str, ServedSplits] = {}
         self.problems: dict[str, str] = {}
         """Why each of the other datasets is not served."""
+        self.awaited: set[str] = set()
+        """Those of them that are indexing, or that were recognised and could not be opened."""
         self._rechecks: weakref.WeakKeyDictionary[IndexedFiles, asyncio.Task[None]] = (
             weakref.WeakKeyDictionary()
         )

@@ -1,6 +1,5 @@
 """Tables that jobs need in every worker, such as their weights."""
 
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from batchwire_server.core.errands import OneAtATime
 from batchwire_server.engine.memory.shared_objects import SharedObjects
 
 _KEPT_UNUSED = 2  # a job asks for its length before it opens a stream
@@ -27,10 +27,10 @@ class SharedArrays:
         self._objects = objects
         self._arrays: weakref.WeakValueDictionary[str, SharedArray] = weakref.WeakValueDictionary()
         self._recent: deque[SharedArray] = deque(maxlen=_KEPT_UNUSED)
-        self._lock = threading.Lock()  # a job's ranks all ask at once
+        self._one_at_a_time = OneAtATime()
 
     def get(self, key: str, compute: Callable[[], NDArray[Any]]) -> SharedArray:
-        with self._lock:
+        with self._one_at_a_time(key):
             if (array := self._arrays.get(key)) is None:
                 array = self._arrays[key] = SharedArray(self._objects, compute())
                 self._recent.append(array)

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from batchwire._core.fields import Schema
 from batchwire.transforms._containers import walk
 from batchwire_server.catalog.identity import Identity
 from batchwire_server.core.arrays import Indices, Samples
+from batchwire_server.core.errands import OneAtATime
 from batchwire_server.core.parallel import (
     in_ranges,
     in_threads,
@@ -35,6 +35,7 @@ from batchwire_server.transforms import Values, implementation_of
 Array = NDArray[Any]
 
 _MOST_SAMPLES = 100_000
+_PIXELS_AT_ONCE = 1 << 20
 _SAMPLES_PER_TASK = 256  # fixed, so that the sums do not depend on the number of processes
 
 log = logging.getLogger(__name__)
@@ -92,9 +93,11 @@ def _moments(source: Source, recipe: Recipe, indices: Indices) -> Any:
     """Each channel's count, sum and sum of squares."""
     total: Any = 0
     for _, pixels in _pixels(source, recipe, indices):
-        planes = np.ascontiguousarray(pixels.reshape(-1, pixels.shape[-1]).T, np.float64)
-        counts = np.full(len(planes), planes.shape[1])
-        total += np.array([counts, planes.sum(axis=1), np.square(planes).sum(axis=1)])
+        listed = pixels.reshape(-1, pixels.shape[-1])
+        for part in in_ranges(len(listed), _PIXELS_AT_ONCE):
+            planes = np.array(listed[part.start : part.stop].T, np.float64, order="C")
+            counts, sums = np.full(len(planes), len(part)), planes.sum(axis=1)
+            total += np.array([counts, sums, np.square(planes, out=planes).sum(axis=1)])
     return total
 
 
@@ -123,12 +126,12 @@ class Statistics:
     ) -> None:
         self._label, self._source, self._state, self._objects = label, source, state, objects
         self._identity = identity
-        self._lock = threading.Lock()  # a job's ranks all ask at once
+        self._one_at_a_time = OneAtATime()
         self._mean: tuple[Handle, NDArray[np.float32]] | None = None
         self._known: dict[Recipe, tuple[Array, Array]] = {}
 
     def mean_image(self) -> tuple[Handle, NDArray[np.float32]]:
-        with self._lock:
+        with self._one_at_a_time("mean image"):
             if self._mean is None:
                 mean = self._find_mean_image()
                 self._mean = self._objects.put(mean), mean
@@ -171,7 +174,7 @@ class Statistics:
         fields = _intensities(self._source, recipe)
         recipe = replace(recipe, fields=tuple(fields))
         if recipe not in self._known:
-            with self._lock:
+            with self._one_at_a_time(recipe):
                 self._known[recipe] = self._known.get(recipe) or self._mean_and_std(recipe)
         mean, std = self._known[recipe]
         if next(iter(fields.values())).dtype == "uint8":

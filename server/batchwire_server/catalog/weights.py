@@ -6,12 +6,28 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.identity import Identity
 from batchwire_server.catalog.labels import UNREADABLE, read_labels
 from batchwire_server.catalog.shared_arrays import SharedArray, SharedArrays
+from batchwire_server.catalog.uploads import Upload
 from batchwire_server.core.arrays import Indices, fingerprint
+from batchwire_server.core.parallel import in_ranges
 from batchwire_server.engine.memory.shared_objects import SharedObjects
 from batchwire_server.errors import Refused
 from batchwire_server.pipeline.sampling import Subset
 from batchwire_server.sources.base import Source
 from batchwire_server.state import Arrays, State
+
+_AT_ONCE = 1 << 18
+
+
+def _by_sample(
+    source: Source, subset: Subset, count: int, upload: Upload
+) -> np.typing.NDArray[np.float64]:
+    data = b"".join(chunk.data for chunk in upload)
+    if len(data) != 4 * len(source):
+        raise Refused(f"there are {count:,} weights, but {len(source):,} samples")
+    given, weights = np.frombuffer(data, "<f4"), np.empty(subset.size)
+    for part in in_ranges(subset.size, _AT_ONCE):
+        weights[part.start : part.stop] = given[subset.indices(np.arange(part.start, part.stop))]
+    return weights
 
 
 class WeightTables:
@@ -19,28 +35,30 @@ class WeightTables:
         self._identity, self._state = identity, state
         self._arrays = SharedArrays(objects)
 
-    def get(self, source: Source, subset: Subset, wanted: pb.Weights) -> SharedArray:
-        """The running sum of the members' weights. `source` has the job's options."""
+    def get(
+        self, source: Source, subset: Subset, wanted: pb.Weights, upload: Upload
+    ) -> SharedArray:
+        """The running sum of the members' weights. `source` has the job's options.
+
+        `upload` stands for `wanted.by_sample`.
+        """
 
         def compute() -> np.typing.NDArray[np.float64]:
-            weights = self._weights(source, subset.indices(np.arange(subset.size)), wanted)
+            if wanted.sample_count:
+                weights = _by_sample(source, subset, wanted.sample_count, upload)
+            else:
+                weights = self._by_label(source, subset.indices(np.arange(subset.size)), wanted)
             are_numbers = np.isfinite(weights).all()
             if not (are_numbers and weights.min() >= 0 and 0 < weights.sum() < np.inf):
                 raise Refused("weights must be finite and at least 0, and not all 0")
-            return weights.cumsum()
+            return weights.cumsum(out=weights)
 
-        described = wanted.SerializeToString(deterministic=True)
-        return self._arrays.get(fingerprint(source.fingerprint, *subset, described), compute)
+        described = wanted.SerializeToString(deterministic=True), *(each.digest for each in upload)
+        return self._arrays.get(fingerprint(source.fingerprint, *subset, *described), compute)
 
-    def _weights(
+    def _by_label(
         self, source: Source, members: Indices, wanted: pb.Weights
     ) -> np.typing.NDArray[np.float64]:
-        if wanted.sample_count:
-            if len(wanted.by_sample) != 4 * len(source):
-                raise Refused(
-                    f"there are {wanted.sample_count:,} weights, but {len(source):,} samples"
-                )
-            return np.frombuffer(wanted.by_sample, "<f4")[members].astype(np.float64)
         labels, group, counts = np.unique(
             self._labels(source)[members], return_inverse=True, return_counts=True
         )

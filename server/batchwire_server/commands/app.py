@@ -5,18 +5,14 @@ import contextlib
 import gc
 import logging
 import multiprocessing
+import os
 import signal
 from dataclasses import dataclass
-from typing import Any
-
-import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from batchwire_server.catalog.loading import DataRoot, NamedPaths
 from batchwire_server.catalog.served import Catalog
 from batchwire_server.catalog.splits import summary
-from batchwire_server.core.limits import MAX_REQUEST_BYTES, MAX_STREAMS
+from batchwire_server.commands.running import Running, announced, this_machine
 from batchwire_server.core.threads import in_thread
 from batchwire_server.engine.memory.cache import SampleCache
 from batchwire_server.engine.memory.shared_objects import SharedObjects
@@ -26,15 +22,16 @@ from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.errors import SetupError
 from batchwire_server.kernels.library import instruction_set
 from batchwire_server.monitor.web import Monitor
-from batchwire_server.service.access import Access, Tls
-from batchwire_server.service.handlers import SERVICE, Handlers
+from batchwire_server.service.access import Access, grants_in
+from batchwire_server.service.front import ALL_DATASETS, SERVICE, Front, Health, Listening
+from batchwire_server.service.handlers import Handlers
 from batchwire_server.service.keys import Keys
-from batchwire_server.service.listener import Address, listen
-from batchwire_server.service.own_user import OwnUser, OwnUserInterceptor
-from batchwire_server.service.streaming import WireBudget
+from batchwire_server.service.listener import Address, reserved
+from batchwire_server.service.own_user import OwnUser
+from batchwire_server.service.parts import Parts
+from batchwire_server.service.serving import InProcess, Serving, ServingProcesses, Shared
 from batchwire_server.state import State
 
-_DRAIN_SECONDS = 3
 _WIRE_SHARE = 8  # an eighth of the budget is for gRPC's own buffers
 
 log = logging.getLogger(__name__)
@@ -44,40 +41,18 @@ log = logging.getLogger(__name__)
 class Options:
     data: NamedPaths | DataRoot
     state: State
-    address: Address
+    listening: Listening
     monitor: Address | None
     monitor_is_default: bool
     health: Address | None
     """A plain listener with nothing but the health check, for probes that cannot do TLS."""
     keys: Keys | None
-    tls: Tls | None
-    own_user_only: bool
-    """Neither --secure nor --insecure is in force."""
     workers: int
+    serving_processes: int
     memory: int
     caches: SampleCache
     sample_timeout: float
-    peer_timeout: float
     timers: bool
-
-
-def _grpc_server(peer_timeout: float, *guards: grpc.aio.ServerInterceptor) -> grpc.aio.Server:
-    half_ms = int(500 * peer_timeout)
-    options = {
-        "grpc.so_reuseport": 0,  # or a second server would silently take half of the trainers
-        "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
-        "grpc.keepalive_time_ms": half_ms,
-        "grpc.keepalive_timeout_ms": half_ms,
-        "grpc.http2.ping_timeout_ms": half_ms,
-        "grpc.http2.max_pings_without_data": 0,
-        "grpc.http2.min_ping_interval_without_data_ms": 100,
-        "grpc.http2.max_ping_strikes": 0,
-    }
-    return grpc.aio.server(
-        options=list(options.items()),
-        interceptors=guards,
-        maximum_concurrent_rpcs=2 * MAX_STREAMS,
-    )
 
 
 class Server:
@@ -93,111 +68,119 @@ class Server:
         shares = options.caches.memory_budget > 0
         self._scheduler = Scheduler(self._pool, store, shares, asyncio.get_running_loop())
         self._catalog = Catalog(objects, options.state)
-        self._access = Access(options.keys)
-        uses_tcp = options.address.port is not None or options.monitor is not None
-        self._own_user = OwnUser() if options.own_user_only and uses_tcp else None
-        self._handlers = Handlers(
-            self._catalog,
-            self._scheduler,
-            self._access,
-            WireBudget(wire_bytes),
-            options.timers,
-            options.caches,
+        self._access, listening = Access(grants_in(options.keys)), options.listening
+        shared = Shared(listening, self._access, wire_bytes, store, self._scheduler.signals)
+        count = options.serving_processes
+        self._serving: Serving = ServingProcesses(count, shared) if count > 1 else InProcess(shared)
+        parts = Parts(
+            catalog=self._catalog,
+            scheduler=self._scheduler,
+            cache=options.caches,
+            serving=self._serving,
+            access=self._access,
+            timed=options.timers,
+            sample_timeout=options.sample_timeout,
         )
-        self._monitor = Monitor(
-            self._catalog, self._scheduler, self._handlers, self._access, self._own_user
-        )
-        self._health = health.aio.HealthServicer()
-        self._started: list[grpc.aio.Server] = []
+        self._handlers = Handlers(parts)
+        self._streams = self._handlers.streams
+        uses_tcp = listening.address.port is not None or options.monitor is not None
+        own_user = OwnUser() if listening.own_user_only and uses_tcp else None
+        self._monitor = Monitor(parts, self._handlers, own_user)
+        self._probes: Front | None = None
+        if options.health:
+            self._probes = Front(Listening(options.health, listening.peer_timeout))
+        self._reported: Health = {}
+        self._is_up = self._had_all_datasets = False
         self._reload_wanted = asyncio.Event()
         self._announced: dict[str, str] | None = None
         """What the log has said of each dataset; None until the server is ready."""
 
     async def run(self) -> None:
         """Until it is cancelled."""
-        options = self._options
-        credentials = options.tls.for_grpc() if options.tls else None
+        options, tls = self._options, self._options.listening.tls
+        if tls:
+            tls.for_grpc()  # so that a bad file is refused before the indexing
         try:
-            await self._report_health(health_pb2.HealthCheckResponse.NOT_SERVING)
-            if options.health:
-                await self._start_probes(options.health)
+            await self._report_health()
+            await self._start_probes()
             await asyncio.gather(self._load(), self._pool.start(self._scheduler.dispatch))
-            address = await self._start_service(credentials)
+            address = await self._serving.start(self._handlers.answer)
+            self._monitor.status.address = address
             await self._start_monitor()
-            await self._report_health(health_pb2.HealthCheckResponse.SERVING)
-            if options.tls:
+            self._is_up = True
+            await self._report_health()
+            if tls:
                 log.info("TLS and a token are required; `batchwire-server url` prints the URL")
             elif not address.is_local:
                 log.warning("anyone who can reach this server can read its data")
-            self._announce_ready(address)
-            await asyncio.gather(self._keep_time(), self._reload_on_request())
+            with announced(options.state.folder, self._described(address)):
+                self._announce_ready(address)
+                await asyncio.gather(self._keep_time(), self._reload_on_request())
         finally:
-            await self._health.enter_graceful_shutdown()
-            self._handlers.drain()
-            await asyncio.gather(*(each.stop(_DRAIN_SECONDS) for each in self._started))
+            self._is_up = False
+            await self._report_health()
+            self._streams.drain()
+            await asyncio.gather(*(each.stop() for each in (self._serving, self._probes) if each))
             await asyncio.gather(self._monitor.stop(), self._pool.stop())
 
     def reload(self) -> None:
         """Tokens come first and by themselves: no slow or broken dataset may delay a revocation."""
         try:
-            self._access.reload()
-            self._handlers.review_streams()
+            self._access.grants = grants_in(self._options.keys)
+            self._streams.review()
+            self._serving.pass_on_tokens()
         except SetupError as error:
             log.error("the tokens stay as they were: %s", error)
         self._reload_wanted.set()
 
-    async def _start_probes(self, address: Address) -> None:
-        server = _grpc_server(self._options.peer_timeout)
-        address = listen(server, address, None, for_everyone=True)
-        await self._start(server)
-        log.info("health check on %s", address)
+    def _described(self, address: Address) -> Running:
+        keys, tls = self._options.keys, self._options.listening.tls
+        return Running(
+            pid=os.getpid(),
+            machine=this_machine(),
+            host=address.host,
+            port=address.port,
+            is_secure=tls is not None,
+            has_own_certificate=bool(keys and tls and tls.certificate != keys.certificate),
+            keys=str(keys.folder.resolve()) if keys else "",
+        )
 
-    async def _start_service(self, credentials: grpc.ServerCredentials | None) -> Address:
-        options = self._options
-        guards: list[grpc.aio.ServerInterceptor] = [] if self._access.is_open else [self._access]
-        by_user = None
-        if self._own_user and options.address.port is not None:  # a Unix socket has its mode
-            by_user = OwnUserInterceptor(self._own_user)
-            guards.append(by_user)
-        server = _grpc_server(options.peer_timeout, *guards)
-        server.add_generic_rpc_handlers([self._handlers.for_grpc()])
-        services = (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
-        reflection.enable_server_reflection(services, server)
-        address = listen(server, options.address, credentials, not options.own_user_only)
-        if by_user:
-            by_user.listens_on(address)
-        await self._start(server)
-        return address
-
-    async def _start(self, server: grpc.aio.Server) -> None:
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        await server.start()
-        self._started.append(server)
+    async def _start_probes(self) -> None:
+        if self._probes and self._options.health:
+            with reserved(self._options.health, shared=False):
+                log.info("health check on %s", await self._probes.start_for_probes())
 
     async def _start_monitor(self) -> None:
         options = self._options
         if options.monitor is None:
             return
         try:
-            address = await self._monitor.start(
-                options.monitor, options.tls.for_http() if options.tls else None
-            )
-            log.info("status page on %s://%s/", "https" if options.tls else "http", address)
+            tls = options.listening.tls
+            address = await self._monitor.start(options.monitor, tls.for_http() if tls else None)
+            log.info("status page on %s://%s/", "https" if tls else "http", address)
         except SetupError as error:
             if not options.monitor_is_default:
                 raise
             log.warning("%s; choose another address with --monitor", error)
 
-    async def _report_health(self, status: Any) -> None:
-        for service in ("", SERVICE):
-            await self._health.set(service, status)
+    async def _report_health(self) -> None:
+        is_serving = self._is_up and not self._pool.problem and bool(self._serving.loads)
+        # Once is enough: a reload that adds a dataset must not take the server out of service.
+        self._had_all_datasets |= self._is_up and not self._catalog.awaited
+        health = {"": is_serving, SERVICE: is_serving}
+        health[ALL_DATASETS] = is_serving and self._had_all_datasets
+        if health != self._reported:
+            self._reported = health
+            await self._serving.report(health)
+            if self._probes:
+                await self._probes.report(health)
 
     async def _load(self) -> None:
         await self._options.data.load(self._catalog, self._on_change)
         await in_thread(self._options.state.clean)
 
     def _on_change(self) -> None:
-        self._handlers.review_streams()
+        self._streams.review()
         if self._announced is not None:
             for line in self._new_summaries():
                 log.info("serving %s", line)
@@ -211,6 +194,8 @@ class Server:
         *others, last = self._new_summaries()
         for line in others:
             log.info("serving %s", line)
+        if self._serving.size > 1:
+            log.info("%d serving processes share the port", self._serving.size)
         log.info(
             "ready on %s with %d workers (%s), serving %s",
             address,
@@ -235,6 +220,11 @@ class Server:
             await asyncio.sleep(TICK_SECONDS)
             self._pool.tick()
             self._scheduler.tick()
+            self._serving.tick()
+            self._streams.spreading.tick()
+            if self._pool.problem:
+                self._streams.review()
+            await self._report_health()
             self._monitor.status.tick()
 
 

@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from batchwire_server.errors import SetupError
@@ -16,6 +17,15 @@ def size(text: str) -> int:
     if not match:
         raise argparse.ArgumentTypeError(f"expected a size such as 512M or 8G, got {text!r}")
     return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+
+
+def count_from(least: int, most: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,9}", text) or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"expected {least} to {most}, got {text!r}")
+        return int(text)
+
+    return count
 
 
 def seconds(text: str) -> float:

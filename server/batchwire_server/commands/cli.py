@@ -5,7 +5,7 @@ import os
 import sys
 
 from batchwire._core.text import printable
-from batchwire_server.commands import check, credentials, demo, health, inspect, serve
+from batchwire_server.commands import check, credentials, demo, health, inspect, reload, serve
 from batchwire_server.core.logs import start_logging
 from batchwire_server.errors import SetupError
 
@@ -13,6 +13,7 @@ _COMMANDS = {
     "serve": (serve.define, "serve datasets"),
     "url": (credentials.define_url, "print the URL to give to trainers"),
     "token": (credentials.define_token, "add, revoke or list named tokens"),
+    "reload": (reload.define, "have the running server pick up new datasets and tokens"),
     "inspect": (inspect.define, "say what would be served, and why"),
     "check": (check.define, "read every sample, and list the bad ones"),
     "health": (health.define, "exit 0 if a server is serving"),

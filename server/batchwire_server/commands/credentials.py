@@ -7,27 +7,55 @@ from urllib.parse import quote
 
 from batchwire._core.addresses import DEFAULT_PORT, SCHEME
 from batchwire_server.commands import arguments as shared
+from batchwire_server.commands.running import Running, running_here
 from batchwire_server.errors import SetupError
-from batchwire_server.service.keys import DEFAULT_TOKEN
+from batchwire_server.service.keys import DEFAULT_TOKEN, MOST_SHARE
+from batchwire_server.service.listener import Address
 
 
 def define_url(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_print_url)
     shared.add_keys(parser)
-    port = os.environ.get("BATCHWIRE_PORT") or DEFAULT_PORT
     parser.add_argument(
         "--host",
-        default=f"{socket.gethostname()}:{port}",
         metavar="HOST:PORT",
-        help="how trainers reach the server; commas list replicas (default: %(default)s)",
+        help="how trainers reach the server; commas list replicas (default: where it listens)",
     )
     parser.add_argument("--token", default=DEFAULT_TOKEN, metavar="NAME", help="a named token")
 
 
+def _running_server(arguments: argparse.Namespace) -> Running | None:
+    """The one with these keys, or else one that needs none."""
+    servers = running_here(arguments.state)
+    keys = str((arguments.keys or arguments.state / "keys").resolve())
+    wants_token = arguments.keys or arguments.certificate or arguments.token != DEFAULT_TOKEN
+    found = [server for server in servers if server.keys == keys]
+    found = found or [server for server in servers if not (server.is_secure or wants_token)]
+    if len(found) > 1:
+        addresses = ", ".join(str(_reached_at(server)) for server in found)
+        raise SetupError(f"several servers are running, on {addresses}. Name one with --host.")
+    return found[0] if found else None
+
+
+def _reached_at(server: Running | None) -> Address:
+    """In a container, the variable has the port that is published."""
+    published = os.environ.get("BATCHWIRE_PORT")
+    if server and server.host not in ("0.0.0.0", "::"):
+        return Address(server.host, server.port)
+    port = server.port if server else DEFAULT_PORT
+    return Address.parse(f"{socket.gethostname()}:{published or port}")
+
+
 def _print_url(arguments: argparse.Namespace) -> None:
+    server = None if arguments.host else _running_server(arguments)
+    host = arguments.host or _reached_at(server)
+    if server and not server.is_secure:
+        print(host)
+        return
     keys = shared.keys(arguments)
-    trust = "" if arguments.certificate else f"?pin={keys.pin()}"
-    print(f"{SCHEME}{quote(keys.token(arguments.token).secret, safe='')}@{arguments.host}{trust}")
+    is_pinned = not (arguments.certificate or (server and server.has_own_certificate))
+    trust = f"?pin={keys.pin()}" if is_pinned else ""
+    print(f"{SCHEME}{quote(keys.token(arguments.token).secret, safe='')}@{host}{trust}")
 
 
 def define_token(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +65,12 @@ def define_token(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--datasets", nargs="+", metavar="DATASET", help="limit a new token to these"
     )
+    parser.add_argument(
+        "--share",
+        type=shared.count_from(1, MOST_SHARE),
+        metavar="N",
+        help="a new token's weight when workers are short (default: 1)",
+    )
     shared.add_keys(parser)
 
 
@@ -44,14 +78,13 @@ def _change_tokens(arguments: argparse.Namespace) -> None:
     keys = shared.keys(arguments)
     if arguments.action == "list":
         for name, token in keys.tokens().items():
-            print(
-                f"{name}: {'everything' if token.datasets is None else ', '.join(token.datasets)}"
-            )
+            datasets = "everything" if token.datasets is None else ", ".join(token.datasets)
+            print(f"{name}: {datasets}" + (f"; share {token.share}" if token.share else ""))
         return
     if not arguments.name or not arguments.name.isprintable():
         raise SetupError(f"token {arguments.action} needs a name")
     if arguments.action == "add":
-        keys.add_token(arguments.name, arguments.datasets)
+        keys.add_token(arguments.name, arguments.datasets, arguments.share)
     else:
         keys.revoke_token(arguments.name)
-    print("This takes effect when the server gets SIGHUP.")
+    print("This takes effect at `batchwire-server reload`, or SIGHUP.")

@@ -6,18 +6,23 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from batchwire_server.errors import SetupError
+from batchwire_server.service.front import ALL_DATASETS
 
 
 def define(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run)
     parser.add_argument("address", metavar="ADDRESS", help="what `serve --health` was given")
+    parser.add_argument(
+        "--all-datasets", action="store_true", help="succeed only once every dataset is served"
+    )
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    service = ALL_DATASETS if arguments.all_datasets else ""
     with grpc.insecure_channel(arguments.address, [("grpc.enable_http_proxy", 0)]) as channel:
         try:
             check = health_pb2_grpc.HealthStub(channel).Check  # type: ignore[attr-defined]
-            answer = check(health_pb2.HealthCheckRequest(), timeout=3)
+            answer = check(health_pb2.HealthCheckRequest(service=service), timeout=3)
         except grpc.RpcError as error:
             raise SetupError(f"no answer from {arguments.address}: {error.details()}") from None
     if answer.status != answer.SERVING:

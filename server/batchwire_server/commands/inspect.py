@@ -20,7 +20,7 @@ from batchwire_server.commands import arguments as shared
 from batchwire_server.core import progress
 from batchwire_server.core.parallel import run_isolated, waiting_on_network
 from batchwire_server.errors import BadSample, SetupError
-from batchwire_server.service.drawing import contact_sheet
+from batchwire_server.service.drawing import Look, contact_sheet
 from batchwire_server.sources import Source
 from batchwire_server.sources.proposals import configuration_table
 from batchwire_server.state import State
@@ -130,7 +130,8 @@ def _draw(encoding: str, source: Source) -> bytes:
         raise SetupError("no sample could be read to draw. `batchwire-server check` says why.")
     batch = {name: [each[name] for each in samples] for name in samples[0]}
     schema = {"key": Field("str"), **source.schema}
-    return contact_sheet(batch, len(samples), schema, source.classes, source.bgr, encoding)
+    look = Look(schema, source.classes, source.bgr)
+    return contact_sheet(batch, len(samples), len(samples), look, encoding).picture
 
 
 def _report(dataset: DatasetConfig, state: State, arguments: argparse.Namespace) -> None:

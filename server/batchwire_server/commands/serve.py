@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import sys
 from pathlib import Path
 
 import uvloop
@@ -10,22 +11,21 @@ import uvloop
 from batchwire_server.catalog.loading import DataRoot, NamedPaths
 from batchwire_server.commands import arguments as shared
 from batchwire_server.commands.app import Options, serve
-from batchwire_server.core.resources import default_workers, usable_memory
+from batchwire_server.core.resources import (
+    default_serving_processes,
+    default_workers,
+    usable_memory,
+)
 from batchwire_server.engine.memory.cache import SampleCache
 from batchwire_server.errors import SetupError
 from batchwire_server.service.access import Tls
+from batchwire_server.service.front import Listening
 from batchwire_server.service.listener import Address
 from batchwire_server.storage import mapping
 
-_MOST_WORKERS = 1024
+_MOST_WORKERS, _MOST_SERVING_PROCESSES = 1024, 64
 _LEAST_MEMORY = 16 << 20
 _MONITOR_PORT_STEP = 1000
-
-
-def _workers(text: str) -> int:
-    if not text.isdecimal() or int(text) > _MOST_WORKERS:
-        raise argparse.ArgumentTypeError(f"expected 0 to {_MOST_WORKERS}, got {text!r}")
-    return int(text)
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -63,9 +63,15 @@ def define(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("resources").add_argument
     add(
         "--workers",
-        type=_workers,
+        type=shared.count_from(0, _MOST_WORKERS),
         metavar="N",
         help="worker processes; 0 works inline, for a debugger (default: the CPU quota)",
+    )
+    add(
+        "--serving-processes",
+        type=shared.count_from(1, _MOST_SERVING_PROCESSES),
+        metavar="N",
+        help="processes that hold connections and send (default: one for 4 CPUs, from 8 on)",
     )
     add(
         "--memory",
@@ -147,6 +153,15 @@ def _caches(arguments: argparse.Namespace) -> SampleCache:
     return SampleCache(budget, arguments.disk_cache_size or 0, arguments.disk_cache)
 
 
+def _serving_processes(arguments: argparse.Namespace, workers: int) -> int:
+    can_share = sys.platform == "linux" and arguments.listen.port is not None
+    if arguments.serving_processes is None:
+        return default_serving_processes(workers) if can_share else 1
+    if arguments.serving_processes > 1 and not can_share:
+        raise SetupError("--serving-processes above 1 needs Linux, and HOST:PORT for --listen")
+    return int(arguments.serving_processes)
+
+
 def _run(arguments: argparse.Namespace) -> None:
     memory = usable_memory() // 4 if arguments.memory is None else arguments.memory
     if memory < _LEAST_MEMORY:
@@ -157,21 +172,22 @@ def _run(arguments: argparse.Namespace) -> None:
         keys = shared.keys(arguments)
         certificate, key = arguments.certificate or keys.certificate, arguments.key or keys.key
         tls = Tls(certificate, key, arguments.client_ca)
+    workers = default_workers() if arguments.workers is None else arguments.workers
     options = Options(
         data=data,
         state=shared.state(arguments),
-        address=arguments.listen,
+        listening=Listening(
+            arguments.listen, arguments.peer_timeout, tls, not (tls or arguments.insecure)
+        ),
         monitor=monitor,
         monitor_is_default=arguments.monitor is None,
         health=arguments.health,
         keys=keys,
-        tls=tls,
-        own_user_only=not (tls or arguments.insecure),
-        workers=default_workers() if arguments.workers is None else arguments.workers,
+        workers=workers,
+        serving_processes=_serving_processes(arguments, workers),
         memory=memory,
         caches=_caches(arguments),
         sample_timeout=arguments.sample_timeout,
-        peer_timeout=arguments.peer_timeout,
         timers=not arguments.no_timers,
     )
     if options.workers:  # or else this process is the worker

@@ -2,17 +2,19 @@
 
 import contextlib
 import contextvars
+import os
 import queue
 import signal
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from batchwire._core.cgroups import usable_cpus
+from batchwire_server.core import errands
 from batchwire_server.core.interpreter import spawning
 from batchwire_server.core.process import die_with_parent
 from batchwire_server.core.progress import progress
@@ -23,6 +25,7 @@ Result = TypeVar("Result")
 
 _ALONE_SECONDS = 0.5  # about what starting processes costs
 _THREADS = 32
+_ERRAND_NICENESS = 5
 _function: Callable[[Any], Any]
 _is_waiting_on_network = contextvars.ContextVar("is_waiting_on_network", default=False)
 
@@ -78,11 +81,19 @@ def in_threads(
             jobs.put(None)
 
 
-def _begin(function: Callable[[Any], Any]) -> None:
+def _begin(function: Callable[[Any], Any], is_errand: bool) -> None:
     global _function
     _function = function
     die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if is_errand:  # one job's scan must leave the CPUs to the jobs that are running
+        os.nice(_ERRAND_NICENESS)
+
+
+def _awaited(future: Future[Result]) -> Result:
+    while not wait([future], errands.TICK_SECONDS).done:
+        errands.check_wanted()
+    return future.result()
 
 
 def _call(items: Sequence[Any]) -> list[Any]:
@@ -94,10 +105,10 @@ def _in_pool(pool: ProcessPoolExecutor, items: Sequence[Any], cpus: int) -> Iter
     started: deque[Future[list[Any]]] = deque()
     for part in in_ranges(len(items), max(1, len(items) // (256 * cpus))):
         if len(started) == 8 * cpus:
-            yield from started.popleft().result()
+            yield from _awaited(started.popleft())
         started.append(pool.submit(_call, items[part.start : part.stop]))
     while started:
-        yield from started.popleft().result()
+        yield from _awaited(started.popleft())
 
 
 def _in_this_process(
@@ -134,13 +145,18 @@ def parallel_map(
         rest = items[done:]
         if not rest:
             return
-        pool = ProcessPoolExecutor(min(cpus, len(rest)), spawning(), _begin, (function,))
+        arguments = (function, errands.is_errand())
+        pool = ProcessPoolExecutor(min(cpus, len(rest)), spawning(), _begin, arguments)
         try:
             for result in _in_pool(pool, rest, cpus):
                 yield result
                 bar.update()
         except BrokenProcessPool:
             raise SetupError(f"a process crashed while {what}") from None
+        except errands.Abandoned:
+            for process in list(pool._processes.values()):  # before 3.14 there is no public way
+                process.kill()
+            raise
         finally:
             pool.shutdown(cancel_futures=True)
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from batchwire_server.core import errands
+
 log = logging.getLogger(__name__)
 
 
@@ -18,9 +20,16 @@ class _LogLines:
         pass
 
 
+class _Bar(tqdm):  # type: ignore[type-arg]
+    def update(self, n: float = 1) -> bool | None:
+        errands.moved()
+        return super().update(n)
+
+
 def progress(what: str, unit: str, total: int | None = None) -> "tqdm[Any]":
     on_terminal = sys.stderr.isatty()
-    return tqdm(
+    errands.moved(what)
+    return _Bar(
         desc=what,
         unit=f" {unit}",
         total=total,

@@ -1,4 +1,4 @@
-"""How much memory this process may really use, and how many workers fit."""
+"""How much memory this process may really use, and how many processes fit."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from batchwire._core.cgroups import cgroup_folders, limits_in, usable_cpus
 
 _WORKER_BYTES = 128 << 20
+_CPUS_A_SERVING_PROCESS = 4
 
 
 def usable_memory(root: Path = Path("/")) -> int:
@@ -18,3 +19,9 @@ def usable_memory(root: Path = Path("/")) -> int:
 def default_workers() -> int:
     """One per CPU, as far as a third of the memory has room for them."""
     return max(1, min(usable_cpus(), usable_memory() // 3 // _WORKER_BYTES))
+
+
+def default_serving_processes(workers: int) -> int:
+    """One sends what about eight workers make of photos, and fewer from a cache."""
+    cpus = min(usable_cpus(), workers)
+    return 1 if cpus < 2 * _CPUS_A_SERVING_PROCESS else min(cpus // _CPUS_A_SERVING_PROCESS, 32)

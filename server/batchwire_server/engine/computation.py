@@ -53,6 +53,7 @@ class Result(NamedTuple):
     replaced: list[str]
     cached: int
     times: StageTimes
+    blocked_seconds: float = 0
 
 
 @dataclass(eq=False)
@@ -84,6 +85,8 @@ class Computation:
         self.queued: deque[Piece] = deque()
         self.exact_sizes: list[RunSize] | None = None
         """Known after a try that ran out of room."""
+        self.blocked_seconds = 0.0
+        """In which its workers neither computed nor waited for a CPU."""
         self._is_kept = False
         self._writers = 0
         self._tasks: list[Task] = []
@@ -110,7 +113,7 @@ class Computation:
     def answer_for(self, subscriber: Request) -> Result | Failed | None:
         """The work shows in one subscriber's statistics. To the others, the batch was cached."""
         if isinstance(self._answer, Result) and subscriber is not self._credited:
-            return self._answer._replace(cached=self.span.size, times={})
+            return self._answer._replace(cached=self.span.size, times={}, blocked_seconds=0)
         return self._answer
 
     def start(self, sizes: list[RunSize], ahead: bool, queued_seconds: float) -> bool:
@@ -189,7 +192,8 @@ class Computation:
             length = sum(column.shape[0] for column in columns)
             tensors.append(Tensor(name, (length, *shape), [e for e in regions if e.size]))
         replaced = [cause for run in runs for cause in run.replaced]
-        return Result(tensors, replaced, sum(run.cached for run in runs), self._times)
+        cached = sum(run.cached for run in runs)
+        return Result(tensors, replaced, cached, self._times, self.blocked_seconds)
 
     def _end_if_unwanted(self) -> None:
         if self.subscribers or self._is_kept:

@@ -14,12 +14,32 @@ from batchwire_server.storage.bucket_errors import OUTAGE_SECONDS, Outage
 from batchwire_server.transforms.base import Misfit
 
 # For how long a read is tried again. A file that is missing is less likely to come back.
-_FAULT_SECONDS, _MISSING_SECONDS = 60, 4
+_FAULT_SECONDS, _MISSING_SECONDS, _UNKNOWN_SECONDS = 60, 4, 10
+_BUGS = (
+    *(ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, NameError),
+    *(NotImplementedError, RecursionError, SystemExit, TypeError, ValueError),
+)
+
+
+def _patience_with(error: BaseException | None) -> float:
+    """The operator's code may read through a library that has its own errors for an outage."""
+    causes: list[BaseException] = []
+    while error is not None and error not in causes:
+        causes.append(error)
+        error = error.__cause__ or error.__context__
+    if any(isinstance(cause, ConnectionError | TimeoutError) for cause in causes):
+        return _FAULT_SECONDS
+    if not causes or (type(causes[0]).__module__ == "builtins" and isinstance(causes[0], _BUGS)):
+        return 0
+    return _UNKNOWN_SECONDS
 
 
 def failure_of(error: Exception, where: str) -> Failed:
     message = f"{where}: {error}"
-    if isinstance(error, UserError | StepCrashed):
+    if isinstance(error, UserError):
+        patience = _patience_with(error.__cause__)
+        return failed(Fault.CODE, message, error.__cause__)._replace(patience=patience)
+    if isinstance(error, StepCrashed):
         return failed(Fault.CODE, message, error.__cause__)
     if isinstance(error, FileTouched):
         return failed(Fault.TOUCHED, message)

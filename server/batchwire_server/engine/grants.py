@@ -48,7 +48,7 @@ class Grants:
         return (stream.blocked_for or 0) > patience * float(2 ** min(stream.evictions, 10))
 
     def evict(self, stream: Stream) -> None:
-        stream.is_evicted = True
+        stream.signals.is_evicted = True  # before its memory can go to another batch
         stream.evictions += 1
         for request in stream.requests:
             if request.computation and request.computation.state is not State.FAILED:

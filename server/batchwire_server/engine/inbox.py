@@ -14,6 +14,7 @@ class Inbox:
         self._server = server
         self._poll = select.poll()  # several times cheaper than Connection.poll
         self._poll.register(server, select.POLLIN)
+        self._last: Task
         self._queued: deque[Task] = deque()
         self._expected: dict[tuple[int, int, int], Task] = {}
 
@@ -34,9 +35,10 @@ class Inbox:
             self._expected[message.task.id] = message.task
         elif isinstance(message, Cancel):
             self._expected.pop(message.task_id, None)
-        else:
-            self._expected.pop(message.id, None)
-            self._queued.append(message)
+        else:  # a task, or all of one but its job, which is the last one's
+            self._last = message if isinstance(message, Task) else Task(self._last.job, *message)
+            self._expected.pop(self._last.id, None)
+            self._queued.append(self._last)
 
 
 def with_cpu_time(run: Callable[[Task], Report], task: Task) -> Report:

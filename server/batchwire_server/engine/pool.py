@@ -5,7 +5,10 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from batchwire_server.core.backoff import Backoff
+from batchwire_server.core.errands import SET_UP_FACTOR
 from batchwire_server.core.threads import in_thread
+from batchwire_server.engine import stuck
 from batchwire_server.engine.executor import Executor
 from batchwire_server.engine.inbox import with_cpu_time
 from batchwire_server.engine.memory.shared_objects import SharedObjects
@@ -18,9 +21,8 @@ log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
 _STUCK_SECONDS = 1.5
-_SET_UP_FACTOR = 30  # a user's dataset may index for minutes as it is made
 _SPARE_IDLE_SECONDS = 20
-_MOST_PROCESSES_FACTOR = 3  # with the stuck ones
+_FAILURES_TO_GIVE_UP = 2
 
 
 class Worker(Protocol):
@@ -43,6 +45,13 @@ class Pool(Protocol):
     size: int
     restarts: int
 
+    @property
+    def problem(self) -> str:
+        """Why no batch can be made; empty if one can."""
+
+    def stuck_on(self) -> list[tuple[Task, str, float]]:
+        """Each stuck worker's task, the sample if that is known, and the seconds so far."""
+
     async def start(self, on_room: Callable[[], None]) -> None: ...
     def usable(self) -> Sequence[Worker]: ...
     def tick(self) -> None: ...
@@ -53,6 +62,7 @@ class InlinePool:
     """Runs tasks in a thread of the server, where a debugger can reach them. Its own one worker."""
 
     size = restarts = 0
+    problem = ""
 
     def __init__(self, objects: SharedObjects, store: Store) -> None:
         self._expected: tuple[Task, ...] = ()
@@ -64,6 +74,9 @@ class InlinePool:
 
     def usable(self) -> Sequence[Worker]:
         return [self]
+
+    def stuck_on(self) -> list[tuple[Task, str, float]]:
+        return []
 
     @property
     def load(self) -> int:
@@ -106,19 +119,28 @@ class ProcessPool:
         self._sample_timeout = sample_timeout
         self._workers: list[WorkerProcess] = []
         self._keepers: set[asyncio.Task[None]] = set()
-        self._stopping = False
+        self._stopping, self._backoff = False, Backoff()
 
     async def start(self, on_room: Callable[[], None]) -> None:
         self._on_room = on_room
         self._fill()
         first = list(self._workers)
-        while not all(worker.is_ready for worker in first):
-            if any(worker not in self._workers for worker in first):
+        while not all(worker.has_started for worker in first) or self._backoff.failures:
+            if self._backoff.failures:
                 raise SetupError("a worker process could not start; its own message is above")
             await asyncio.sleep(0.01)
 
+    @property
+    def problem(self) -> str:
+        if self._backoff.failures >= _FAILURES_TO_GIVE_UP and not self.usable():
+            return "the server's workers cannot start; its log says why"
+        return ""
+
     def usable(self) -> list[WorkerProcess]:
         return [w for w in self._workers if w.is_ready and not w.is_stuck][: self.size]
+
+    def stuck_on(self) -> list[tuple[Task, str, float]]:
+        return [(a.task, w.at.key if w.at else "", w.silence) for w, a in self._stuck().items()]
 
     def tick(self) -> None:
         usable = self.usable()
@@ -129,15 +151,18 @@ class ProcessPool:
                     worker.kill()
             elif not worker.load:
                 if worker not in usable and worker.silence > _SPARE_IDLE_SECONDS:
-                    worker.is_retired = True
-                    worker.kill()
+                    worker.dismiss()
             elif worker.silence > self._timeout_of(worker):
                 worker.is_hung = True
                 worker.kill()
             elif worker.is_stuck:
                 worker.take_back_queue()
+                if worker.current and not worker.current.is_wanted:
+                    worker.dismiss()
             elif worker.silence > _STUCK_SECONDS:
                 worker.mark_stuck()
+        for worker in stuck.surplus({w: a.task.job for w, a in self._stuck().items()}, self.size):
+            worker.dismiss()
         self._fill()
 
     async def stop(self) -> None:
@@ -149,39 +174,53 @@ class ProcessPool:
 
     def _timeout_of(self, worker: WorkerProcess) -> float:
         if worker.at and worker.at.setting_up:
-            return _SET_UP_FACTOR * self._sample_timeout
+            return SET_UP_FACTOR * self._sample_timeout
         return self._sample_timeout
+
+    def _stuck(self) -> dict[WorkerProcess, Assignment]:
+        """The one that has been so the longest comes first."""
+        workers = sorted(self._workers, key=lambda worker: -worker.silence)
+        return {w: w.current for w in workers if w.is_ready and w.is_stuck and w.current}
 
     def _fill(self) -> None:
         going = [worker for worker in self._workers if not worker.is_stuck]
-        allowed = _MOST_PROCESSES_FACTOR * self.size - len(self._workers)
-        for _ in range(min(self.size - len(going), allowed)):
+        most_stuck = stuck.most_stuck([a.task.job for a in self._stuck().values()], self.size)
+        count = min(self.size - len(going), self.size + most_stuck - len(self._workers))
+        if self._backoff.failures:  # one at a time, until one has started
+            is_trying = not all(worker.has_started for worker in self._workers)
+            count = min(count, 1) if self._backoff.is_due and not is_trying else 0
+        for _ in range(count):
             try:
-                worker = WorkerProcess(self._descriptors)
+                worker = WorkerProcess(self._descriptors, self._on_usable)
             except OSError as error:
                 log.error("cannot start a worker: %s", error)
+                self._backoff.failed()
                 return
             self._workers.append(worker)
             keeper = asyncio.create_task(self._keep(worker))
             self._keepers.add(keeper)
             keeper.add_done_callback(self._keepers.discard)
 
+    def _on_usable(self) -> None:
+        self._backoff.succeeded()
+        self._on_room()
+
     async def _keep(self, worker: WorkerProcess) -> None:
-        try:
-            await worker.connect()
-            self._on_room()
-            while True:
-                if await worker.listen():
-                    self._on_room()
-        except (asyncio.IncompleteReadError, ConnectionError):
-            pass
-        had_started = worker.load > 0 or worker.is_ready
+        await worker.child.listen()
         self._workers.remove(worker)
-        if had_started and not self._stopping:  # one that cannot even start waits for the next tick
+        if not worker.has_started:
+            self._backoff.failed()
+        elif not self._stopping:
             self._fill()
-        how = await worker.end()
-        if not (self._stopping or worker.is_retired):
+        how, pid = await worker.child.end(), worker.child.process.pid
+        if self._stopping:
+            return
+        if worker.is_dismissed:
+            worker.give_up_tasks("")
+        elif worker.has_started:
             cause = f"hung for {self._sample_timeout:g} s" if worker.is_hung else f"died ({how})"
-            log.warning("worker %d %s, and is replaced", worker.process.pid, cause)
+            log.warning("worker %d %s, and is replaced", pid, cause)
             self.restarts += 1
             worker.give_up_tasks(cause)
+        else:
+            log.error("worker %d could not start (%s)", pid, how)

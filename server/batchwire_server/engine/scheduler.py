@@ -13,11 +13,13 @@ from batchwire_server.core.timers import StageTimes
 from batchwire_server.engine.computation import Computation, Piece, State, too_large
 from batchwire_server.engine.grants import Grants
 from batchwire_server.engine.lookahead import Lookahead
+from batchwire_server.engine.memory.signals import SignalTable
 from batchwire_server.engine.memory.store import Store
 from batchwire_server.engine.messages import Done, Lost, Report, Task
 from batchwire_server.engine.pool import TICK_SECONDS, Pool, Worker
 from batchwire_server.engine.sharing import Sharing
-from batchwire_server.engine.streams import Request, Stream
+from batchwire_server.engine.streams import Request, Stream, Team
+from batchwire_server.engine.stuck import is_held_back
 from batchwire_server.engine.totals import Totals
 from batchwire_server.engine.turns import Turns, work_seconds
 from batchwire_server.errors import OverLimit
@@ -36,6 +38,10 @@ class _Assignment:
     on_stuck: Callable[["_Assignment"], None]
     on_finish: Callable[["_Assignment", Report | Lost], None]
 
+    @property
+    def is_wanted(self) -> bool:
+        return self.piece.computation.state is State.RUNNING
+
     def stuck(self) -> None:
         self.on_stuck(self)
 
@@ -51,7 +57,8 @@ class Scheduler:
     ) -> None:
         self.pool, self.store, self._loop = pool, store, loop
         self.streams: set[Stream] = set()
-        self.totals = Totals()
+        self.totals, self.signals = Totals(), SignalTable()
+        self._free_slots = list(range(MAX_STREAMS))
         self._sharing = Sharing(store, shares, loop.time)
         self._grants = Grants(store, self._sharing, pool.size)
         self._turns = Turns(pool.size, loop.time)
@@ -61,10 +68,18 @@ class Scheduler:
         self._ticks = 0
         self._memory_starved = False  # a batch that a trainer is waiting for lacks memory
 
+    @property
+    def wanting_teams(self) -> list[Team]:
+        """Those that have work for the workers just now."""
+        return self._turns.wanting_teams
+
     def open(self, stream: Stream) -> None:
-        if len(self.streams) >= MAX_STREAMS:
+        if not self._free_slots:
             raise OverLimit(f"the server already has its limit of {MAX_STREAMS:,} streams")
         self.streams.add(stream)
+        stream.slot = self._free_slots.pop()
+        stream.signals = self.signals[stream.slot]
+        stream.signals.is_evicted = False
         if stream.job.reads_far_ahead:
             self._far_streams.add(stream)
         self._sharing.open(stream)
@@ -84,7 +99,7 @@ class Scheduler:
 
     @contextlib.contextmanager
     def writing(self, stream: Stream) -> Iterator[None]:
-        """Around the sending of one message. If that takes long, the stream may be evicted."""
+        """Around the sending of a batch. If that stands still, the stream may be evicted."""
         stream.blocked_for = 0
         try:
             yield
@@ -96,7 +111,7 @@ class Scheduler:
         if is_whole:
             stream.requests.popleft().unsubscribe()
             stream.evictions = max(0, stream.evictions - 1)
-        stream.is_evicted = False
+        stream.signals.is_evicted = False
         self._wake(stream)
         self.dispatch()
 
@@ -104,7 +119,8 @@ class Scheduler:
         self._lookahead.withdraw(stream)
         while stream.requests:
             stream.requests.pop().unsubscribe()
-        self.streams.discard(stream)
+        self.streams.remove(stream)
+        self._free_slots.append(stream.slot)
         self._far_streams.discard(stream)
         self._turns.close(stream)
         self._sharing.close(stream)
@@ -114,7 +130,8 @@ class Scheduler:
         """Take memory back from trainers that have stopped reading, sooner if others need it."""
         for stream in self.streams:
             if stream.blocked_for is not None and not stream.is_evicted:
-                stream.blocked_for += TICK_SECONDS
+                since = 0 if stream.signals.has_moved else stream.blocked_for
+                stream.blocked_for, stream.signals.has_moved = since + TICK_SECONDS, False
                 if self._grants.is_overdue(stream, self._memory_starved):
                     self._lookahead.withdraw(stream)
                     self._grants.evict(stream)
@@ -205,20 +222,13 @@ class Scheduler:
         return piece
 
     def _is_held_back(self, stream: Stream) -> bool:
-        """Whether more of its tasks would only tie up the spare workers too."""
-        if not self._stuck:
-            return False
-        limit = max(1, self.pool.size)
-        wanted = {request.computation for request in stream.requests}
-        own = [a for a in self._stuck if a.stream is stream or a.piece.computation in wanted]
-        if len(own) >= limit or not stream.job.reads_far_ahead:
-            return len(own) >= limit
-        # An outage stops every stream that reads from there. The pool has spares for two.
-        labels = [a.task.job.label for a in self._stuck if a.task.job.reads_far_ahead]
-        return labels.count(stream.job.label) >= limit or len(labels) >= 2 * limit
+        jobs = [assignment.task.job for assignment in self._stuck]
+        return bool(jobs) and is_held_back(stream.job, jobs, max(1, self.pool.size))
 
     def _finish(self, assignment: _Assignment, report: Report | Lost) -> None:
         piece = assignment.piece
+        if isinstance(report, Report):
+            self.totals.usage_of(assignment.stream).add_work(report)
         self._stuck.discard(assignment)
         self._turns.settle(assignment.stream, assignment.estimate, report)
         piece.computation.end_writing()
@@ -247,6 +257,7 @@ class Scheduler:
         elif pause := piece.attempts.pause_after(outcome):
             self._loop.call_later(pause, self._try_again, piece)
             return
+        piece.computation.blocked_seconds += max(0, report.seconds - report.cpu_seconds)
         self._record(piece, outcome, report.times)
 
     def _try_again(self, piece: Piece) -> None:

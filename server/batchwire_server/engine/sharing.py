@@ -1,7 +1,7 @@
 """Finding the computation of a batch that an identical job has asked for as well."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from batchwire._core.span import Span
@@ -16,7 +16,8 @@ _MOST_KEPT_BYTES = 1 << 30
 
 class _Kept(NamedTuple):
     size: int
-    wanted_by: set[Stream]
+    wanted_by: set[Hashable]
+    """Trainers."""
     until: float
 
 
@@ -45,6 +46,8 @@ class Sharing:
 
     def join(self, request: Request) -> bool:
         """Subscribe to a computation of the same batch. False if there is none."""
+        if not self._enabled:
+            return False
         computation = self._computations.get((request.stream.job, request.span))
         if computation is None:
             return False
@@ -70,8 +73,9 @@ class Sharing:
             return
         ranks = {request.stream.rank for request in computation.subscribers}
         alike = (stream for rank in ranks for stream in self._alike[computation.job, rank])
-        subscribed = {request.stream for request in computation.subscribers}
-        behind = {s for s in alike if s not in subscribed and s.will_want(computation.span)}
+        subscribed = {request.stream.trainer for request in computation.subscribers}
+        others = (stream for stream in alike if stream.trainer not in subscribed)
+        behind = {stream.trainer for stream in others if stream.will_want(computation.span)}
         size = computation.block.size
         if behind and self._kept_bytes + size <= _MOST_KEPT_BYTES:
             computation.keep()
@@ -91,7 +95,7 @@ class Sharing:
 
     def _stop_keeping_for(self, stream: Stream, computation: Computation) -> None:
         if kept := self._kept.get(computation):
-            kept.wanted_by.discard(stream)
+            kept.wanted_by.discard(stream.trainer)
             if not kept.wanted_by:
                 self._drop(computation)
 
@@ -101,5 +105,5 @@ class Sharing:
 
     def _forget(self, computation: Computation) -> None:
         key = (computation.job, computation.span)
-        if self._computations.get(key) is computation:
+        if self._enabled and self._computations.get(key) is computation:
             del self._computations[key]

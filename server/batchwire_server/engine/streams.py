@@ -3,15 +3,30 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass
 
 from batchwire._core.span import Span
 from batchwire_server.core.failures import Failed
 from batchwire_server.engine.computation import Computation, Piece, Result, State
 from batchwire_server.engine.costs import Costs
+from batchwire_server.engine.memory.signals import Signals
 from batchwire_server.engine.messages import Job
 from batchwire_server.pipeline.planner import Plan
 
 _MOST_LAG_SAMPLES = 1 << 20
+
+
+@dataclass(eq=False)
+class Team:
+    """All who use one token."""
+
+    name: str = ""
+    share: int = 1
+
+
+EVERYONE = Team()
+"""On a server without tokens."""
 
 
 class Request:
@@ -43,8 +58,13 @@ class Request:
 class Stream:
     """Only the scheduler changes it. Whoever opened it waits on `changed`, and reads `requests`."""
 
-    def __init__(self, job: Job, plan: Plan, rank: int = 0) -> None:
-        self.job, self.plan, self.rank = job, plan, rank
+    def __init__(
+        self, job: Job, plan: Plan, rank: int = 0, team: Team = EVERYONE, trainer: Hashable = None
+    ) -> None:
+        """`trainer` is equal for the streams that feed one trainer, if it may have several."""
+        self.job, self.plan, self.rank, self.team = job, plan, rank, team
+        self.trainer = object() if trainer is None else trainer
+        self.slot, self.signals = -1, Signals()
         self.costs = Costs(plan)
         self.changed = asyncio.Event()
         self.requests: deque[Request] = deque()
@@ -53,8 +73,11 @@ class Stream:
         self.blocked_for: float | None = None
         """Seconds for which the trainer has not taken the current message; None between them."""
         self.evictions = 0
-        self.is_evicted = False
+
+    @property
+    def is_evicted(self) -> bool:
         """Its memory was taken back, and it gets none until the trainer reads again."""
+        return self.signals.is_evicted
 
     @property
     def held_bytes(self) -> int:

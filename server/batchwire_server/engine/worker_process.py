@@ -1,19 +1,14 @@
 """One worker process, seen from the server."""
 
-import asyncio
 import mmap
 import os
-import pickle
-import signal
-import socket
-import subprocess
 from collections import deque
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
-from batchwire_server.core.interpreter import module_command
-from batchwire_server.core.threads import in_thread
+from batchwire_server.core.children import Child
 from batchwire_server.engine.memory.mappings import anonymous_file
-from batchwire_server.engine.messages import Cancel, Expect, Heartbeat, Lost, Report, Task
+from batchwire_server.engine.messages import Cancel, Expect, Heartbeat, Job, Lost, Report, Task
 
 _TASKS_PER_WORKER = 2  # one waits in the pipe, so a worker never idles while the server is busy
 
@@ -23,6 +18,10 @@ class Assignment(Protocol):
 
     task: Task
 
+    @property
+    def is_wanted(self) -> bool:
+        """Some trainer still waits for it."""
+
     def stuck(self) -> None:
         """It is taking very long."""
 
@@ -31,45 +30,45 @@ class Assignment(Protocol):
 
 
 class WorkerProcess:
-    def __init__(self, descriptors: tuple[int, int]) -> None:
-        self.is_ready = self.is_stuck = self.is_hung = self.is_retired = False
+    def __init__(self, descriptors: tuple[int, int], on_usable: Callable[[], None]) -> None:
+        """`on_usable` is called once it has started, and when it is no longer stuck."""
+        self.has_started = self.is_ready = self.is_stuck = self.is_hung = self.is_dismissed = False
         self.silence = 0.0  # counted in ticks, so that a frozen server blames no worker
         self.at: Heartbeat | None = None
-        self._assignments: deque[Assignment] = deque()
-        self._taken_back = 0  # tasks after those, which it has yet to skip
-        self._writer: asyncio.StreamWriter | None = None
-        self._socket, theirs = socket.socketpair()
-        with theirs, open(anonymous_file("flag"), "r+b") as flag:
+        self.load = 0
+        """Its assignments, and the tasks after them that were taken back and are yet to skip."""
+        self._on_usable, self._assignments = on_usable, deque[Assignment]()
+        self._last_job: Job | None = None
+        with open(anonymous_file("flag"), "r+b") as flag:
             os.ftruncate(flag.fileno(), 1)
             # In memory, since the pipe of a stuck worker may be full.
             self._must_skip = mmap.mmap(flag.fileno(), 1)
-            inherited = (theirs.fileno(), flag.fileno(), *descriptors)
-            self.process = subprocess.Popen(
-                [*module_command("batchwire_server.engine.worker"), *map(str, inherited)],
-                pass_fds=inherited,
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the server, which then ends its workers
-            )
-
-    @property
-    def load(self) -> int:
-        return len(self._assignments) + self._taken_back
+            inherited = (flag.fileno(), *descriptors)
+            self.child = Child("batchwire_server.engine.worker", inherited, self._receive)
 
     @property
     def has_room(self) -> bool:
         return self.load < _TASKS_PER_WORKER
 
+    @property
+    def current(self) -> Assignment | None:
+        return self._assignments[0] if self._assignments else None
+
     def submit(self, assignment: Assignment) -> None:
         if not self.load:
             self.silence = 0
+        self.load += 1
         self._assignments.append(assignment)
-        self._send(assignment.task)
+        task = assignment.task
+        # Pickling a job costs several times as much as the rest.
+        self.child.link.send(task[1:] if task.job is self._last_job else task)
+        self._last_job = task.job
 
     def expect(self, task: Task) -> None:
-        self._send(Expect(task))
+        self.child.link.send(Expect(task))
 
     def cancel(self, task: Task) -> None:
-        self._send(Cancel(task.id))
+        self.child.link.send(Cancel(task.id))
 
     def mark_stuck(self) -> None:
         """From now on it skips the tasks in its queue, and gets no more until that is empty."""
@@ -79,58 +78,41 @@ class WorkerProcess:
     def take_back_queue(self) -> None:
         """For a later tick than `mark_stuck`: by then we know of every task that it has begun."""
         while len(self._assignments) > 1:
-            self._taken_back += 1
             self._assignments.pop().finish(Lost())
-
-    async def connect(self) -> None:
-        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
-        await self._receive()
-        self.is_ready = True
-
-    async def listen(self) -> bool:
-        """Take one message. True if a stuck worker has become usable again."""
-        message = await self._receive()
-        self.at = message if isinstance(message, Heartbeat) else None
-        if self.at is not None:
-            return False
-        assignment = self._assignments.popleft() if self._assignments else None
-        if assignment is None:
-            self._taken_back -= 1
-        has_recovered = self.is_stuck and not self.load
-        if has_recovered:
-            self.is_stuck, self._must_skip[0] = False, 0
-        if assignment is not None:
-            assignment.finish(message)
-        return has_recovered
 
     def kill(self) -> None:
         self.is_ready = False
-        self.process.kill()
-        if self._writer is not None:
-            self._writer.close()  # a child of the worker could hold the pipe open
+        self.child.kill()
 
-    async def end(self) -> str:
-        """Wait until it is dead, and say how it died."""
+    def dismiss(self) -> None:
+        """Kill it, through no fault of its task."""
+        self.is_dismissed = True
         self.kill()
-        if self._writer is None:
-            self._socket.close()
-        status = await in_thread(self.process.wait)
-        return signal.strsignal(-status) or "" if status < 0 else f"exit status {status}"
 
     def give_up_tasks(self, cause: str) -> None:
-        """Once it is dead. Only the first can be to blame."""
+        """Once it is dead. Only the first can be to blame, and with no `cause` none is."""
         lost = Lost(cause, self.at, self.is_hung, self.silence)
         while self._assignments:
             self._assignments.popleft().finish(lost)
             lost = Lost()
 
-    def _send(self, message: Task | Expect | Cancel) -> None:
-        data = pickle.dumps(message)
-        if self._writer is not None and not self._writer.is_closing():
-            self._writer.write(len(data).to_bytes(4, "big") + data)  # as multiprocessing frames it
+    def _receive(self, message: Heartbeat | Report | Lost | None) -> None:
+        self.silence, self.at = 0, None
+        if message is None:
+            self.has_started = self.is_ready = True
+            self._on_usable()
+        elif isinstance(message, Heartbeat):
+            self.at = message
+        else:
+            self._finish(message)
 
-    async def _receive(self) -> Any:
-        size = int.from_bytes(await self._reader.readexactly(4), "big")
-        message = pickle.loads(await self._reader.readexactly(size))
-        self.silence = 0
-        return message
+    def _finish(self, outcome: Report | Lost) -> None:
+        assignment = self._assignments.popleft() if self._assignments else None
+        self.load -= 1
+        has_recovered = self.is_stuck and not self.load
+        if has_recovered:
+            self.is_stuck, self._must_skip[0] = False, 0
+        if assignment is not None:
+            assignment.finish(outcome)
+        if has_recovered:
+            self._on_usable()

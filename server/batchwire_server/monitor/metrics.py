@@ -6,9 +6,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from batchwire_server.catalog.served import Catalog
-from batchwire_server.engine.memory.cache import SampleCache
-from batchwire_server.engine.scheduler import Scheduler
+from batchwire_server.service.parts import Parts
+from batchwire_server.service.streams import Streams
 
 _COUNTERS = {
     "streams": "Streams opened",
@@ -20,13 +19,53 @@ _COUNTERS = {
     "batches_failed": "Batches that ended in an error",
     "bytes_sent": "Bytes sent to trainers",
 }
+_USAGE = {
+    "cpu_seconds": "CPU time of the workers, and of copying batches into messages",
+    "worker_seconds": "Time for which workers were held, which is what tokens share",
+    "samples": "Samples sent",
+    "bytes": "Bytes sent",
+}
 
 
 class _Collector(Collector):
-    def __init__(self, catalog: Catalog, scheduler: Scheduler, cache: SampleCache) -> None:
-        self._catalog, self._scheduler, self._cache = catalog, scheduler, cache
+    def __init__(self, parts: Parts, streams: Streams) -> None:
+        self._parts, self._streams = parts, streams
+        self._catalog, self._scheduler, self._cache = parts.catalog, parts.scheduler, parts.cache
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._of_server()
+        yield from self._of_tokens()
+        yield from self._of_serving_processes()
+
+    def _of_tokens(self) -> Iterator[Metric]:
+        labels = ["token", "dataset"]
+        for name, meaning in _USAGE.items():
+            family = CounterMetricFamily(f"batchwire_used_{name}", meaning, labels=labels)
+            for key, usage in self._scheduler.totals.usages.items():
+                family.add_metric(key, getattr(usage, name))
+            yield family
+        worst: dict[tuple[str, str], float] = {}
+        for job in self._streams.activities.jobs.values():
+            for waits in job.trainers.values() if job.is_heard else ():
+                key = (job.token, job.job.label)
+                worst[key] = max(worst.get(key, 0), waits.share)
+        meaning = "Recent share of its time that the least fed trainer waited"
+        waiting = GaugeMetricFamily("batchwire_waiting_share", meaning, labels=labels)
+        for key, share in worst.items():
+            waiting.add_metric(key, share)
+        yield waiting
+
+    def _of_serving_processes(self) -> Iterator[Metric]:
+        serving, counts, labels = self._parts.serving, self._streams.spreading.counts(), ["process"]
+        yield CounterMetricFamily("batchwire_serving_restarts", "Those replaced", serving.restarts)
+        cpu = CounterMetricFamily("batchwire_serving_cpu_seconds", "CPU time", labels=labels)
+        streams = GaugeMetricFamily("batchwire_serving_streams", "Streams", labels=labels)
+        for number, load in serving.loads.items():
+            cpu.add_metric([str(number)], load.cpu_seconds)
+            streams.add_metric([str(number)], counts[number])
+        yield from (cpu, streams)
+
+    def _of_server(self) -> Iterator[Metric]:
         scheduler, store, pool = self._scheduler, self._scheduler.store, self._scheduler.pool
         for name, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"batchwire_{name}", meaning, getattr(scheduler.totals, name))
@@ -61,8 +100,8 @@ class _Collector(Collector):
         yield sizes
 
 
-def registry_for(catalog: Catalog, scheduler: Scheduler, cache: SampleCache) -> CollectorRegistry:
+def registry_for(parts: Parts, streams: Streams) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_Collector(catalog, scheduler, cache))
+    registry.register(_Collector(parts, streams))
     ProcessCollector(registry=registry)
     return registry

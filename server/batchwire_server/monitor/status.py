@@ -1,64 +1,100 @@
 """What the status page shows, as plain values."""
 
 import time
-from collections import deque
+import typing
+from collections import Counter, deque
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from batchwire_server.catalog.served import Catalog
-from batchwire_server.engine.scheduler import Scheduler
-from batchwire_server.service.handlers import VERSION, Handlers
-from batchwire_server.service.streaming import Session
+from batchwire_server.monitor.judging import Finding, State, finding_for
+from batchwire_server.service.activity import Activity
+from batchwire_server.service.listener import Address
+from batchwire_server.service.parts import Parts
+from batchwire_server.service.sending import VERSION
+from batchwire_server.service.streams import Streams
 
-_HISTORY_SECONDS, _RATE_SECONDS = 300, 5
+_HISTORY_SECONDS, _RATE_SECONDS, _MOST_JOBS = 300, 5, 50
+_BY_NEED = typing.get_args(State)
 
 
 class _Reading(NamedTuple):
     time: float
     samples: int
     bytes: int
-
-
-class _SentByTrainer(NamedTuple):
-    time: float
-    samples: dict[int, int]
-    """By the session's number."""
+    waiting: float
+    """The share of the job that waits the most."""
 
 
 class Status:
-    def __init__(self, catalog: Catalog, scheduler: Scheduler, handlers: Handlers) -> None:
-        self._catalog, self._scheduler, self._handlers = catalog, scheduler, handlers
+    def __init__(self, parts: Parts, streams: Streams) -> None:
+        self._parts, self._streams = parts, streams
         self._history: deque[_Reading] = deque(maxlen=_HISTORY_SECONDS + 1)
-        self._by_trainer: deque[_SentByTrainer] = deque(maxlen=_RATE_SECONDS)
+        self._usages: deque[tuple[float, dict[tuple[str, str], float]]] = deque(
+            maxlen=_RATE_SECONDS
+        )
+        """The CPU seconds of each token and dataset, at some times."""
+        self.address = Address("", None)
 
     def tick(self) -> None:
-        now, totals = time.monotonic(), self._scheduler.totals
-        if not self._history or now - self._history[-1].time >= 1:
-            self._history.append(_Reading(now, totals.samples_sent, totals.bytes_sent))
-            sent = {session.number: session.samples_sent for session in self._handlers.sessions}
-            self._by_trainer.append(_SentByTrainer(now, sent))
+        now, totals = time.monotonic(), self._parts.scheduler.totals
+        if self._history and now - self._history[-1].time < 1:
+            return
+        for session in self._streams.sessions:
+            session.count_starving()
+        activities = self._streams.activities
+        activities.tick(now - self._history[-1].time if self._history else 0)
+        shares = (
+            w.share
+            for job in activities.jobs.values()
+            if job.is_heard
+            for w in job.trainers.values()
+        )
+        self._history.append(
+            _Reading(now, totals.samples_sent, totals.bytes_sent, max(shares, default=0))
+        )
+        self._usages.append((now, {key: each.cpu_seconds for key, each in totals.usages.items()}))
 
     def snapshot(self) -> dict[str, Any]:
-        scheduler, history = self._scheduler, list(self._history)
+        parts, scheduler, totals = self._parts, self._parts.scheduler, self._parts.scheduler.totals
+        findings = {job: finding_for(job, parts) for job in self._streams.activities.jobs.values()}
+        by_need = sorted(
+            findings, key=lambda j: (_BY_NEED.index(findings[j].state), -(findings[j].waiting or 0))
+        )
+        counts = self._streams.spreading.counts()
         return {
             "version": VERSION,
-            "uptime": self._handlers.uptime,
-            "workers": scheduler.pool.size,
-            "restarts": scheduler.pool.restarts,
+            "uptime": parts.uptime,
+            "address": {"host": self.address.host, "port": self.address.port},
+            "isSecure": not parts.access.is_open,
+            "problem": scheduler.pool.problem,
+            "workers": {"size": scheduler.pool.size, "restarts": scheduler.pool.restarts},
+            "serving": {
+                "size": parts.serving.size,
+                "restarts": parts.serving.restarts,
+                "processes": [
+                    {"number": number, "streams": counts[number], "busy": load.busy}
+                    for number, load in parts.serving.loads.items()
+                ],
+            },
             "memory": {"buffers": scheduler.store.used, "budget": scheduler.store.budget},
             "cache": {
-                "bytes": self._handlers.cache.memory_used,
-                "budget": self._handlers.cache.memory_budget,
-                "disk": self._handlers.cache.disk_used,
-                "hits": scheduler.totals.samples_cached / max(1, scheduler.totals.samples_sent),
+                "bytes": parts.cache.memory_used,
+                "budget": parts.cache.memory_budget,
+                "disk": parts.cache.disk_used,
+                "hits": totals.samples_cached / max(1, totals.samples_sent),
             },
-            "rates": [
-                [(new.samples - old.samples) / seconds, (new.bytes - old.bytes) / seconds]
-                for old, new in pairwise(history)
+            "history": [
+                [
+                    (new.samples - old.samples) / seconds,
+                    (new.bytes - old.bytes) / seconds,
+                    new.waiting,
+                ]
+                for old, new in pairwise(self._history)
                 if (seconds := new.time - old.time)
             ],
-            "stages": scheduler.totals.stages,
-            "computed": scheduler.totals.samples_computed,
+            "states": Counter(finding.state for finding in findings.values()),
+            "jobs": [_job(job, findings[job]) for job in by_need[:_MOST_JOBS]],
+            "usage": self._usage(),
             "datasets": [
                 {
                     "name": split.label,
@@ -66,25 +102,49 @@ class Status:
                     "samples": len(split.source),
                     "classes": len(split.source.classes),
                 }
-                for splits in self._catalog.datasets.values()
+                for splits in parts.catalog.datasets.values()
                 for split in splits.values()
             ],
-            "problems": self._catalog.problems,
-            "trainers": list(map(self._trainer, self._handlers.sessions)),
-            "badSamples": list(scheduler.totals.bad_samples),
+            "problems": parts.catalog.problems,
+            "badSamples": list(totals.bad_samples),
+            "hasMoreBadSamples": totals.has_more_bad_samples,
         }
 
-    def _trainer(self, session: Session) -> dict[str, Any]:
-        then, before = session.opened_at, 0
-        oldest = self._by_trainer[0] if self._by_trainer else None
-        if oldest and session.number in oldest.samples:
-            then, before = oldest.time, oldest.samples[session.number]
-        span = session.last_sent
-        return {
-            "number": session.number,
-            "name": session.name,
-            "dataset": session.stream.job.label,
-            "pipeline": [step.name for step in session.job.transforms],
-            "passes": span and (span.start + span.size) / session.stream.job.sampling.subset.size,
-            "rate": (session.samples_sent - before) / max(time.monotonic() - then, 1e-3),
-        }
+    def _usage(self) -> list[dict[str, Any]]:
+        now, grants = time.monotonic(), self._parts.access.grants or {}
+        then, before = self._usages[0] if self._usages else (now, {})
+        shares = {grant.name: grant.share for grant in grants.values()}
+        return [
+            {
+                "token": token,
+                "dataset": dataset,
+                "share": shares.get(token),
+                "cores": (usage.cpu_seconds - before.get((token, dataset), 0)) / max(now - then, 1),
+                "cpu": usage.cpu_seconds,
+                "samples": usage.samples,
+                "bytes": usage.bytes,
+            }
+            for (token, dataset), usage in self._parts.scheduler.totals.usages.items()
+        ]
+
+
+def _job(activity: Activity, finding: Finding) -> dict[str, Any]:
+    span, samples = activity.last_span, activity.samples
+    return {
+        **finding._asdict(),
+        "number": activity.number,
+        "program": activity.program,
+        "firstTrainer": activity.first_trainer,
+        "trainers": len(activity.trainers),
+        "token": activity.token,
+        "dataset": activity.job.label,
+        "seed": str(activity.job.sampling.seed),  # JavaScript would round it
+        "pipeline": activity.pipeline,
+        "passes": span and (span.start + span.size) / activity.job.sampling.subset.size,
+        "rate": activity.rate,
+        "stages": {
+            name: [wall / samples, cpu / samples]
+            for name, (wall, cpu) in activity.stages.items()
+            if samples
+        },
+    }

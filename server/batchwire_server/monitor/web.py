@@ -4,15 +4,13 @@ import contextlib
 import ipaddress
 import socket
 import ssl
-from base64 import b64decode
+from base64 import b64decode, b64encode
 from importlib import resources
 
 import prometheus_client
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from batchwire_server.catalog.served import Catalog
-from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.errors import (
     BadSample,
     Forbidden,
@@ -23,17 +21,17 @@ from batchwire_server.errors import (
 )
 from batchwire_server.monitor.metrics import registry_for
 from batchwire_server.monitor.status import Status
-from batchwire_server.service.access import Access
 from batchwire_server.service.handlers import Handlers
 from batchwire_server.service.listener import Address
 from batchwire_server.service.own_user import OwnUser
+from batchwire_server.service.parts import Parts
 from batchwire_server.service.peers import end_at
-from batchwire_server.service.preview import draw_batch
 
+_SCRIPTS = ("status", "elements", "chart", "jobs", "signed-in")
 _FILES = {
     "/": ("index.html", "text/html"),
     "/status.css": ("status.css", "text/css"),
-    "/status.js": ("status.js", "text/javascript"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
 }
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
@@ -63,19 +61,31 @@ def _is_our_name(request: web.Request) -> bool:
     return True
 
 
+def _page_file(name: str) -> str:
+    return (resources.files(__package__) / "page" / name).read_text(encoding="utf-8")
+
+
+def _asking_for_token(request: web.Request) -> web.Response:
+    """A browser's own prompt explains nothing, and hides the page that it is for.
+
+    So a browser first gets a page with no prompt, and then is prompted for that page's script.
+    The open status page must not bring up the prompt at all, as its request would then hang.
+    """
+    wants_page = request.path == "/" and "text/html" in request.headers.get("Accept", "")
+    is_quiet = (wants_page and not request.query) or "X-Status-Page" in request.headers
+    challenge = {"WWW-Authenticate": f'{"Bearer" if is_quiet else "Basic"} realm="batchwire"'}
+    if wants_page:
+        text = _page_file("sign-in.html")
+        return web.Response(status=401, text=text, content_type="text/html", headers=challenge)
+    text = "Give a token as the password. It is before the @ in `batchwire-server url`.\n"
+    return web.Response(status=401, text=text, headers=challenge)
+
+
 class Monitor:
-    def __init__(
-        self,
-        catalog: Catalog,
-        scheduler: Scheduler,
-        handlers: Handlers,
-        access: Access,
-        own_user: OwnUser | None,
-    ) -> None:
-        self._scheduler, self._handlers, self._access = scheduler, handlers, access
-        self._own_user = own_user
-        self.status = Status(catalog, scheduler, handlers)
-        self._registry = registry_for(catalog, scheduler, handlers.cache)
+    def __init__(self, parts: Parts, handlers: Handlers, own_user: OwnUser | None) -> None:
+        self._handlers, self._access, self._own_user = handlers, parts.access, own_user
+        self.status = Status(parts, handlers.streams)
+        self._registry = registry_for(parts, handlers.streams)
         self._runner: web.AppRunner | None = None
 
     async def start(self, address: Address, tls: ssl.SSLContext | None) -> Address:
@@ -90,7 +100,7 @@ class Monitor:
         application.add_routes(web.get(path, self._file) for path in _FILES)
         application.router.add_get("/status.json", self._snapshot)
         application.router.add_get("/metrics", self._metrics)
-        application.router.add_get(r"/batches/{number:\d{1,18}}.png", self._picture)
+        application.router.add_get(r"/batches/{number:\d{1,18}}.json", self._picture)
         self._runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.5)
         await self._runner.setup()
         try:
@@ -112,10 +122,7 @@ class Monitor:
             await self._admit_user(request)
             self._access.grant(_token(request)).require_everything()
         except Unauthenticated:
-            challenge = {"WWW-Authenticate": 'Basic realm="batchwire"'}
-            return web.Response(
-                status=401, text="Give a token as the password.\n", headers=challenge
-            )
+            return _asking_for_token(request)
         except Forbidden as error:
             return web.Response(status=403, text=f"{error}\n")
         except Unavailable as error:
@@ -132,8 +139,7 @@ class Monitor:
 
     async def _file(self, request: web.Request) -> web.Response:
         name, kind = _FILES[request.path]
-        text = (resources.files(__package__) / "page" / name).read_text(encoding="utf-8")
-        return web.Response(text=text, content_type=kind)
+        return web.Response(text=_page_file(name), content_type=kind)
 
     async def _snapshot(self, request: web.Request) -> web.Response:
         return web.json_response(self.status.snapshot())
@@ -144,13 +150,14 @@ class Monitor:
 
     async def _picture(self, request: web.Request) -> web.Response:
         number = int(request.match_info["number"])
-        session = next((each for each in self._handlers.sessions if each.number == number), None)
+        sessions = self._handlers.streams.sessions
+        session = next((s for s in sessions if s.activity.number == number and s.last_sent), None)
         if session is None or session.last_sent is None:
-            return web.Response(status=404, text="That trainer has gone, or has no batch yet.\n")
+            return web.Response(status=404, text="That job has gone, or has no batch yet.\n")
         try:
-            picture = await draw_batch(
-                self._scheduler, session.splits, session.job, session.last_sent
-            )
-        except (Refused, BadSample) as error:
+            previews, team = self._handlers.previews, session.stream.team
+            sheet = await previews.draw(session.trainer, team, session.last_sent)
+        except (Refused, BadSample, SetupError, OSError) as error:
             return web.Response(status=409, text=f"{error}\n")
-        return web.Response(body=picture, content_type="image/png")
+        picture = f"data:image/png;base64,{b64encode(sheet.picture).decode()}"
+        return web.json_response({"picture": picture, "captions": sheet.captions})

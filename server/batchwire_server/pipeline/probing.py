@@ -1,7 +1,7 @@
 """Trying a job's Custom steps on a few samples, to learn what fields they give."""
 
+import contextlib
 import functools
-import threading
 import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from batchwire.transforms import Custom
 from batchwire.transforms._containers import functions_called
+from batchwire_server.core import errands
 from batchwire_server.core.arrays import Samples
 from batchwire_server.core.failures import Fault, failed
 from batchwire_server.core.parallel import run_isolated
@@ -30,7 +31,7 @@ Outlines = tuple[tuple[int, Outline], ...]
 _MOST_KNOWN = 256
 # Weakly, so that a source which a reload has replaced can go.
 _known: weakref.WeakKeyDictionary[Source, dict[Recipe, Outlines]] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
+_one_at_a_time = errands.OneAtATime()
 
 
 def with_outlines(source: Source, recipe: Recipe, mean: NDArray[np.float32] | None) -> Recipe:
@@ -42,14 +43,16 @@ def with_outlines(source: Source, recipe: Recipe, mean: NDArray[np.float32] | No
             "Custom needs `modules` in the server's configuration, and this dataset has none"
         )
     deciding = Recipe(recipe.options_json, recipe.transforms, recipe.kinds, recipe.fields)
-    with _lock:  # a job's ranks all ask at once
+    with _one_at_a_time((id(source), deciding)):
         known = _known.setdefault(source, {})
-        if deciding not in known:
+        if (outlines := known.get(deciding)) is None:
             find = functools.partial(_outlines, source, mean)
-            known[deciding] = run_isolated(find, deciding, "trying Custom steps")
-            if len(known) > _MOST_KNOWN:
-                del known[next(iter(known))]
-        return replace(recipe, outlines=known[deciding])
+            limit = contextlib.nullcontext if source.runs_user_code else errands.only_a_few_samples
+            with limit():
+                outlines = known[deciding] = run_isolated(find, deciding, "trying Custom steps")
+            for old in list(known)[:-_MOST_KNOWN]:
+                known.pop(old, None)
+        return replace(recipe, outlines=outlines)
 
 
 def _outlines(source: Source, mean: NDArray[np.float32] | None, recipe: Recipe) -> Outlines:

@@ -20,6 +20,7 @@ Handler = Any
 class Grant:
     name: str = ""
     datasets: frozenset[str] | None = None
+    share: int = 1
 
     def covers(self, dataset: str) -> bool:
         return self.datasets is None or dataset in self.datasets
@@ -27,6 +28,10 @@ class Grant:
     def require_everything(self) -> None:
         if self.datasets is not None:
             raise Forbidden("a token that is limited to some datasets cannot see the whole server")
+
+
+Grants = dict[bytes, Grant]
+"""By the digest of the token."""
 
 
 @dataclass(frozen=True)
@@ -74,31 +79,35 @@ def _digest(secret: str) -> bytes:
     return hashlib.sha256(secret.encode(errors="replace")).digest()
 
 
+def grants_in(keys: Keys | None) -> Grants | None:
+    if keys is None:
+        return None
+    return {
+        _digest(token.secret): Grant(
+            name, None if token.datasets is None else frozenset(token.datasets), token.share or 1
+        )
+        for name, token in keys.tokens().items()
+    }
+
+
 class Access(grpc.aio.ServerInterceptor):
-    """With no keys, everyone who is let in may see everything."""
+    """With no grants, everyone who is let in may see everything."""
 
-    def __init__(self, keys: Keys | None) -> None:
-        self._keys = keys
-        self.is_open = keys is None
-        self._grants: dict[bytes, Grant] = {}
-        self.reload()
+    def __init__(self, grants: Grants | None) -> None:
+        self.grants = grants
 
-    def reload(self) -> None:
-        self._grants = {
-            _digest(token.secret): Grant(
-                name, None if token.datasets is None else frozenset(token.datasets)
-            )
-            for name, token in (self._keys.tokens() if self._keys else {}).items()
-        }
+    @property
+    def is_open(self) -> bool:
+        return self.grants is None
 
     def grant(self, token: str) -> Grant:
-        if self.is_open:
+        if self.grants is None:
             return Grant()
         if not token:
             raise Unauthenticated("this server needs a token: in the URL, or in BATCHWIRE_TOKEN")
-        if _digest(token) not in self._grants:
+        if _digest(token) not in self.grants:
             raise Unauthenticated("the token is wrong, or has been revoked")
-        return self._grants[_digest(token)]
+        return self.grants[_digest(token)]
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Handler]], handler_call_details: Any

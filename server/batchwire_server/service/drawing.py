@@ -2,27 +2,61 @@
 
 import io
 import math
-import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageOps
 
 from batchwire._core.codec import Batch
 from batchwire._core.fields import Collation, Field, Geometry, Schema
 from batchwire._core.text import printable
+from batchwire_server.service import lettering
 from batchwire_server.service.drawing_objects import has_objects, with_objects
 
 Array = NDArray[Any]
 
 _WIDTH, _MOST_HEIGHT = 1240, 1000  # small enough for one gRPC message, even as noise
-_TILE, _GAP, _CAPTION = 146, 8, 20
+_TILE, _GAP, _LETTERS, _LINE, _CAPTION_LINES = 146, 8, 12, 16, 2
+_MOST_SIDE = 1200
 _TILE_WITH_OBJECTS = 300
 _MOST_FRAMES = 10
 _BACKGROUND, _INK = (17, 21, 28), (214, 221, 230)
+
+
+class Look(NamedTuple):
+    """What a batch's values mean."""
+
+    schema: Schema
+    classes: Sequence[str]
+    bgr: bool
+
+
+class Sheet(NamedTuple):
+    picture: bytes
+    captions: list[str]
+    """In full, for the samples that it shows."""
+
+
+def _waveform(audio: Array) -> Array:
+    """Each column spans its stretch's lowest and highest value."""
+    columns = np.array_split(np.nan_to_num(audio.astype(np.float32)), min(2 * _TILE, len(audio)))
+    spans = np.array([(each.min(), each.max()) for each in columns])
+    lows, highs = np.round(spans.T / (np.abs(spans).max() or 1) * (_TILE // 2 - 2))
+    heights = np.arange(_TILE // 2, -_TILE // 2, -1)[:, None]
+    is_inked = (lows <= heights) & (heights <= highs)
+    return np.where(is_inked[..., None], (79, 209, 181), (28, 34, 45)).astype(np.uint8)
+
+
+def _thinned(value: Array, field: Field) -> Array:
+    """A huge picture gets only a small tile, so most of its pixels are passed over at once."""
+    if not field.traits.is_on_grid or value.ndim < 2:
+        return value
+    height_axis = value.ndim - (3 if field.has_channels else 2)
+    step = max(1, max(value.shape[height_axis : height_axis + 2]) // _MOST_SIDE)
+    return value[(slice(None),) * height_axis + (slice(None, None, step),) * 2]
 
 
 def _levels(values: Array) -> Array:
@@ -44,12 +78,16 @@ def _flow_colours(flow: Array) -> Array:
     return cv2.cvtColor(colours.astype(np.uint8), cv2.COLOR_HSV2RGB)
 
 
-def _pictures(value: Array, field: Field, bgr: bool) -> list[Array]:
+def _pictures(value: Array, field: Field, look: Look) -> list[Array]:
     if field.channels_first:
         value = np.moveaxis(value, -3, -1)
+    if not has_objects(look.schema):  # those are placed by the picture's own size
+        value = _thinned(value, field)
     geometry = field.traits.geometry
     if not value.size or (geometry is Geometry.LABELS and field.dtype == "bool"):
         return []
+    if field.kind == "audio" and value.ndim == 1:
+        return [_waveform(value)]
     if geometry is Geometry.VECTORS:
         return [_flow_colours(value)]
     if geometry in (Geometry.LABELS, Geometry.VALUES):
@@ -69,7 +107,7 @@ def _pictures(value: Array, field: Field, bgr: bool) -> list[Array]:
     if not field.traits.is_picture or frames.shape[-1] < 3:
         return list(frames[..., 0])
     groups = [frames[..., :3], frames[..., 3:]] if frames.shape[-1] == 6 else [frames[..., :3]]
-    return [frame[..., ::-1] if bgr else frame for group in groups for frame in group]
+    return [frame[..., ::-1] if look.bgr else frame for group in groups for frame in group]
 
 
 def _text(codes: Array, classes: Sequence[str]) -> str:
@@ -81,7 +119,7 @@ def _text(codes: Array, classes: Sequence[str]) -> str:
 def _caption(sample: dict[str, Any], classes: Sequence[str]) -> str:
     label = sample.get("label")
     if isinstance(label, np.integer):
-        return classes[int(label)] if 0 <= label < len(classes) else str(label)
+        return f"{label}: {classes[int(label)]}" if 0 <= label < len(classes) else str(label)
     several = sample.get("labels")
     if (
         isinstance(several, np.ndarray)
@@ -101,55 +139,100 @@ def _fitted(picture: Image.Image, width: int, height: int) -> Image.Image:
     return picture.resize((width, height), method)
 
 
-def _cell(sample: dict[str, Any], schema: Schema, classes: Sequence[str], bgr: bool) -> Image.Image:
+def _in_words(sample: dict[str, Any], classes: Sequence[str]) -> list[str]:
+    """A paragraph for each field, for a sample that has nothing to draw."""
+    if "input" in sample and (classes or sample["input"].dtype == np.uint8):
+        return [_text(sample["input"], classes)]
+    paragraphs = []
+    for name, value in sample.items():
+        if isinstance(value, np.ndarray):
+            first = " ".join(
+                f"{each:.4g}" if "float" in value.dtype.name else str(each)
+                for each in value.ravel()[:24].tolist()
+            )
+            value = f"{value.shape} {first}{' …' if value.size > 24 else ''}"
+        paragraphs.append(f"{name}: {value}")
+    return paragraphs
+
+
+def _cell(sample: dict[str, Any], caption: str, look: Look) -> Image.Image:
+    schema = look.schema
     named = [
         (name, Image.fromarray(np.ascontiguousarray(picture)).convert("RGB"))
         for name, value in sample.items()
         if isinstance(value, np.ndarray)
-        for picture in _pictures(value, schema[name], bgr)
+        for picture in _pictures(value, schema[name], look)
     ][:_MOST_FRAMES]
-    pictures = [picture for _, picture in named]
-    is_wide = not pictures or any(
-        field.traits.collation is Collation.PADDED for field in schema.values()
+    is_wide = not named or any(
+        field.traits.collation is Collation.PADDED or field.kind == "audio"
+        for field in schema.values()
     )
-    tile = _TILE_WITH_OBJECTS if pictures and has_objects(schema) else _TILE
-    side = min(tile, (_WIDTH - 2 * _GAP) // max(1, len(pictures)) - 2)
+    tile = _TILE_WITH_OBJECTS if named and has_objects(schema) else _TILE
+    count = max(1, len(named))
+    side = min(tile, (_WIDTH - 2 * _GAP) // (2 * count if is_wide else count) - _GAP // 2)
     width = 2 * side + _GAP if is_wide else side
-    cell = Image.new("RGB", ((width + 2) * max(1, len(pictures)) - 2, side + _CAPTION), _BACKGROUND)
+    size = ((width + 2) * count - 2, side + _CAPTION_LINES * _LINE + 4)
+    cell = Image.new("RGB", size, _BACKGROUND)
     for number, (name, picture) in enumerate(named):
         if schema[name].traits.is_picture and has_objects(schema):
-            picture = with_objects(picture, side, sample, schema, classes)
+            picture = with_objects(picture, side, sample, schema, look.classes)
         cell.paste(_fitted(picture, width, side), (number * (width + 2), 0))
-    pen, font = ImageDraw.Draw(cell), ImageFont.load_default(13)
-    if not pictures:
-        words = _text(sample["input"], classes) if "input" in sample else str(sample)
-        pen.text((0, 0), textwrap.fill(printable(words[:300]), 44), _INK, font)
-    stand_in = "" if sample.get("is_real", True) else "(not real) "
-    pen.text((0, side + 2), stand_in + printable(_caption(sample, classes)[:200]), _INK, font)
+    if not named:
+        paragraphs, room = _in_words(sample, look.classes), side // _LINE
+        if len(paragraphs) > room:
+            paragraphs[room - 1 :] = [f"and {len(paragraphs) - room + 1} more fields"]
+        each = room // max(1, len(paragraphs))
+        _write(cell, 0, [line for text in paragraphs for line in _lines(text, cell.width, each)])
+    _write(cell, side + 2, _lines(caption, cell.width, _CAPTION_LINES))
     return cell
 
 
-def contact_sheet(
-    batch: Batch, count: int, schema: Schema, classes: Sequence[str], bgr: bool, encoding: str
-) -> bytes:
-    """As many of the samples as fit."""
+def _lines(text: str, width: int, most: int) -> list[str]:
+    return lettering.wrapped(text, width - 2, most, _LETTERS)
+
+
+def _write(picture: Image.Image, top: int, lines: Sequence[str], left: int = 0) -> None:
+    for number, line in enumerate(lines):
+        lettering.write(picture, (left, top + number * _LINE), line, _INK, _LETTERS)
+
+
+def _left_out(captions: Sequence[str], whole_size: int) -> str:
+    notes = []
+    if len(captions) < whole_size:
+        notes.append(f"The first {len(captions)} of {whole_size:,} samples.")
+    if any(lettering.spelled(each[:1000]) != printable(each[:1000]) for each in captions):
+        notes.append("Characters that the server has no font for are given by their numbers.")
+    return " ".join(notes)
+
+
+def contact_sheet(batch: Batch, count: int, whole_size: int, look: Look, encoding: str) -> Sheet:
+    """As many of the samples as fit. They are the first `count` of a batch of `whole_size`."""
     sheet = Image.new("RGB", (_WIDTH, _MOST_HEIGHT), _BACKGROUND)
     by_row = {
         name: each
         for name, each in batch.items()
-        if schema[name].traits.collation is not Collation.JOINED and len(each) == count
+        if look.schema[name].traits.collation is not Collation.JOINED and len(each) == count
     }
     x = y = right = bottom = _GAP
+    captions = []
     for row in range(count):
-        cell = _cell({name: values[row] for name, values in by_row.items()}, schema, classes, bgr)
-        if x + cell.width > _WIDTH:
+        sample = {name: values[row] for name, values in by_row.items()}
+        caption = ("" if sample.get("is_real", True) else "(not real) ") + _caption(
+            sample, look.classes
+        )
+        cell = _cell(sample, caption, look)
+        if x + cell.width > _WIDTH and row:
             x, y = _GAP, bottom
-        if y + cell.height > _MOST_HEIGHT:
+        if y + cell.height > _MOST_HEIGHT - _LINE - _GAP:
             break
         sheet.paste(cell, (x, y))
+        captions.append(caption)
         x += cell.width + _GAP
         right, bottom = max(right, x), max(bottom, y + cell.height + _GAP // 2)
+    if note := _left_out(captions, whole_size):
+        _write(sheet, bottom, [note], _GAP)
+        right, bottom = max(right, 7 * len(note)), bottom + _LINE + _GAP // 2
     file = io.BytesIO()
     used = sheet.crop((0, 0, min(right, _WIDTH), min(bottom, _MOST_HEIGHT)))
     used.save(file, encoding, quality=90)
-    return file.getvalue()
+    return Sheet(file.getvalue(), captions)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageColor, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw
 
 from batchwire._core.fields import Geometry, Schema
-from batchwire._core.text import printable
+from batchwire_server.service import lettering
 from batchwire_server.sources.inference import is_labels_name
 from batchwire_server.sources.places import Array, clamped, to_corners
 
@@ -54,14 +54,14 @@ def with_objects(
     pen = ImageDraw.Draw(drawn)
     for name, boxes in of(Geometry.BOXES).items():
         corners = clamped(to_corners(boxes, schema[name].kind, size), size).reshape(-1, 4)
-        _draw_boxes(pen, corners[:_MOST_OBJECTS] * scale, _names(sample, schema, classes))
+        _draw_boxes(drawn, corners[:_MOST_OBJECTS] * scale, _names(sample, schema, classes))
     for points in of(Geometry.POINTS).values():
         _draw_points(pen, points.reshape(-1, *points.shape[-2:])[:_MOST_OBJECTS], scale, side)
     return drawn
 
 
-def _draw_boxes(pen: ImageDraw.ImageDraw, corners: Array, names: Sequence[str]) -> None:
-    font = ImageFont.load_default(11)
+def _draw_boxes(picture: Image.Image, corners: Array, names: Sequence[str]) -> None:
+    pen = ImageDraw.Draw(picture)
     for number, (left, top, right, bottom) in enumerate(corners.tolist()):
         if not (left < right and top < bottom):
             continue
@@ -69,8 +69,9 @@ def _draw_boxes(pen: ImageDraw.ImageDraw, corners: Array, names: Sequence[str]) 
             (left, top, max(left, right - 1), max(top, bottom - 1)), None, _colour(number)
         )
         if number < len(names):
-            place, text = (left + 2, top), printable(names[number][:24])
-            pen.text(place, text, "white", font, stroke_width=1, stroke_fill="black")
+            (line,), x, y = lettering.wrapped(names[number], 150, 1, 11), int(left) + 2, int(top)
+            lettering.write(picture, (x + 1, y + 1), line, (0, 0, 0), 11)
+            lettering.write(picture, (x, y), line, (255, 255, 255), 11)
 
 
 def _draw_points(pen: ImageDraw.ImageDraw, objects: Array, scale: float, side: int) -> None:

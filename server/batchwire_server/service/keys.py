@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from cryptography import x509
@@ -24,6 +24,7 @@ from batchwire_server.state import written_atomically
 
 FORMAT_VERSION = 1
 DEFAULT_TOKEN = "default"
+MOST_SHARE = 1000
 _LEAST_SECRET_LENGTH = 16
 _PEM = serialization.Encoding.PEM
 
@@ -33,6 +34,8 @@ class Token:
     secret: str = field(repr=False)
     datasets: list[str] | None = None
     """None means all of them, and the server's statistics too."""
+    share: Annotated[int, msgspec.Meta(ge=1, le=MOST_SHARE)] | None = None
+    """Its weight when workers are short. None means 1."""
 
 
 def _certificate_and_key() -> tuple[bytes, bytes]:
@@ -111,11 +114,11 @@ class Keys:
             raise SetupError(unknown_name("token", name, tokens))
         return tokens[name]
 
-    def add_token(self, name: str, datasets: list[str] | None) -> None:
+    def add_token(self, name: str, datasets: list[str] | None, share: int | None) -> None:
         tokens = self.tokens()
         if name in tokens:
             raise SetupError(f"there is a token named {name!r} already; revoke it first")
-        self._write({**tokens, name: Token(secrets.token_hex(24), datasets)})
+        self._write({**tokens, name: Token(secrets.token_hex(24), datasets, share)})
 
     def revoke_token(self, name: str) -> None:
         self.token(name)

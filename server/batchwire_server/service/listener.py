@@ -1,8 +1,11 @@
 """The address that the server listens on."""
 
+import contextlib
 import ipaddress
 import os
 import socket
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import grpc
@@ -40,6 +43,16 @@ class Address:
             return False
 
 
+def _cannot_listen(address: Address, error: Exception) -> SetupError:
+    reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+    reason = reason.replace("Address already in use", "address in use")
+    return SetupError(f"cannot listen on {address}: {reason}")
+
+
+def _family(address: Address) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address.host else socket.AF_INET
+
+
 def _check_free(address: Address) -> None:
     """gRPC gives no reason when it cannot bind, and would take over a live server's Unix socket."""
     if address.port is None:
@@ -47,8 +60,37 @@ def _check_free(address: Address) -> None:
             if probe.connect_ex(address.host) == 0:
                 raise OSError("Address already in use")
     else:
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        socket.create_server((address.host, address.port), family=family).close()
+        socket.create_server((address.host, address.port), family=_family(address)).close()
+
+
+def _hold(address: Address, holder: socket.socket) -> Address:
+    """Bound but not listening, it gets no connection. Only those who share the port can bind it."""
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # over the last server's remains
+    if address.port:  # or else the kernel could choose a port that another server shares
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    holder.bind((address.host, address.port))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    return Address(address.host, holder.getsockname()[1])
+
+
+@contextlib.contextmanager
+def reserved(address: Address, shared: bool) -> Iterator[Address]:
+    """Refuses an address that is in use. A `shared` one is kept from other servers meanwhile.
+
+    The kernel would let a second server share the port too, and silently give it some trainers.
+    """
+    with contextlib.ExitStack() as held:
+        try:
+            if address.port and sys.platform == "linux":  # for two servers that start together
+                lock = held.enter_context(socket.socket(socket.AF_UNIX))
+                lock.bind(f"\0batchwire {address}"[:100])
+            _check_free(address)
+            if shared:
+                address = _hold(address, held.enter_context(socket.socket(_family(address))))
+        except OSError as error:
+            raise _cannot_listen(address, error) from None
+        yield address
 
 
 def _bind_socket_file(server: grpc.aio.Server, address: Address, for_everyone: bool) -> None:
@@ -66,12 +108,11 @@ def listen(
     credentials: grpc.ServerCredentials | None,
     for_everyone: bool,
 ) -> Address:
-    """Bind, and give the address with the port that was chosen.
+    """Bind an address that is `reserved`, and give it with the port that was chosen.
 
     A Unix socket is for the server's user alone, unless it is `for_everyone`.
     """
     try:
-        _check_free(address)
         if address.port is None:
             _bind_socket_file(server, address, for_everyone)
             return address
@@ -80,7 +121,5 @@ def listen(
         else:
             port = server.add_secure_port(str(address), credentials)
     except (OSError, RuntimeError) as error:
-        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
-        reason = reason.replace("Address already in use", "address in use")
-        raise SetupError(f"cannot listen on {address}: {reason}") from None
+        raise _cannot_listen(address, error) from None
     return Address(address.host, port)

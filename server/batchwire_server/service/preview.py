@@ -1,33 +1,37 @@
 """Computing a batch again, in order to draw it."""
 
+import asyncio
+import contextlib
+
 import numpy as np
 
 from batchwire._core.codec import Assembly
 from batchwire._core.span import Span
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.mixes import Whole, prepare_whole
-from batchwire_server.catalog.splits import ServedSplit
-from batchwire_server.core.failures import Failed
+from batchwire_server.core.errands import run_errand
+from batchwire_server.core.failures import Failed, Fault
 from batchwire_server.core.threads import in_thread
-from batchwire_server.engine.scheduler import Scheduler
-from batchwire_server.engine.streams import Stream
-from batchwire_server.errors import BadSample
+from batchwire_server.engine.computation import Result
+from batchwire_server.engine.streams import Stream, Team
+from batchwire_server.errors import BadSample, Unavailable
 from batchwire_server.pipeline.delivery import STORED, name_to_ask_by
 from batchwire_server.pipeline.mixing import SOURCE
 from batchwire_server.pipeline.recipe import build_transforms
 from batchwire_server.pipeline.stages import tail_start
-from batchwire_server.service.drawing import contact_sheet
-from batchwire_server.service.streaming import batch_header
+from batchwire_server.service.drawing import Look, Sheet, contact_sheet
+from batchwire_server.service.parts import Parts
+from batchwire_server.service.streaming import Trainer, batch_header
 
 _MOST_SAMPLES, _MOST_BYTES = 32, 64 << 20
 
 
-def _drawable(splits: list[ServedSplit], job: pb.Job) -> Whole:
+def _drawable(trainer: Trainer) -> Whole:
     """The job without its tail, with keys for captions, and with any shapes allowed."""
-    wanted = pb.Job()
+    (_, splits, job, upload), wanted = trainer, pb.Job()
     wanted.CopyFrom(job)
     wanted.client_runs_tail = True  # and nobody does, so the pixels stay as they look
-    prepared = prepare_whole(splits, wanted)
+    prepared = prepare_whole(splits, wanted, upload)
     plan = prepared.plan
     del wanted.transforms[tail_start(build_transforms(prepared.job.recipe)) :]
     names = {name: name_to_ask_by(name, origin) for name, origin in plan.origins.items()}
@@ -37,36 +41,56 @@ def _drawable(splits: list[ServedSplit], job: pb.Job) -> Whole:
     wanted.fields[:] = dict.fromkeys([*names.values(), *caption])
     varying = (names[name] for name, field in plan.schema.items() if None in field.shape)
     wanted.ragged[:] = [] if plan.whole_batch else varying
-    return prepare_whole(splits, wanted)
+    return prepare_whole(splits, wanted, upload)
 
 
-async def draw_batch(
-    scheduler: Scheduler, splits: list[ServedSplit], job: pb.Job, span: Span, encoding: str = "PNG"
-) -> bytes:
-    prepared = await in_thread(_drawable, splits, job)
-    stream = Stream(prepared.job, prepared.plan)
-    count = min(span.size, _MOST_SAMPLES, max(1, _MOST_BYTES // max(1, stream.costs.fixed_bytes)))
-    filler = max(0, count - (span.size - span.filler))
-    scheduler.open(stream)
-    try:
-        scheduler.ask(stream, Span(span.start, count, filler))
-        while (result := stream.requests[0].answer) is None:
-            await stream.changed.wait()
-            stream.changed.clear()
-        if isinstance(result, Failed):
-            raise BadSample(result.message)
-        assembly = Assembly(batch_header(stream, stream.requests[0].span, result), np.empty)
+class Previews:
+    """Samples wait in the store, within its budget, while one preview at a time is drawn."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._drawing = parts, asyncio.Lock()
+
+    async def draw(self, trainer: Trainer, team: Team, span: Span, encoding: str = "PNG") -> Sheet:
+        scheduler = self._parts.scheduler
+        prepared = await run_errand(self._parts.sample_timeout, _drawable, trainer)
+        stream = Stream(prepared.job, prepared.plan, team=team)
+        scheduler.open(stream)
+        try:
+            result = await self._computed(stream, span)
+            async with self._drawing:
+                return await in_thread(self._sheet, stream, result, span.size, encoding)
+        finally:
+            scheduler.close(stream)
+
+    async def _computed(self, stream: Stream, span: Span) -> Result:
+        """As many of the first samples as are small enough."""
+        scheduler = self._parts.scheduler
+        most_bytes = min(_MOST_BYTES, scheduler.store.largest_block // 4)
+        count = min(span.size, _MOST_SAMPLES, most_bytes // max(1, stream.costs.fixed_bytes)) or 1
+        while True:
+            filler = max(0, count - (span.size - span.filler))
+            scheduler.ask(stream, Span(span.start, count, filler))
+            while (result := stream.requests[0].answer) is None:
+                if scheduler.pool.problem:
+                    raise Unavailable(scheduler.pool.problem)
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(stream.changed.wait(), 1)
+                stream.changed.clear()
+            if not isinstance(result, Failed):
+                return result
+            if result.fault is not Fault.TOO_LARGE or count == 1:
+                raise BadSample(result.message)
+            scheduler.sent(stream, True)
+            count = max(1, count // 4)
+
+    def _sheet(self, stream: Stream, result: Result, whole_size: int, encoding: str) -> Sheet:
+        span, plan, memory = (
+            stream.requests[0].span,
+            stream.plan,
+            self._parts.scheduler.store.memory,
+        )
+        assembly = Assembly(batch_header(stream, span, result), np.empty)
         for offset, size in (region for tensor in result.tensors for region in tensor.regions):
-            assembly.add(scheduler.store.memory[offset : offset + size])
-    finally:
-        scheduler.close(stream)
-    plan = stream.plan
-    return await in_thread(
-        contact_sheet,
-        assembly.batch(),
-        count,
-        plan.schema,
-        plan.source.classes,
-        plan.source.bgr,
-        encoding,
-    )
+            assembly.add(memory[offset : offset + size])
+        look = Look(plan.schema, plan.source.classes, plan.source.bgr)
+        return contact_sheet(assembly.batch(), span.size, whole_size, look, encoding)

@@ -1,12 +1,10 @@
 """From what a handler raises to the status that its caller gets."""
 
-import contextlib
-from collections.abc import AsyncIterator
+import logging
 
 import grpc
 from google.protobuf.message import DecodeError
 
-from batchwire._core.addresses import SERVER_FAULT_KEY
 from batchwire._core.text import printable, shorten
 from batchwire_server.errors import (
     BadSample,
@@ -19,9 +17,7 @@ from batchwire_server.errors import (
     Unauthenticated,
     Unavailable,
 )
-from batchwire_server.service.streaming import (
-    Context,
-)
+from batchwire_server.service.calls import Ending
 
 _DETAILS_BYTES = 1900  # longer status details can turn into a size-limit error
 _CODES: dict[type[Exception], grpc.StatusCode] = {
@@ -33,21 +29,16 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
     Unavailable: grpc.StatusCode.UNAVAILABLE,
 }
 
+log = logging.getLogger(__name__)
 
-@contextlib.asynccontextmanager
-async def errors_as_statuses(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except grpc.aio.InternalError:
-        pass  # how a write learns that the trainer has gone
-    except (OSError, SetupError, BadSample) as error:  # met in statistics or a preview
-        await context.abort(
-            grpc.StatusCode.DATA_LOSS, shorten(printable(str(error)), _DETAILS_BYTES)
-        )
-    except (Refused, DecodeError) as error:
+
+def ending_for(error: Exception) -> Ending:
+    details = str(error)
+    if isinstance(error, OSError | SetupError | BadSample):  # met in statistics or a preview
+        code = grpc.StatusCode.DATA_LOSS
+    elif isinstance(error, Refused | DecodeError):
         code = _CODES.get(type(error), grpc.StatusCode.INVALID_ARGUMENT)
-        await context.abort(code, shorten(printable(str(error)), _DETAILS_BYTES))
-    except Exception:
-        # gRPC logs it, and answers with a code that it also gives to some broken connections.
-        context.set_trailing_metadata([(SERVER_FAULT_KEY, "1")])
-        raise
+    else:
+        log.error("a call failed by a fault in the server", exc_info=error)
+        code, details = grpc.StatusCode.UNKNOWN, f"Unexpected {type(error).__name__}: {error}"
+    return Ending(code, shorten(printable(details), _DETAILS_BYTES))

@@ -3,52 +3,38 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import grpc
-
-from batchwire._core.codec import frame
 from batchwire._core.fields import dtype_code
 from batchwire._core.limits import MAX_BATCH_SIZE
 from batchwire._core.span import Span
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.served import Catalog
 from batchwire_server.catalog.splits import ServedSplit
+from batchwire_server.catalog.uploads import Upload
 from batchwire_server.core.failures import Failed, Fault
 from batchwire_server.core.timers import StageTimes
-from batchwire_server.engine.computation import Result, Tensor
+from batchwire_server.engine.computation import Result
 from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.engine.streams import Request, Stream
 from batchwire_server.errors import OverLimit, Refused
+from batchwire_server.service.activity import Activity, Waits
+from batchwire_server.service.calls import Call
 
-CHUNK_BYTES = 1 << 20
-_LEAST_CHUNK_BYTES = 1 << 14
-_COPIES = 2  # of a message being written: ours and gRPC's
 _MOST_CAUSES = 16
-Context = grpc.aio.ServicerContext[Any, Any]
+DIAL_AGAIN = pb.StreamBatchesResponse(dial_again=True).SerializeToString()
 
 log = logging.getLogger(__name__)
-
-
-class WireBudget:
-    """Bounds what gRPC holds for trainers that are not reading: messages shrink as it fills."""
-
-    def __init__(self, size: int) -> None:
-        self.free = size
-
-    def chunk_size(self) -> int:
-        return max(_LEAST_CHUNK_BYTES, min(CHUNK_BYTES, self.free // (4 * _COPIES)))
 
 
 class Trainer(NamedTuple):
     """Who is at the other end, and what it asked for."""
 
     name: str
-    token: str
     splits: list[ServedSplit]
     """One, or those of a mix."""
     job: pb.Job
+    upload: Upload
 
 
 def stage_times(times: StageTimes) -> list[pb.StageTime]:
@@ -64,6 +50,7 @@ def batch_header(stream: Stream, span: Span, result: Result) -> pb.BatchHeader:
         replaced=len(result.replaced),
         replaced_causes=result.replaced[:_MOST_CAUSES],
         cached=result.cached,
+        blocked_seconds=result.blocked_seconds,
         stages=stage_times(result.times),
     )
     for tensor in result.tensors:
@@ -104,34 +91,46 @@ def checked_span(batch: pb.BatchRequest, job: pb.Job) -> Span:
 class Session:
     def __init__(
         self,
-        context: Context,
+        call: Call,
         scheduler: Scheduler,
-        wire: WireBudget,
         catalog: Catalog,
         stream: Stream,
         trainer: Trainer,
+        record: tuple[Activity, Waits],
     ) -> None:
-        self._context, self._scheduler, self._wire, self.stream = context, scheduler, wire, stream
-        self._catalog = catalog
-        self.name, self.token, self.splits, self.job = trainer
-        self.number = scheduler.totals.streams
+        self.call, self._scheduler, self._catalog = call, scheduler, catalog
+        self.stream, self.trainer, (self.activity, self._waits) = stream, trainer, record
         self.opened_at = time.monotonic()
         self.samples_sent = 0
         self.last_sent: Span | None = None
-        self._idle_since = time.perf_counter()
+        self._idle_since = self._counted_until = time.perf_counter()
         self._ending: Refused | None = None
+        self._must_move = False
 
     def end(self, reason: Refused) -> None:
         """Fail the call, after the batch that is being sent."""
         self._ending = reason
         self.stream.changed.set()
 
+    def move(self) -> None:
+        """Send the trainer to another serving process, after the batch that is being sent."""
+        self._must_move = True
+        self.stream.changed.set()
+
+    def count_starving(self) -> None:
+        """The time since the last count for which it had a request, and nothing to send."""
+        stream, now = self.stream, time.perf_counter()
+        if stream.requests and stream.blocked_for is None:
+            since = max(self._idle_since, self._counted_until, stream.requests[0].asked_at)
+            self.activity.starved += (now - since) / self._waits.streams
+        self._counted_until = now
+
     async def run(self) -> None:
         stream = self.stream
         reader = asyncio.create_task(self._read_requests())
         reader.add_done_callback(lambda _: stream.changed.set())
         try:
-            while True:
+            while not self._must_move:
                 stream.changed.clear()
                 if self._ending:
                     raise self._ending
@@ -139,82 +138,69 @@ class Session:
                     reader.result()
                     if not stream.requests:
                         return
-                if stream.requests and (answer := stream.requests[0].answer) is not None:
-                    is_whole = await self._send(stream.requests[0], answer)
-                    self._scheduler.sent(stream, is_whole)
-                else:
+                answer = stream.requests[0].answer if stream.requests else None
+                if answer is None:
                     await stream.changed.wait()
+                elif isinstance(answer, Failed):
+                    await self._send_failure(answer)
+                else:
+                    await self._send_batch(stream.requests[0], answer)
+            await self.call.write(DIAL_AGAIN)
         finally:
             if not reader.cancel() and not reader.cancelled():
                 reader.exception()  # or asyncio would log it as never seen
 
     async def _read_requests(self) -> None:
-        while (request := await self._context.read()) is not grpc.aio.EOF:
-            if not request.HasField("batch"):
+        while (message := await self.call.read()) is not None:
+            request = pb.StreamBatchesRequest.FromString(message)
+            self.activity.heard_at = time.monotonic()
+            if request.HasField("batch"):
+                self._scheduler.ask(self.stream, checked_span(request.batch, self.trainer.job))
+            elif request.HasField("waiting"):
+                self._waits.add(request.waiting)
+            else:
                 raise Refused("every message after the first must ask for a batch")
-            self._scheduler.ask(self.stream, checked_span(request.batch, self.job))
 
-    async def _write(self, message: bytes) -> None:
-        self._scheduler.totals.count_message(len(message))
-        self._wire.free -= _COPIES * len(message)
-        try:
-            with self._scheduler.writing(self.stream):
-                await self._context.write(message)
-        finally:
-            self._wire.free += _COPIES * len(message)
+    async def _send_failure(self, failure: Failed) -> None:
+        if failure.fault is Fault.TOUCHED:
+            splits = self.trainer.splits
+            named = [split for split in splits if failure.key.startswith(f"{split.label}: ")]
+            for split in named or splits:
+                await self._catalog.recheck(split)
+        log.warning("%s", failure.message)
+        if failure.key:
+            self._scheduler.totals.note_bad_sample(failure.message)
+        self._scheduler.totals.batches_failed += 1
+        self.activity.last_failure = failure.message
+        response = pb.StreamBatchesResponse(failure=_to_wire(failure))
+        with self._scheduler.writing(self.stream):
+            await self.call.write(response.SerializeToString())
+        self._scheduler.sent(self.stream, True)
 
-    async def _send(self, request: Request, result: Result | Failed) -> bool:
-        """False if its memory was taken back halfway. It is then made and sent again."""
-        totals = self._scheduler.totals
-        if isinstance(result, Failed):
-            if result.fault is Fault.TOUCHED:
-                named = [s for s in self.splits if result.key.startswith(f"{s.label}: ")]
-                for split in named or self.splits:
-                    await self._catalog.recheck(split)
-            self._note_bad_sample(result.message)
-            totals.count_failure()
-            response = pb.StreamBatchesResponse(failure=_to_wire(result))
-            await self._write(response.SerializeToString())
-            return True
-        header, began = batch_header(self.stream, request.span, result), time.perf_counter()
+    async def _send_batch(self, request: Request, result: Result) -> None:
+        """One whose memory is taken back halfway is made and sent again."""
+        stream, began = self.stream, time.perf_counter()
+        self.count_starving()
+        header = batch_header(stream, request.span, result)
         header.starved_seconds = began - max(self._idle_since, request.asked_at)
-        cpu, resumed = 0.0, time.thread_time()
-        for message, is_last in self._messages(header, result.tensors):
-            cpu += time.thread_time() - resumed
-            if is_last:  # a trainer that has it all may hang up before the write returns
+        prefix = pb.StreamBatchesResponse(header=header).SerializeToString()
+        regions = [(offset, size) for tensor in result.tensors for offset, size in tensor.regions]
+        with self._scheduler.writing(stream):
+            sent = await self.call.send_batch(stream.slot, prefix, regions)
+            spent = time.perf_counter() - began, sent.cpu_seconds
+            self._scheduler.totals.count_sending(stream, sent.size, *spent)
+            if sent.is_whole:
                 self._count(request.span, result)
-            await self._write(message)
-            if self.stream.is_evicted and not is_last:
-                return False
-            resumed = time.thread_time()
+                self.activity.note_batch(request.span, result, *spent)
+            await self.call.flush()
         self._idle_since = time.perf_counter()
-        totals.count_sending(self._idle_since - began, cpu)
-        return True
+        self._scheduler.sent(stream, sent.is_whole)
 
     def _count(self, span: Span, result: Result) -> None:
         self.last_sent = span
         self.samples_sent += span.size
-        self._scheduler.totals.count_batch(span, result)
+        self._scheduler.totals.count_batch(self.stream, span, result)
+        for cause in result.replaced:
+            self._scheduler.totals.note_bad_sample(cause)
         for cause in result.replaced[:_MOST_CAUSES]:
-            self._note_bad_sample(f"replaced {cause}")
-
-    def _note_bad_sample(self, message: str) -> None:
-        log.warning("%s", message)
-        self._scheduler.totals.note_bad_sample(message)
-
-    def _messages(
-        self, header: pb.BatchHeader, tensors: list[Tensor]
-    ) -> Iterator[tuple[bytes, bool]]:
-        memory = self._scheduler.store.memory
-        prefix = pb.StreamBatchesResponse(header=header).SerializeToString()
-        pieces: list[memoryview] = []
-        filled, chunk = 0, self._wire.chunk_size()
-        for offset, size in (region for tensor in tensors for region in tensor.regions):
-            while size:
-                if filled == chunk:
-                    yield frame(prefix, pieces, filled), False
-                    prefix, pieces, filled, chunk = b"", [], 0, self._wire.chunk_size()
-                taken = min(size, chunk - filled)
-                pieces.append(memory[offset : offset + taken])
-                offset, size, filled = offset + taken, size - taken, filled + taken
-        yield frame(prefix, pieces, filled), True
+            log.warning("replaced %s", cause)

@@ -1,122 +1,109 @@
-// Names come from files and from trainers, so they only ever become text nodes.
-"use strict";
+// Asking the server for its status every second, and saying so when that fails.
+import { drawChart, roundTop } from "./chart.js";
+import { byId, bytes, count, duration, fillTable, percent, plural, setText } from "./elements.js";
+import { findingOf, nameOf, showJobs } from "./jobs.js";
 
-const byId = (id) => document.getElementById(id);
-const count = (value) => Math.round(value).toLocaleString("en");
-const plural = (number, word) => `${count(number)} ${word}${number === 1 ? "" : "s"}`;
+const FED_BELOW = 0.05, PATIENCE_MS = 3000;
+const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const number = (text) => [text, "number"];
+const total = (states, names) => names.reduce((sum, name) => sum + (states[name] ?? 0), 0);
+let answeredAt = null;
 
-function bytes(value) {
-  const power = Math.min(4, Math.floor(Math.log2(Math.max(value, 1)) / 10));
-  return `${(value / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+function showHeadline(state, title, detail) {
+  const headline = byId("headline");
+  const isNews = headline.dataset.state !== state;
+  headline.dataset.state = state;
+  setText(headline.children[0], title, isNews);
+  setText(headline.children[1], detail, isNews);
+  document.title = `${title} · batchwire`;
 }
 
-function duration(seconds) {
-  const units = [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"], [1e-3, "ms"], [1e-6, "µs"]];
-  const [size, unit] = units.find(([size]) => seconds >= size) ?? units.at(-1);
-  return `${(seconds / size).toFixed(seconds < 10 * size ? 1 : 0)} ${unit}`;
+function headlineOf({ problem, states, jobs, problems, serving }) {
+  const [unfed, fed, unknown, idle] = [["failing", "waiting"], ["fed"], ["unknown"], ["idle"]].map((names) => total(states, names));
+  const all = unfed + fed + unknown + idle, unserved = Object.keys(problems).length, [worst] = jobs;
+  const note = unserved ? `${plural(unserved, "dataset is", "datasets are")} not served; see below.` : "";
+  if (problem) return ["failing", "No batch can be made", `The cause: ${problem}.`];
+  if (!serving.processes.length) return ["failing", "No trainer can connect", "The serving processes cannot start; the server's log says why."];
+  if (unfed) {
+    const share = worst.waiting === null ? "" : ` waits ${percent(worst.waiting)} of its time`;
+    return [worst.state, `${count(unfed)} of ${plural(all, "job")} ${unfed === 1 ? "is" : "are"} not fed`, `${nameOf(worst)}${share}. ${findingOf(worst)}`];
+  }
+  if (!all) return ["idle", "No trainer is connected", note];
+  if (fed === all) return ["fed", all === 1 ? "The job is fed" : `All ${count(all)} jobs are fed`, note];
+  const others = [unknown && `${count(unknown)} not yet known`, idle && `${count(idle)} idle`].filter(Boolean).join(", ");
+  return [unknown || !fed ? "unknown" : "fed", `${count(fed)} of ${plural(all, "job")} fed; ${others}`, note];
 }
 
-function element(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
-  made.append(...children);
-  return made;
+function showHowToConnect({ address, isSecure, datasets, jobs }) {
+  const isAnyHost = ["0.0.0.0", "::"].includes(address.host);
+  const host = isAnyHost ? location.hostname : address.host.includes(":") ? `[${address.host}]` : address.host;
+  const place = address.port === null ? `unix:${address.host}` : `${host}:${address.port}`;
+  const url = isSecure ? `batchwire://TOKEN@${place}?pin=…` : place;
+  const [, dataset, split] = /^(.*)\/(.*)$/s.exec((datasets.find((each) => each.name.endsWith("/train")) ?? datasets[0])?.name ?? "DATASET/train");
+  const names = [url, dataset, split].map((text) => JSON.stringify(text)).join(", ");
+  byId("connect").hidden = jobs.some((job) => job.trainers);
+  byId("find-url").hidden = !isSecure;
+  setText(byId("connect").querySelector("pre"), `import batchwire\n\nloader = batchwire.Loader(${names}, batch_size=1, shuffle=True)\nprint(next(iter(loader)))`);
 }
 
-const cell = (content, className = "") => element("td", className, content);
-
-function bar(share) {
-  const filled = element("div", "");
-  filled.style.width = `${100 * share}%`;
-  return cell(element("div", "bar", filled));
-}
-
-function fill(id, rows, whenEmpty) {
-  const body = byId(id).tBodies[0];
-  const focused = document.activeElement.dataset.trainer;
-  const shown = rows.length ? rows : [[Object.assign(cell(whenEmpty, "faint"), { colSpan: 9 })]];
-  body.replaceChildren(...shown.map((cells) => element("tr", "", ...cells)));
-  if (focused) body.querySelector(`[data-trainer="${focused}"]`)?.focus();
-}
-
-function drawChart(rates) {
-  const peak = Math.max(1, ...rates);
-  const step = 2 * 10 ** Math.floor(Math.log10(peak) - 0.3);
-  const top = Math.ceil(peak / step) * step;
-  const points = rates.map((rate, n) => `${50 + (510 * n) / Math.max(1, rates.length - 1)} ${230 - (220 * rate) / top}`);
-  byId("line").setAttribute("d", points.length ? `M${points.join("L")}` : "");
-  byId("area").setAttribute("d", points.length ? `M50 230L${points.join("L")}V230Z` : "");
-  const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
-  byId("top").textContent = short.format(top);
-  byId("middle").textContent = short.format(top / 2);
-  byId("span").textContent = `samples a second, last ${duration(Math.max(1, rates.length))}`;
-}
-
-function showBatch(trainer) {
-  const [caption, picture] = byId("batch").children;
-  caption.textContent = "Computing the batch again…";
-  picture.onload = () => (caption.textContent = `The batch last sent to ${trainer.name}`);
-  picture.onerror = () => (caption.textContent = `No batch of ${trainer.name} can be shown.`);
-  picture.src = `batches/${trainer.number}.png?${Date.now()}`;
-  byId("batch").hidden = false;
-}
-
-function trainerRow(trainer) {
-  const button = element("button", "", "Show batch");
-  button.dataset.trainer = trainer.number;
-  button.onclick = () => showBatch(trainer);
-  const passes = trainer.passes ?? 0;
-  return [
-    cell(trainer.name),
-    cell(trainer.dataset),
-    cell(trainer.pipeline.join(", ") || "none", "faint"),
-    bar(passes % 1),
-    cell(`pass ${count(Math.floor(passes))}, ${Math.floor(100 * (passes % 1))}%`),
-    cell(count(trainer.rate), "number"),
-    cell(button, "number"),
-  ];
-}
-
-function show(status) {
-  const recent = status.rates.slice(-3);
-  const mean = (column) => recent.reduce((sum, rate) => sum + rate[column], 0) / (recent.length || 1);
+function showFigures({ history, workers, serving, cache, memory, ...status }) {
+  const recent = history.slice(-3);
+  const mean = (column) => recent.reduce((sum, each) => sum + each[column], 0) / (recent.length || 1);
+  const restarts = workers.restarts + serving.restarts, jobs = Object.values(status.states).reduce((a, b) => a + b, 0);
   const texts = {
     about: `version ${status.version} · up ${duration(status.uptime)}`,
     samples: count(mean(0)),
     bytes: `${bytes(mean(1))} a second`,
-    count: count(status.trainers.length),
-    workers: `${plural(status.workers, "worker")}, ${plural(status.restarts, "restart")}`,
-    cache: status.cache.budget ? bytes(status.cache.bytes) : "off",
-    hits: `of ${bytes(status.cache.budget)} · ${Math.round(100 * status.cache.hits)}% hits` + (status.cache.disk ? ` · ${bytes(status.cache.disk)} on disk` : ""),
-    buffers: bytes(status.memory.buffers),
-    budget: `of ${bytes(status.memory.budget)}`,
+    workers: count(workers.size),
+    serving: `${plural(serving.size, "serving process", "serving processes")}, ${plural(restarts, "restart")}`,
+    cache: cache.budget ? bytes(cache.bytes) : "off",
+    hits: `of ${bytes(cache.budget)} · ${percent(cache.hits)} hits` + (cache.disk ? ` · ${bytes(cache.disk)} on disk` : ""),
+    buffers: bytes(memory.buffers),
+    budget: `of ${bytes(memory.budget)}`,
+    "more-jobs": jobs > status.jobs.length ? `the ${status.jobs.length} least fed of ${count(jobs)}` : "",
+    "bad-count": status.hasMoreBadSamples ? `the first ${count(status.badSamples.length)}; batchwire-server check lists all` : `${count(status.badSamples.length)} met so far`,
   };
-  for (const [id, text] of Object.entries(texts)) byId(id).textContent = text;
-  drawChart(status.rates.map(([samples]) => samples));
+  for (const [id, text] of Object.entries(texts)) setText(byId(id), text);
+  const [rates, waits] = [0, 2].map((column) => history.map((each) => each[column]));
+  drawChart(byId("rates"), rates, roundTop(Math.max(...rates, 0)), (value) => short.format(value));
+  drawChart(byId("waits"), waits, Math.max(...waits, 0) > 0.2 ? 1 : 0.2, percent, FED_BELOW);
+}
 
-  const stages = Object.entries(status.stages);
-  const working = stages.filter(([name]) => name !== "queue").reduce((sum, [, [wall]]) => sum + wall, 0);
-  const perSample = (seconds) => cell(duration(seconds / (status.computed || 1)), "number");
-  const stageRow = ([name, [wall, cpu]]) => [cell(name), name === "queue" ? cell("") : bar(wall / working), perSample(wall), perSample(cpu)];
-  const rank = ([name, [wall]]) => (name === "queue" ? -1 : wall);
-  fill("stages", stages.sort((a, b) => rank(b) - rank(a)).map(stageRow), "Nothing has been computed yet.");
-  fill("trainers", status.trainers.map(trainerRow), "No trainer is connected.");
-  fill("datasets", [
-    ...status.datasets.map((each) => [cell(each.name), cell(each.format, "faint"), cell(count(each.samples), "number"), cell(each.classes ? count(each.classes) : "–", "number")]),
-    ...Object.entries(status.problems).map(([name, why]) => [cell(name), Object.assign(cell(why, "warning"), { colSpan: 3 })]),
+function showTables({ usage, datasets, problems, serving, badSamples }) {
+  const who = (each) => (each.token ? `${each.token} (share ${each.share ?? "–"}): ${each.dataset}` : each.dataset);
+  fillTable(byId("usage"), usage.map((each) => [JSON.stringify([each.token, each.dataset]), who(each), ...[each.cores.toFixed(1), duration(each.cpu), short.format(each.samples), bytes(each.bytes)].map(number)]), "Nothing has been used yet.");
+  fillTable(byId("datasets"), [
+    ...datasets.map((each) => [`served ${each.name}`, each.name, [each.format, "faint"], number(count(each.samples)), number(each.classes ? count(each.classes) : "–")]),
+    ...Object.entries(problems).map(([name, why]) => [`unserved ${name}`, name, [why, "warning", 3]]),
   ], "None.");
-  fill("bad", status.badSamples.toReversed().map((cause) => [cell(cause, "warning")]), "None.");
+  fillTable(byId("processes"), serving.processes.map((each) => [each.number, String(each.number), number(count(each.streams)), number(percent(each.busy))]), "None is listening.");
+  fillTable(byId("bad"), badSamples.map((cause) => [cause, [cause, "warning"]]), "None.");
+}
+
+// Gives the status, or why there is none.
+async function ask() {
+  try {
+    const response = await fetch("status.json", { headers: { "X-Status-Page": "1" }, signal: AbortSignal.timeout(PATIENCE_MS) });
+    if (response.ok) return await response.json();
+    if (response.status === 401) return "The token is no longer accepted: it has been revoked. Reload the page to give another.";
+    return `The server refuses: ${await response.text()}`;
+  } catch (error) {
+    if (error.name === "TimeoutError") return "The server does not answer in time: it is frozen or overloaded, or the network is down.";
+    return "The server cannot be reached: it has stopped, or the network is down.";
+  }
 }
 
 async function refresh() {
-  try {
-    const response = await fetch("status.json");
-    if (!response.ok) throw new Error(response.statusText);
-    show(await response.json());
-    byId("about").className = "";
-  } catch (error) {
-    Object.assign(byId("about"), { textContent: `The server does not answer: ${error.message}`, className: "warning" });
-  }
+  const status = await ask();
   setTimeout(refresh, 1000);
+  if (typeof status === "string") {
+    showHeadline("stale", answeredAt ? `Stale: these figures are from ${answeredAt.toLocaleTimeString()}` : "No figures", status);
+    return;
+  }
+  answeredAt = new Date();
+  showHeadline(...headlineOf(status));
+  for (const show of [showFigures, showHowToConnect, showTables]) show(status);
+  showJobs(status.jobs);
 }
 
 refresh();

@@ -1,0 +1,128 @@
+"""Serving processes.
+
+single   the main process's CPU time a photo with TLS on, and the limit of a node that follows
+held     the rate with 1, 2 and 4 serving processes, each held to a fixed rate
+curve    the same at full speed, on all the cores of a large machine
+default  the default on two cores, beside another install of batchwire
+"""
+
+import argparse
+import contextlib
+import functools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import rig
+
+PHOTO_BYTES, AUGMENT = 224 * 224 * 3, "RandomResizedCrop(224), RandomHorizontalFlip()"
+MOST_MICROSECONDS, LEAST_GIGABITS = 5, 100
+HELD_PHOTOS, LEAST_GAINS = 200, {2: 1.9, 4: 3.6}
+
+
+def loop(url: str, batch_size: int, python: Path | str = sys.executable) -> rig.Trainer:
+    return rig.Trainer(
+        python, "with_batchwire.py", url=url, dataset="photos", batch_size=batch_size
+    )
+
+
+def load(url: str, trainers: int, batch_size: int, seconds: float) -> float:
+    words = [Path(sys.executable).with_name("batchwire"), "load", url, "photos", "--json"]
+    words += ["--trainers", trainers, "--batch-size", batch_size, "--transforms", AUGMENT]
+    result = subprocess.check_output(list(map(str, [*words, "--seconds", seconds, "--warm-up", 3])))
+    return float(json.loads(result)["samples_per_second"])
+
+
+def single(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) -> None:
+    rig.pin(2)
+    state = ["--state", photos.with_name("state")]
+    with rig.uncached_server(photos, *state, "--secure", "--serving-processes", 2) as server:
+        url = rig.command("url", *state)
+        for batch_size in (64, 256):
+            with loop(url, batch_size) as trainer:
+                trainer.run(2)  # which leaves the marks
+                groups = {"main": [server.process], "serving": server.serving_processes()}
+                costs: dict[str, list[float]] = {name: [] for name in groups}
+                for _ in range(arguments.runs):
+                    before = {name: rig.cpu_seconds(*each) for name, each in groups.items()}
+                    samples = trainer.run(arguments.seconds)["samples"]
+                    for name, each in groups.items():
+                        costs[name].append(1e6 * (rig.cpu_seconds(*each) - before[name]) / samples)
+            main, serving = map(statistics.median, costs.values())
+            spread = f"{min(costs['main']):.1f} to {max(costs['main']):.1f}"
+            gigabits = 8e-3 * PHOTO_BYTES / main
+            print(f"batches of {batch_size}: the serving processes take {serving:.0f} µs a photo")
+            what = f"the main process takes {main:.1f} µs ({spread}), under {MOST_MICROSECONDS}"
+            targets.check(what, main < MOST_MICROSECONDS)
+            what = f"calculated: it could feed {gigabits:.0f} Gbit/s, over {LEAST_GIGABITS}"
+            targets.check(what, gigabits > LEAST_GIGABITS)
+
+
+def held(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) -> None:
+    rig.pin(2)
+    rates: dict[str, dict[int, float]] = {"16 trainers": {}, "one trainer": {}}
+    options = ["--state", photos.with_name("state"), "--serving-processes"]
+    for count in (1, *LEAST_GAINS):
+        variables = rig.held_rate(HELD_PHOTOS * PHOTO_BYTES)
+        with rig.uncached_server(photos, *options, count, variables=variables) as server:
+            rates["16 trainers"][count] = load(server.url, 16, 4, 2 * arguments.seconds)
+            with loop(server.url, 8) as trainer:
+                trainer.run(2)  # in which it opens its further streams
+                rates["one trainer"][count] = trainer.run(2 * arguments.seconds)["rate"]
+    for who, found in rates.items():
+        for count, least in LEAST_GAINS.items():
+            gain = found[count] / found[1]
+            what = f"{who}: {count} give {found[count]:.0f} a second, and one {found[1]:.0f}"
+            targets.check(f"{what}: {gain:.2f}×, at least {least}×", gain >= least)
+
+
+def curve(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) -> None:
+    cores = len(os.sched_getaffinity(0))
+    options = ["--state", photos.with_name("state"), "--serving-processes"]
+    for count in (each for each in (1, 2, 4, 8, 16) if each <= cores):
+        with rig.uncached_server(photos, *options, count) as server:
+            rate = load(server.url, cores, 256, 2 * arguments.seconds)
+        print(f"{count} serving processes on {cores} cores: {rate:,.0f} photos a second")
+
+
+def default(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) -> None:
+    rig.pin(2)
+    sides = {}
+    with contextlib.ExitStack() as stack:
+        for name, python in {"this": sys.executable, "other": arguments.other}.items():
+            state = ["--state", photos.with_name(name)]
+            server = stack.enter_context(rig.uncached_server(photos, *state, python=python))
+            trainer = stack.enter_context(loop(server.url, 64, python))
+            trainer.run(2)
+            sides[name] = functools.partial(trainer.run, arguments.seconds)
+        runs = rig.alternate(sides, arguments.runs)
+    this, other = ([run["rate"] for run in each] for each in runs.values())
+    what = f"{rig.spread(this)} photos a second, and the other install {rig.spread(other)}"
+    targets.check(what, statistics.median(this) >= statistics.median(other))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    commands = parser.add_subparsers(required=True)
+    for run in (single, held, curve, default):
+        own = commands.add_parser(run.__name__)
+        own.set_defaults(run=run)
+        own.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
+        own.add_argument("--runs", type=int, default=5)
+        own.add_argument("--seconds", type=float, default=3)
+        if run is default:
+            own.add_argument("other", type=Path, help="the other install's Python")
+    arguments, targets = parser.parse_args(), rig.Targets()
+    with tempfile.TemporaryDirectory() as folder:
+        arguments.run(
+            arguments, rig.link_files(arguments.photos, Path(folder, "photos"), 2000), targets
+        )
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()

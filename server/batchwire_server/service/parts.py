@@ -1,0 +1,63 @@
+"""The parts of a running server, and finding the data that a call means."""
+
+import time
+from dataclasses import dataclass, field
+
+from batchwire.v1 import batchwire_pb2 as pb
+from batchwire_server.catalog.earlier import Wanted
+from batchwire_server.catalog.served import Catalog
+from batchwire_server.catalog.splits import ServedSplit
+from batchwire_server.core.errands import run_errand
+from batchwire_server.engine.memory.cache import SampleCache
+from batchwire_server.engine.scheduler import Scheduler
+from batchwire_server.errors import OtherData, SetupError
+from batchwire_server.service.access import Access, Grant
+from batchwire_server.service.calls import Call
+from batchwire_server.service.serving import Serving
+
+
+def wanted_by(asked: pb.Job | pb.DescribeDatasetRequest) -> Wanted:
+    return Wanted(asked.fingerprint, asked.content_digest, asked.selection.options_json)
+
+
+@dataclass(frozen=True)
+class Parts:
+    catalog: Catalog
+    scheduler: Scheduler
+    cache: SampleCache
+    serving: Serving
+    access: Access
+    timed: bool
+    sample_timeout: float
+    started_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def uptime(self) -> float:
+        return time.monotonic() - self.started_at
+
+    def grant(self, call: Call) -> Grant:
+        return self.access.grant(call.token)
+
+    def find(self, selection: pb.Selection, call: Call) -> ServedSplit:
+        return self.catalog.find(selection.dataset, selection.split, self.grant(call).covers)
+
+    async def check_index_is_fresh(self, split: ServedSplit) -> None:
+        """For a new job. One that has begun keeps the labels that it began with."""
+        try:
+            await run_errand(self.sample_timeout, split.indexed.check)
+        except OSError:
+            await self.catalog.recheck(split)
+            raise
+
+    async def as_begun(self, split: ServedSplit, job: pb.Job) -> ServedSplit:
+        """The listing of the split that the job began on."""
+        try:
+            split = await self.catalog.earlier.find(split, wanted_by(job))
+        except SetupError as error:
+            raise OtherData(
+                f"this server holds other data for {split.label}, and can no longer serve "
+                f"what the job began on: {error}"
+            ) from None
+        if not job.fingerprint:
+            await self.check_index_is_fresh(split)
+        return split
