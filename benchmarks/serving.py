@@ -15,7 +15,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import Any
+
+import psutil
 
 import rig
 
@@ -24,10 +28,11 @@ MOST_MICROSECONDS, LEAST_GIGABITS = 5, 100
 HELD_PHOTOS, LEAST_GAINS = 200, {2: 1.9, 4: 3.6}
 
 
-def loop(url: str, batch_size: int, python: Path | str = sys.executable) -> rig.Trainer:
-    return rig.Trainer(
-        python, "with_batchwire.py", url=url, dataset="photos", batch_size=batch_size
-    )
+def loop(
+    url: str, batch_size: int, python: Path | str = sys.executable, **more: Any
+) -> rig.Trainer:
+    more |= {"url": url, "dataset": "photos", "batch_size": batch_size}
+    return rig.Trainer(python, "with_batchwire.py", **more)
 
 
 def load(url: str, trainers: int, batch_size: int, seconds: float) -> float:
@@ -37,6 +42,28 @@ def load(url: str, trainers: int, batch_size: int, seconds: float) -> float:
     return float(json.loads(result)["samples_per_second"])
 
 
+def _cpu_seconds(processes: list[psutil.Process]) -> float:
+    """To the nanosecond, unlike the counts of clock ticks."""
+    threads = (t for each in processes for t in Path(f"/proc/{each.pid}/task").iterdir())
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+
+
+def _costs(
+    trainer: rig.Trainer, processes: list[psutil.Process], arguments: argparse.Namespace
+) -> list[float]:
+    """Microseconds a sample in each run, less what the processes take when they are idle."""
+    trainer.run(1)
+    before = _cpu_seconds(processes)
+    time.sleep(2)
+    idle, costs = (_cpu_seconds(processes) - before) / 2, []
+    for _ in range(arguments.runs):
+        before, began = _cpu_seconds(processes), time.monotonic()
+        samples = trainer.run(arguments.seconds)["samples"]
+        used = _cpu_seconds(processes) - before - idle * (time.monotonic() - began)
+        costs.append(1e6 * used / samples)
+    return costs
+
+
 def single(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) -> None:
     rig.pin(2)
     state = ["--state", photos.with_name("state")]
@@ -44,20 +71,16 @@ def single(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) ->
         url = rig.command("url", *state)
         for batch_size in (64, 256):
             with loop(url, batch_size) as trainer:
-                trainer.run(2)  # which leaves the marks
-                groups = {"main": [server.process], "serving": server.serving_processes()}
-                costs: dict[str, list[float]] = {name: [] for name in groups}
-                for _ in range(arguments.runs):
-                    before = {name: rig.cpu_seconds(*each) for name, each in groups.items()}
-                    samples = trainer.run(arguments.seconds)["samples"]
-                    for name, each in groups.items():
-                        costs[name].append(1e6 * (rig.cpu_seconds(*each) - before[name]) / samples)
-            main, serving = map(statistics.median, costs.values())
-            spread = f"{min(costs['main']):.1f} to {max(costs['main']):.1f}"
-            gigabits = 8e-3 * PHOTO_BYTES / main
-            print(f"batches of {batch_size}: the serving processes take {serving:.0f} µs a photo")
+                costs = _costs(trainer, [server.process], arguments)
+            # On two cores it seldom runs, and finds the CPU's caches emptied each time. With no
+            # pixels to make, it gets batches as often as on a large node.
+            with loop(url, batch_size, pipeline="", fields=["label"]) as trainer:
+                busy = statistics.median(_costs(trainer, [server.process], arguments))
+            main, spread = statistics.median(costs), f"{min(costs):.1f} to {max(costs):.1f}"
+            print(f"Batches of {batch_size}. With labels alone, it takes {busy:.1f} µs a sample")
             what = f"the main process takes {main:.1f} µs ({spread}), under {MOST_MICROSECONDS}"
             targets.check(what, main < MOST_MICROSECONDS)
+            gigabits = 8e-3 * PHOTO_BYTES / main
             what = f"calculated: it could feed {gigabits:.0f} Gbit/s, over {LEAST_GIGABITS}"
             targets.check(what, gigabits > LEAST_GIGABITS)
 

@@ -99,5 +99,7 @@ def test_an_outage_of_many_streams_leaves_workers_for_a_local_trainer(plan, data
         engine.run(24, away, deep_if_far)
         assert 0.005 * (near.samples - before) > 0.9 * 24
         stopped_at = [trainer.samples for trainer in far]
+        before = near.samples
         engine.run(5, well, deep_if_far)
+        assert 0.005 * (near.samples - before) > 0.5  # a ninth of ten worker seconds is its share
         assert all(trainer.samples > old for trainer, old in zip(far, stopped_at, strict=True))

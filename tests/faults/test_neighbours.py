@@ -113,7 +113,7 @@ def test_jobs_that_hang_on_storage_stop_no_other_and_their_work_goes_with_them(
 
 def test_a_custom_step_that_hangs_while_it_is_tried_stops_no_other_and_is_dropped(serve, config):
     server = serve(config)
-    step = pb.Transform(name="Custom", arguments_json='{"function": "hangs"}')
+    step = pb.Transform(name="Custom", arguments_json='{"function": "hangs", "values": {}}')
     with asking(server, "pets", transforms=[step]):
         wait_until(config.with_name("hanging").exists)
         assert len(list(server.loader("pets", transforms=[T.Custom("works")]))) == 13
@@ -195,11 +195,23 @@ def peak_megabytes(pid):
 def large(tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")
     small = Image.fromarray(np.random.default_rng(0).integers(0, 256, (70, 70, 3), np.uint8))
-    for name, side in {"of49": 7000, "of100": 10000}.items():
+    for name in ("of49", "jpeg", "png"):
         (folder / name).mkdir()
-        small.resize((side, side)).save(folder / name / "baseline.jpg")
-    small.resize((10000, 10000)).save(folder / "of100/progressive.jpg", progressive=True)
+    small.resize((7000, 7000)).save(folder / "of49/a.jpg")
+    small.resize((10000, 10000)).save(folder / "jpeg/a.jpg")
+    small.resize((10000, 10000), Image.Resampling.NEAREST).save(
+        folder / "png/a.png", compress_level=1
+    )
     return folder
+
+
+# In MiB. The pixels take 286, and Pillow's own copy of a PNG's another 381.
+@pytest.mark.parametrize(("name", "most"), [("jpeg", 286 + 50), ("png", 286 + 381 + 100)])
+def test_a_worker_holds_a_huge_photo_once(serve, large, name, most):
+    server = serve(large / name, "--memory", "256M", "--cache", "256M")
+    before = peak_megabytes(server.workers()[0].pid)
+    server.loader(name, transforms=[T.RandomResizedCrop(224)], batch_size=1).batch(0)
+    assert peak_megabytes(server.workers()[0].pid) - before < most
 
 
 def test_the_figures_of_a_large_photo_take_little_beyond_the_photo(serve, large):

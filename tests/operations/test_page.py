@@ -38,7 +38,7 @@ def visit(browser):
         login = token and {"username": "", "password": token}
         pages.append(browser.new_page(ignore_https_errors=True, http_credentials=login, **options))
         pages[-1].on("pageerror", lambda error: errors.append(error))
-        pages[-1].goto(url)
+        pages[-1].goto(url, wait_until="domcontentloaded")  # a prompt keeps it from loading
         return pages[-1]
 
     yield open_page
@@ -97,7 +97,7 @@ def test_an_idle_page_says_how_to_connect_and_a_busy_one_who_is_not_fed(sabotage
             cards = page.locator("#jobs article")
             expect(cards.filter(has_text="seed 6")).to_have_attribute("data-state", "waiting")
             expect(cards.filter(has_text="seed 5")).to_have_attribute("data-state", "fed")
-            assert len(set(cards.locator("h3").all_inner_texts())) == 2
+            assert len(set(cards.locator("h3").all_inner_texts())) == cards.count() >= 2
             expect(page.locator("#waits .line")).to_have_attribute("d", re.compile("L"))
             (server.orders / "pets.hang").touch()
             expect(headline).to_contain_text("A worker has spent")
@@ -110,16 +110,15 @@ def test_stage_times_are_each_jobs_own_and_recent(sabotaged, data, visit):
     server = sabotaged(data / "pets", data / "copies", *MONITOR)
     list(islice(server.loader("copies", transforms=[T.Pad(1)]).forever(), 300))
     page = visit(server.page)
+    list(islice(server.loader("pets", transforms=[T.Resize(9)], batch_size=100).forever(), 50))
     with training(server.loader("pets", transforms=[T.Resize(9)], batch_size=2), 0.01):
         card = page.locator("#jobs article", has_text="pets/train")
         card.locator("summary").click()
         expect(card.locator("table")).to_contain_text("Resize")
         expect(card.locator("table")).not_to_contain_text("Pad")
         (server.orders / "pets.50").touch()
-        # An average since its start would stay far below the 50 ms that a read now takes.
-        expect(card.locator("tbody tr").first).to_have_text(
-            re.compile(r"^read\d+%(4[5-9]|[5-9]\d) ms")
-        )
+        # An average since its start would stay under 12 ms. Reads now take 50, and overlap.
+        expect(card.locator("tbody tr").first).to_have_text(re.compile(r"^read\d+%[2-9]\d ms"))
 
 
 def test_a_secured_page_says_where_the_token_is_and_why_it_is_stale(serve, data, tmp_path, visit):

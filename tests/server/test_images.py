@@ -8,6 +8,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 import batchwire
 from batchwire import transforms as T
+from batchwire_server.decoders import sizes
 from batchwire_server.decoders.images import decode_rgb, stored_orientation
 from batchwire_server.errors import BadSample
 from harness import joined, noise, sample_data, write_images
@@ -228,3 +229,16 @@ def test_the_public_photos_decode_and_resize_as_in_pillow(serve):
             assert np.array_equal(pixels, np.asarray(image.convert("RGB"))), key
         expected = Image.fromarray(pixels).resize((200, 224), Image.Resampling.BILINEAR)
         assert np.abs(small.astype(int) - np.asarray(expected)).max() <= 2, key
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("JPEG", "RGB"), ("PNG", "RGBA"), ("PNG", "P"), ("TIFF", "L")]
+)
+def test_a_picture_is_the_same_in_bands(monkeypatch, kind, mode):
+    file, exif = io.BytesIO(), Image.Exif()
+    exif[274] = 6
+    Image.fromarray(noise(77, 53)).convert(mode).save(file, kind, exif=exif)
+    whole = decode_rgb(file.getvalue())
+    monkeypatch.setattr(sizes, "_MOST_WHOLE_PIXELS", 0)
+    monkeypatch.setattr(sizes, "_BAND_PIXELS", 1000)
+    np.testing.assert_array_equal(decode_rgb(file.getvalue()), whole)

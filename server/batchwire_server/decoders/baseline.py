@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchwire_server.decoders import orientation as orientations
-from batchwire_server.decoders.sizes import check_size
+from batchwire_server.decoders.sizes import bands, check_size
 from batchwire_server.errors import BadSample
 from batchwire_server.kernels.framing import Framing
 from batchwire_server.kernels.library import VERSION, JpegInfo, Status
@@ -47,11 +47,16 @@ def keep_marks(jpeg: BaselineJpeg, kept: KeptBytes | None) -> None:
 
 def decode_whole(jpeg: BaselineJpeg) -> Pixels | None:
     """None if the kernel declines it. Raises BadSample for damage."""
-    out = np.empty((1, *jpeg.shape), np.uint8)
-    (status,) = render([jpeg], [Framing(*jpeg.shape[:2])], out)
-    if status == Status.DAMAGED:
-        raise BadSample(f"damaged JPEG: {IMPOSSIBLE_CODE}")
-    return None if status == Status.DECLINED else out.reshape(jpeg.shape)
+    out, (height, width, _) = np.empty(jpeg.shape, np.uint8), jpeg.shape
+    for band in bands(height, width):  # or the kernel would hold a second copy
+        framing = Framing(height, width)
+        framing.crop(band.start, 0, len(band), width)
+        (status,) = render([jpeg], [framing], out[None, band.start : band.stop])
+        if status == Status.DAMAGED:
+            raise BadSample(f"damaged JPEG: {IMPOSSIBLE_CODE}")
+        if status == Status.DECLINED:
+            return None
+    return out
 
 
 def has_impossible_code(data: bytes) -> bool:

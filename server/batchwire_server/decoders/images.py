@@ -15,7 +15,7 @@ from batchwire_server.decoders.baseline import Encoded, decode_whole, open_basel
 from batchwire_server.decoders.jpeg_damage import find_damage
 from batchwire_server.decoders.opening import is_heic, open_image
 from batchwire_server.decoders.rgb8 import has_no_fixed_range, what_is_cut
-from batchwire_server.decoders.sizes import check_size
+from batchwire_server.decoders.sizes import bands, check_size
 from batchwire_server.errors import BadSample
 from batchwire_server.kernels import recolouring
 
@@ -164,7 +164,20 @@ def _decode_with_pillow(data: bytes) -> tuple[Pixels, int]:
 
 
 def _to_rgb(image: Image.Image, bits: int) -> Pixels:
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
+    """Pillow's way to an array takes three more copies, so a huge picture goes in bands."""
+    image.load()  # which may turn it
+    is_tiff, (width, height) = image.format == "TIFF", image.size
+    if len(parts := bands(height, width)) == 1:
+        return _band_to_rgb(image, bits, is_tiff)
+    pixels = np.empty((height, width, 3), np.uint8)
+    for band in parts:
+        part = image.crop((0, band.start, width, band.stop))
+        pixels[band.start : band.stop] = _band_to_rgb(part, bits, is_tiff)
+    return pixels
+
+
+def _band_to_rgb(image: Image.Image, bits: int, is_tiff: bool) -> Pixels:
+    if image.mode.startswith("I;16") or (image.mode == "I" and not is_tiff):
         grey = (np.asarray(image) >> (bits - 8)).astype(np.uint8)  # convert() would clip
         return np.repeat(grey[..., None], 3, axis=2)
     if image.mode in ("I", "F"):

@@ -2,7 +2,10 @@
 
 from batchwire._core.text import byte_size
 from batchwire_server.core.limits import MAX_PIXELS, MAX_SAMPLE_BYTES
+from batchwire_server.core.parallel import in_ranges
 from batchwire_server.errors import BadSample
+
+_MOST_WHOLE_PIXELS, _BAND_PIXELS = 1 << 24, 1 << 22
 
 
 def check_size(width: int, height: int) -> None:
@@ -17,3 +20,10 @@ def check_decoded_bytes(size: int) -> None:
         raise BadSample(
             f"it decodes to {byte_size(size)}; the limit is {byte_size(MAX_SAMPLE_BYTES)}"
         )
+
+
+def bands(height: int, width: int) -> list[range]:
+    """The rows of a picture in parts that are cheap to copy. All but huge ones are one part."""
+    if height * width <= _MOST_WHOLE_PIXELS:
+        return [range(height)]
+    return in_ranges(height, max(1, _BAND_PIXELS // width))

@@ -65,7 +65,7 @@ class Scheduler:
         self._lookahead = Lookahead(self._put_back)
         self._far_streams: set[Stream] = set()  # those that read far ahead
         self._stuck: set[_Assignment] = set()
-        self._ticks = 0
+        self._ticks = self._unsent = 0
         self._memory_starved = False  # a batch that a trainer is waiting for lacks memory
 
     @property
@@ -93,6 +93,7 @@ class Scheduler:
         if least > self.store.largest_block:
             raise OverLimit(too_large(stream.job, least, self.store))
         stream.requests.append(Request(stream, span))
+        self._unsent += 1
         stream.furthest_asked = span.start
         self._wake(stream)
         self.dispatch()
@@ -110,6 +111,7 @@ class Scheduler:
         """The sending of its oldest batch has ended. One cut short by an eviction is made again."""
         if is_whole:
             stream.requests.popleft().unsubscribe()
+            self._unsent -= 1
             stream.evictions = max(0, stream.evictions - 1)
         stream.signals.is_evicted = False
         self._wake(stream)
@@ -117,6 +119,7 @@ class Scheduler:
 
     def close(self, stream: Stream) -> None:
         self._lookahead.withdraw(stream)
+        self._unsent -= len(stream.requests)
         while stream.requests:
             stream.requests.pop().unsubscribe()
         self.streams.remove(stream)
@@ -216,7 +219,7 @@ class Scheduler:
     def _grant(self, request: Request, ahead: bool) -> Piece | None:
         if self._memory_starved:  # or small batches would keep a large one waiting for ever
             return None
-        piece = self._grants.grant(request, ahead)
+        piece = self._grants.grant(request, ahead, self._unsent)
         if piece is not None:
             self._wake_subscribers(piece.computation)
         return piece

@@ -13,7 +13,7 @@ _MAX_CHARGE_FACTOR = 2
 _YIELDING_FACTOR = 2  # half of that time passes on the tasks that it already has in the workers
 _MOST_YIELDING_SECONDS = 2
 # A team with one stream has nothing to hand out while its next request is on the way.
-_TEAM_CREDIT_SECONDS = 0.25
+_CREDIT_SECONDS = 0.25
 _MOST_DEBT_SECONDS = 2
 _USED = operator.attrgetter("used")
 
@@ -87,7 +87,7 @@ class Turns:
             return
         of_team = account.of_team
         if not of_team.wanting:
-            credit = _TEAM_CREDIT_SECONDS / of_team.team.share
+            credit = _CREDIT_SECONDS / of_team.team.share
             of_team.used = max(of_team.used, self._level - credit)
             self._wanting.append(of_team)
         if not account.wanting:
@@ -123,8 +123,14 @@ class Turns:
     def charge(self, stream: Stream, estimate: float) -> None:
         """As a run is handed out."""
         account = self._accounts[stream]
-        self._level = max(self._level, account.of_team.used)
-        account.of_team.level = max(account.of_team.level, account.used)
+        of_team = account.of_team
+        # One that was held back, as in an outage, must not then shut out the others for as long.
+        account.used = max(account.used, of_team.level - _CREDIT_SECONDS)
+        of_team.used = max(of_team.used, self._level - _CREDIT_SECONDS / of_team.team.share)
+        self._level, of_team.level = (
+            max(self._level, of_team.used),
+            max(of_team.level, account.used),
+        )
         account.add(estimate)
 
     def settle(self, stream: Stream, estimate: float, report: Report | Lost) -> None:
