@@ -27,7 +27,9 @@ def begin(job: object, servers: str, dataset: Dataset) -> None:
 
 
 def end(job: object) -> None:
-    _reading.pop(job, None)
+    # Finalizers call this, so it takes no lock, and must not change the size under `begin`.
+    if job in _reading:
+        _reading[job] = "", []
 
 
 def _compare(dataset: Dataset, other: Dataset) -> None:

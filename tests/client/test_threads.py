@@ -2,11 +2,13 @@
 
 import pickle
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
 
+from batchwire import _numbering as numbering
 from harness import digests, joined, run_python, wait_until
 
 INTERRUPTED = """
@@ -90,3 +92,23 @@ def test_a_framework_can_set_its_own_markers(server):
     copy = pickle.loads(pickle.dumps(loader))
     assert (copy._is_accelerate_prepared, copy.marker) == (True, True)
     assert digests(copy) == digests(loader)
+
+
+def test_jobs_may_end_on_one_thread_while_others_begin(server):
+    class Job:
+        pass
+
+    def end_all():
+        for job in jobs:
+            numbering.end(job)
+            time.sleep(0.0002)
+
+    dataset, jobs, beginning = server.loader("pets").dataset, [Job() for _ in range(500)], Job()
+    for job in jobs:
+        numbering.begin(job, server.url, dataset)
+    with ThreadPoolExecutor(1) as thread:
+        ending = thread.submit(end_all)
+        while not ending.done():
+            numbering.begin(beginning, server.url, dataset)
+    numbering.end(beginning)
+    assert ending.exception() is None

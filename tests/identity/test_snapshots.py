@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import threading
 import zipfile
 from itertools import islice
 
@@ -50,6 +51,20 @@ def test_a_job_goes_on_through_a_reload_a_restart_and_a_resume(serve, tmp_path):
     moved_on = server.loader("d", transforms=AUGMENT)
     moved_on.load_state_dict(loader.state_dict(), strict=False)
     assert (len(moved_on.dataset), moved_on.state_dict()["epoch"]) == (44, 3)
+
+
+def test_an_outage_while_an_earlier_listing_opens_is_waited_out(serve, tmp_path):
+    root = write_images(tmp_path / "d", {"a": 16})
+    server = serve(root)
+    loader = server.loader("d", shuffle=False)
+    expected = digests(loader)
+    loader.close()
+    write_images(root, {"b": 3}, seed=100)
+    server.stop()
+    serve(root, listen=server.url)
+    away = root.rename(tmp_path / "away")
+    threading.Timer(1, away.rename, [root]).start()
+    assert digests(loader) == expected
 
 
 def test_a_resumed_run_is_not_evaluated_on_renumbered_labels(serve, tmp_path):
@@ -122,7 +137,7 @@ def test_lists_shards_and_ranges_can_grow_under_checkpoints_of_both_versions(ser
 def test_a_snapshot_never_serves_other_bytes_or_another_place(serve, tmp_path, change):
     root = write_images(tmp_path / "d", {"a": 8})
     server = serve(configure(tmp_path, d={"path": "d"}))
-    loader = server.loader("d", timeout=1)
+    loader = server.loader("d")
     list(loader)
     loader.close()
     if change == "rewritten":

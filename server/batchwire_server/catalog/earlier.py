@@ -21,6 +21,7 @@ _MOST_OPEN = 8
 """Beyond those that streams hold."""
 _MOST_TRIED = 4
 _SECONDS_WAITED = 2
+_SECONDS_TRIED = 4  # as a read of a missing file is
 _SECONDS_A_FAILURE_STANDS = 30
 
 log = logging.getLogger(__name__)
@@ -126,8 +127,7 @@ class EarlierData:
         self, snapshot: Snapshot, config: DatasetConfig, current: ServedSplit
     ) -> ServedSplits:
         try:
-            replay = Replay(snapshot.file.stem, snapshot.answers(), snapshot.identities)
-            opened = open_dataset(config, self._state, current.steps, replay)
+            opened = self._open_patiently(snapshot, config, current)
             found = opened.identities.get(current.name)
             if not found or not found.holds_same_bytes(snapshot.identities[current.name]):
                 raise SetupError("some of its files, or the dataset's settings, have changed since")
@@ -137,3 +137,18 @@ class EarlierData:
         samples = f"{len(opened.sources[current.name]):,}"
         log.info("serving an earlier listing of %s too, of %s samples", current.label, samples)
         return self._share(config, opened)
+
+    def _open_patiently(
+        self, snapshot: Snapshot, config: DatasetConfig, current: ServedSplit
+    ) -> OpenedDataset:
+        """Storage that is away for a moment must not pass for data that is gone."""
+        deadline = time.monotonic() + _SECONDS_TRIED
+        while True:
+            replay = Replay(snapshot.file.stem, snapshot.answers(), snapshot.identities)
+            is_last = time.monotonic() > deadline
+            try:
+                return open_dataset(config, self._state, current.steps, replay)
+            except SetupError:
+                if is_last:
+                    raise
+            time.sleep(0.1)
