@@ -7,7 +7,7 @@ PROTO_OUT ?= client
 # An install compiles these.
 C_FILES := $(wildcard server/batchwire_server/kernels/c/*)
 
-.PHONY: demo test test-slow test-frameworks test-versions lint proto proto-check bench
+.PHONY: demo test test-slow test-frameworks test-versions lint proto proto-check bench docs
 
 $(VENV)/.installed: pyproject.toml $(C_FILES)
 	$(PYTHON) -m venv $(VENV)
@@ -45,7 +45,15 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(wildcard tests/kernel/*.c)
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(wildcard tests/kernel/*.c examples/cpp/*.cc)
+
+.envs/docs/.installed: pyproject.toml $(VENV)/.dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .envs/docs
+	$(BIN)/uv pip install --quiet --python .envs/docs --group docs
+	touch $@
+
+docs: .envs/docs/.installed
+	.envs/docs/bin/mkdocs build
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/peers.py $(PHOTOS)

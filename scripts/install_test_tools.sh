@@ -3,7 +3,10 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-packages=(chromium clang fonts-inter iproute2 libclang-rt-dev prometheus python3-venv qemu-user util-linux)
+packages=(
+    chromium clang fonts-inter g++ iproute2 libclang-rt-dev libgrpc++-dev libprotobuf-dev pkg-config
+    prometheus protobuf-compiler-grpc python3-venv qemu-user util-linux
+)
 if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${packages[@]}"

@@ -8,15 +8,20 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from batchwire._core import checks as check
+from batchwire._core import html
 from batchwire._core.errors import DataError
 from batchwire._core.fields import Field, schema_from_wire
 from batchwire._transport.connection import Connection, Interrupted, Metadata, Wait
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire.v1.batchwire_pb2_grpc import BatchwireStub
 
+_CLASSES_SHOWN = 20
+
 
 @dataclass(frozen=True)
 class DatasetSummary:
+    """One dataset, as `datasets` lists it."""
+
     name: str
     format: str
     splits: dict[str, int]
@@ -54,6 +59,18 @@ class Dataset:
     def __len__(self) -> int:
         return self.samples
 
+    def _repr_html_(self) -> str:
+        return html.table(f"{self.name}/{self.split}", self._facts())
+
+    def _facts(self) -> list[tuple[str, str]]:
+        facts = [("format", self.format), ("samples", f"{self.samples:,}")]
+        facts += [(f"field {name}", str(each)) for name, each in self.fields.items()]
+        if self.classes:
+            more = len(self.classes) - _CLASSES_SHOWN
+            shown = ", ".join(self.classes[:_CLASSES_SHOWN])
+            facts.append(("classes", f"{shown} and {more:,} more" if more > 0 else shown))
+        return facts
+
     @property
     def class_to_idx(self) -> dict[str, int]:
         return {name: label for label, name in enumerate(self.classes)}
@@ -80,6 +97,7 @@ def datasets(url: str | None = None, *, timeout: float = 10) -> list[DatasetSumm
 
 
 def select(dataset: object, split: object, options: Mapping[str, Any] | None) -> pb.Selection:
+    dataset = "" if dataset is None else dataset  # the only one
     if not isinstance(dataset, str):
         raise check.wrong(
             "dataset", "the name of a dataset on the server, or a dict of shares", dataset
@@ -173,7 +191,7 @@ def _description(name: str, responses: list[pb.DescribeDatasetResponse]) -> Desc
     classes = [each for response in responses for each in response.classes]
     class_ids = [each for response in responses for each in response.class_ids]
     dataset = Dataset(
-        name=name,
+        name=split.dataset or name,
         split=split.name,
         format=split.format,
         samples=split.samples,

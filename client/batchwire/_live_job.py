@@ -69,6 +69,10 @@ class LiveJob:
         """Empty until a stream has opened."""
         return ", ".join(self._agreement.versions)
 
+    def use_connection(self, connection: Connection) -> None:
+        """Before anything has been contacted."""
+        self.connection = connection
+
     def bind(self) -> None:
         self.whole_split()
 
@@ -107,22 +111,25 @@ class LiveJob:
     def save(self) -> dict[str, Any]:
         return checkpoint.save(self._identity(), self.cursor())
 
-    def restore(self, state: Mapping[str, Any], strict: bool) -> None:
+    def restore(self, state: Mapping[str, Any], strict: bool, is_meant: bool = False) -> None:
+        """`is_meant`: the settings differ on purpose, and the data is to stay the same."""
         saved, cursor = checkpoint.load(state)
         if "mix" in state:
-            name = self.spec.selection.dataset
+            name = self.dataset().name
             raise ResumeError(
                 f"cannot resume {name!r}: the state is of a mix. To go on with this dataset alone, "
                 f"give the Loader {{{name!r}: 1}} as its dataset, and load with strict=False."
             )
-        self._look_for(saved.version, strict)
-        current, name = self._identity(), self.spec.selection.dataset
+        # Other Custom steps have another code digest, which says nothing about the data.
+        version = saved.version._replace(code_digest="") if is_meant else saved.version
+        self._look_for(version, strict or is_meant)
+        current, name = self._identity(), self.dataset().name
         if saved.buckets and current.buckets:  # the order depends on their sizes
             current = replace(current, buckets=saved.buckets)
         differences = "; ".join(saved.differences(current))
         if differences and strict:
             raise ResumeError(f"cannot resume {name!r}: {differences}. {saved.advice(current)}")
-        if differences:
+        if differences and not is_meant:
             log.warning("resuming %r although %s", name, differences)
         if saved.samples != current.samples:  # a position means nothing now, so only epochs count
             epoch = cursor.epoch if cursor.left else cursor.epoch + 1
@@ -146,7 +153,7 @@ class LiveJob:
             self._feed = self._new_feed(job)
             log.info(
                 "reading %s/%s: seed %d, epoch %d from sample %d, rank %d of %d",
-                *(self.spec.selection.dataset, self._split(), job.seed),
+                *(self.dataset().name, self._split(), job.seed),
                 *(cursor.epoch, cursor.consumed, schedule.rank, schedule.world_size),
             )
         numbering.begin(self, str(self.connection), self.dataset())

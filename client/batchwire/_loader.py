@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from batchwire._display import as_html
+from batchwire._torchvision import from_torchvision
+from batchwire._core.text import unknown_name
 import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,12 +31,13 @@ class Loader:
     Nothing is contacted until a length, a state or a batch is needed.
 
     Args:
-        url: `host:port`, `unix:PATH` or a `batchwire://` URL; commas list replicas. By default
-            the variable BATCHWIRE_URL.
-        dataset: A name that `batchwire ls` shows, or a mix: {"web": 0.7, "code": 0.3}.
+        url: `host:port`, `unix:PATH` or a `batchwire://` URL; commas list replicas. `local:PATH`
+            starts a server of that data on this machine. By default the variable BATCHWIRE_URL.
+        dataset: A name that `batchwire ls` shows, or a mix: {"web": 0.7, "code": 0.3}. By default
+            the server's only dataset.
         split: By default `train`, or the only split. For a mix it may be a dict by dataset.
         batch_size: Samples per batch on this rank.
-        transforms: Steps from `batchwire.transforms`.
+        transforms: Steps from `batchwire.transforms`, or torchvision's own.
         options: The format's experiment settings. In a mix, a dict under a dataset's name holds
             those for it alone.
         fields: Which fields to deliver, in order. `"index"` and `"key"` come only when named,
@@ -43,7 +47,8 @@ class Loader:
         ragged: Fields to deliver as lists, whose samples may differ in shape.
         shuffle: By default on for `train`, and off for `val`, `valid`, `validation` and `test`.
         seed: Decides the order and every random draw. All ranks must use the same.
-        rank, world_size: By default found from torch.distributed or the launcher.
+        rank: By default found from torch.distributed or the launcher.
+        world_size: Likewise. Give both or neither.
         shard: False gives every rank all the data. An unshuffled loader that finds itself among
             several ranks must be told which is meant.
         replication: So many neighbouring ranks get the same batches, as those that share a model
@@ -53,13 +58,17 @@ class Loader:
         steps_per_epoch: Cut the endless run of passes into epochs of this many steps.
         bucket_by: "length", or a field's name, groups samples of similar length into one step.
         limit: Use only the first `limit` samples.
-        subset, subset_seed: A random share of the samples, or (from, to) of them, such as (0, 0.9)
-            for training and (0.9, 1) for validation.
+        indices: Use these samples. Unshuffled, they come in this order.
+        subset: A random share of the samples, or (from, to) of them, such as (0, 0.9) for
+            training and (0.9, 1) for validation.
+        subset_seed: Decides which samples those are.
         subset_by: Needed with `subset`. "key" keeps each sample in its subset as the data grows.
             "position" gives exact counts, and deals the samples anew if their number changes.
         weights: Draw with replacement: "balanced", a dict by class, or one number per sample.
         repeats: Each drawn sample comes this many times, with different augmentations.
-        output, device: "torch" gives tensors; a device implies that.
+        output: "torch" gives tensors. A device implies that, and so does a torchvision pipeline
+            that makes tensors.
+        device: Where to put them.
         draft: Let large JPEGs decode at a reduced scale. The pixels differ.
         on_error: "replace" puts a stand-in, false in `"is_real"`, in a bad sample's place.
         prefetch: Batches to ask of each replica ahead, up to 1 GiB of them.
@@ -73,7 +82,7 @@ class Loader:
         split: str | Mapping[str, str] | None = None,
         *,
         batch_size: int,
-        transforms: Sequence[Transform] = (),
+        transforms: Sequence[Transform] | Any = (),
         options: Mapping[str, Any] | None = None,
         fields: Sequence[str] | None = None,
         kinds: Mapping[str, str] | None = None,
@@ -89,6 +98,7 @@ class Loader:
         pad_last: bool = False,
         steps_per_epoch: int | None = None,
         limit: int | None = None,
+        indices: Any = None,
         subset: float | tuple[float, float] | None = None,
         subset_by: Literal["key", "position"] | None = None,
         subset_seed: int = 0,
@@ -102,6 +112,9 @@ class Loader:
         prefetch: int = 4,
         timeout: float = 120,
     ) -> None:
+        self._arguments = {name: value for name, value in locals().items() if name != "self"}
+        transforms, makes_tensors = from_torchvision(transforms)
+        output = output or ("torch" if makes_tensors else None)
         epochs = EpochSpec.parse(
             batch_size=batch_size,
             drop_last=drop_last,
@@ -120,6 +133,7 @@ class Loader:
             subset_seed=subset_seed,
             weights=weights,
             repeats=repeats,
+            indices=indices,
         )
         mix = MixSpec.parse(dataset, split, options) if isinstance(dataset, Mapping) else None
         spec = JobSpec.parse(
@@ -141,6 +155,9 @@ class Loader:
             self._job = LiveJob(connection, spec, epochs, form)
         else:
             self._job = MixedJob(connection, spec, mix, epochs, form)
+        # As they are now, whatever the caller goes on to do with its own.
+        checked = {"weights": sampling.weights, "indices": sampling.indices, "output": output}
+        self._arguments |= {"transforms": spec.transforms, **checked}
 
     batch_sampler = None
     """Lightning looks for one on anything that has a `sampler`."""
@@ -206,6 +223,25 @@ class Loader:
         """
         self._job.restore(state, strict)
 
+    def replace(self, **changes: Any) -> Loader:
+        """A new Loader with these arguments changed, on the same data and at the same cursor.
+
+        Its next `for` loop goes on where this one is, in mid-epoch too; only if the number of
+        samples differs does that epoch begin anew. This one's stream is closed.
+        """
+        for name in changes:
+            if name not in self._arguments:
+                raise TypeError(f"replace: {unknown_name('argument', name, self._arguments)}")
+        is_mix = isinstance(self._job, MixedJob) and isinstance(changes.get("dataset"), Mapping)
+        if "split" in changes or ("dataset" in changes and not is_mix):
+            raise ValueError("replace keeps the data. For another dataset or split, make a Loader.")
+        other = Loader(**{**self._arguments, **changes})
+        if not changes.keys() & {"url", "timeout"}:
+            other._job.use_connection(self._job.connection)
+        other._job.restore(self.state_dict(), strict=False, is_meant=True)
+        self.close()
+        return other
+
     def stats(self) -> Stats:
         """What has been delivered, the time spent waiting, and what holds the trainer back."""
         return self._job.recorder.stats()
@@ -227,7 +263,11 @@ class Loader:
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        return f"<batchwire.Loader {self._job.spec.selection.dataset!r} at {self._job.connection}>"
+        name = self._job.spec.selection.dataset
+        return f"<batchwire.Loader {f'{name!r} ' if name else ''}at {self._job.connection}>"
+
+    def _repr_html_(self) -> str:
+        return as_html(self._job, lambda job: self._on(job).preview(0, job.cursor().epoch, True))
 
     def _on(self, job: LiveJob) -> Loader:
         """For adapters: a loader like this one, of another job."""
@@ -272,7 +312,6 @@ def _cannot_change(owner: str, name: str) -> AttributeError:
     if name == "epoch":
         return AttributeError(f"{owner}.epoch cannot be set; call {owner}.set_epoch(epoch)")
     return AttributeError(
-        f"{owner}.{name} cannot be changed, since a Loader's settings are fixed. Make a new Loader "
-        "with the new value, and go on from where this one is with "
-        "new.load_state_dict(loader.state_dict(), strict=False)."
+        f"{owner}.{name} cannot be changed, since a Loader's settings are fixed. "
+        f"loader = loader.replace({name}=...) gives a new one that goes on from where this one is."
     )

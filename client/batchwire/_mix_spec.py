@@ -59,6 +59,8 @@ def check_goes_with_a_mix(spec: JobSpec) -> None:
             "weights cannot go with a mix: they draw with replacement, and a mix goes through "
             "each dataset without. Leave out weights; the shares weigh the datasets."
         )
+    if spec.sampling.indices is not None:
+        raise ValueError("indices cannot go with a mix, whose datasets each count their own samples")
     if spec.sampling.repeats > 1:
         raise ValueError(
             "repeats cannot go with a mix, which brings each sample once in its dataset's pass. "

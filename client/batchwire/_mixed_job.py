@@ -49,6 +49,11 @@ class MixedJob(LiveJob):
         """They only hold what each dataset is bound to, and never read."""
         self._loaded: MixState | None = None
 
+    def use_connection(self, connection: Connection) -> None:
+        self.connection = connection
+        for part in self._parts.values():
+            part.use_connection(connection)
+
     def bind(self) -> None:
         unbound = [name for name, part in self._parts.items() if part._described is None]
         _for_each(unbound, lambda name: self._parts[name].bind())
@@ -83,11 +88,11 @@ class MixedJob(LiveJob):
     def save(self) -> dict[str, Any]:
         return {**super().save(), "mix": self._state().save()}
 
-    def restore(self, state: Mapping[str, Any], strict: bool) -> None:
+    def restore(self, state: Mapping[str, Any], strict: bool, is_meant: bool = False) -> None:
         saved, cursor = checkpoint.load(state)
         if "mix" in state:
             saved_mix = MixState.load(state["mix"])
-            self._look_for_members(saved_mix, strict)
+            self._look_for_members(saved_mix, strict or is_meant)
             differences = saved_mix.differences(self._members())
             continued = saved_mix.continued_as(self._members(), cursor.position)
         else:
@@ -103,7 +108,7 @@ class MixedJob(LiveJob):
                 f"cannot resume {name!r}: {listed}. Restore what the state was saved with, or pass "
                 "strict=False to go on with the change, from where each dataset had got to."
             )
-        if differences:
+        if differences and not is_meant:
             log.warning("resuming %r although %s", name, listed)
         self._loaded = continued
         self.bookmark.restore(cursor)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from batchwire._core import checks as check
 from batchwire._core.errors import RequestError
@@ -28,6 +29,7 @@ class SamplingSpec:
     weights: Any
     """None, "balanced", a dict by class, or an array by sample."""
     repeats: int
+    indices: NDArray[np.int64] | None
 
     @classmethod
     def parse(
@@ -39,7 +41,10 @@ class SamplingSpec:
         subset_seed: Any,
         weights: Any,
         repeats: Any,
+        indices: Any,
     ) -> SamplingSpec:
+        if indices is not None and (limit is not None or subset is not None):
+            raise ValueError("indices go with neither limit nor subset")
         return cls(
             limit=None if limit is None else check.integer("limit", limit, 1, 2**63),
             subset=None if subset is None else _checked_subset(subset, subset_by),
@@ -47,6 +52,7 @@ class SamplingSpec:
             subset_seed=check.integer("subset_seed", subset_seed, 0, 2**64 - 1),
             weights=None if weights is None else _checked_weights(weights),
             repeats=check.integer("repeats", repeats, 1, MAX_REPEATS),
+            indices=None if indices is None else _checked_indices(indices),
         )
 
     def key_subset(self) -> pb.KeySubset | None:
@@ -63,6 +69,8 @@ class SamplingSpec:
     def count(self, whole: Description) -> int:
         """How many of a split's samples are used."""
         samples = len(whole.dataset)
+        if self.indices is not None:
+            return len(self.indices)
         if whole.dataset.packed:
             return samples
         if self.by_key and not whole.dataset.content_digest:
@@ -85,7 +93,13 @@ class SamplingSpec:
             position_subset=self.position_subset() if whole.packed else None,
             weights=self._weights_to_wire(whole),
             repeats=self.repeats,
+            indices=self._indices_to_wire(),
         )
+
+    def _indices_to_wire(self) -> pb.Indices | None:
+        if self.indices is None:
+            return None
+        return pb.Indices(values=self.indices.tobytes(), count=len(self.indices))
 
     def identity(self) -> dict[str, Any] | None:
         """What a checkpoint must agree on, beyond the number of samples. Defaults are left out."""
@@ -98,6 +112,8 @@ class SamplingSpec:
             given["weights"] = weights
         if self.repeats > 1:
             given["repeats"] = self.repeats
+        if self.indices is not None:
+            given["indices"] = hashlib.sha256(self.indices.tobytes()).hexdigest()[:16]
         return given or None
 
     def _subset_range(self, samples: int) -> range:
@@ -136,6 +152,15 @@ def _checked_subset(subset: Any, subset_by: Any) -> tuple[float, float]:
         )
     check.choice("subset_by", subset_by, ["key", "position"])
     return (0.0, shares[0]) if len(shares) == 1 else (shares[0], shares[1])
+
+
+def _checked_indices(indices: Any) -> NDArray[np.int64]:
+    array = np.asarray(indices)
+    if array.dtype == bool:
+        raise ValueError("indices must be numbers of samples; for a mask, pass np.flatnonzero(mask)")
+    if array.ndim != 1 or not len(array) or array.dtype.kind not in "iu" or array.min() < 0:
+        raise check.wrong("indices", "one or more whole numbers from 0 on", indices)
+    return array.astype("<i8")
 
 
 def _checked_weights(weights: Any) -> Any:

@@ -130,7 +130,7 @@ class JobSpec:
             client_runs_tail=True,
             **whole.version._asdict(),
         )
-        job.selection.split = whole.dataset.split
+        job.selection.dataset, job.selection.split = whole.dataset.name, whole.dataset.split
         job.MergeFrom(self.sampling.to_wire(whole.dataset))
         return job
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import TYPE_CHECKING, Any
 
 # `python -m batchwire_server` puts the working directory first on the path, and runs this file
 # before __main__.py. Meanwhile argv[0] is "-m", and the module's name is only in orig_argv.
@@ -11,4 +12,15 @@ if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].removeprefix("-m") =
 from batchwire_server.core.user_code import collate, transform
 from batchwire_server.errors import BadSample
 
-__all__ = ["BadSample", "collate", "transform"]
+if TYPE_CHECKING:
+    from batchwire_server.starting.started import Started, start
+
+__all__ = ["BadSample", "Started", "collate", "start", "transform"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("Started", "start"):  # these import NumPy
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from batchwire_server.starting import started
+
+    return getattr(started, name)

@@ -1,6 +1,11 @@
 """Every Python block of the docs runs, against the TOML blocks of its own page."""
 
+import ast
+import os
 import re
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -17,6 +22,23 @@ PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def without_fractions(output):
+    """A model's accuracy differs between CPUs."""
+    return re.sub(r"\d\.\d+", "", output)
+
+
+def environment(page, folder):
+    """With the plug-in installed, for the page that makes one."""
+    if page.name != "own-format.md":
+        return None
+    write(folder / "plugin/pyproject.toml", blocks(page, "ini")[0])
+    shutil.copy(REPOSITORY / "examples/vector_format.py", folder / "plugin")
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", folder / "installed"]
+    subprocess.run([*install, folder / "plugin"], check=True)
+    paths = filter(None, [str(folder / "installed"), os.environ.get("PYTHONPATH")])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
 
 
 @pytest.fixture(scope="module")
@@ -82,14 +104,27 @@ def examples(tmp_path_factory):
     [page for page in PAGES if blocks(page, "python") + blocks(page, "toml")],
     ids=lambda page: page.name,
 )
-def test_the_examples_on_a_page_run(serve, examples, page):
+def test_the_examples_on_a_page_run(serve, examples, page, tmp_path):
     configs = [write(examples / f"{n}.toml", text) for n, text in enumerate(blocks(page, "toml"))]
     scripts = blocks(page, "python")
-    if scripts and scripts[0].startswith("# mine.py"):
-        write(examples / "mine.py", scripts.pop(0))
+    for module in [each for each in scripts if each.startswith("# mine.py")]:
+        write(examples / "mine.py", module)
+        scripts.remove(module)
     server = serve(examples / "photos", *configs, workers=2, cwd=examples)
     code = "\n".join(scripts).replace("127.0.0.1:50051", server.url)
-    assert run_python(code + "\nprint('finished')", cwd=examples).endswith("finished\n")
+    printed = run_python(code + "\nprint('finished')", cwd=examples, env=environment(page, tmp_path))
+    assert printed.endswith("finished\n")
+    if shown := "".join(blocks(page, "output")):
+        assert without_fractions(printed) == without_fractions(shown + "finished\n")
+
+
+def test_each_message_under_troubleshooting_is_one_of_the_codes():
+    sources = [*REPOSITORY.glob("client/**/*.py"), *REPOSITORY.glob("server/**/*.py")]
+    nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_text()))]
+    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    page = (REPOSITORY / "docs/troubleshooting.md").read_text()
+    messages = re.findall(r"^\| `(.*?)` \|", page, re.MULTILINE)
+    assert len(messages) > 25 and [each for each in messages if each not in texts] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -31,6 +31,8 @@ class Agreement:
         if not opened.content_digest and (job.kinds or job.HasField("key_subset")):
             # It would pass over what it does not know.
             raise DataError(f'{address} is too old for kinds and for subset_by="key"')
+        if job.HasField("indices") and not opened.serving_processes:
+            raise DataError(f"{address} is too old for indices")
         self._digests.update(given)
         if opened.server_version in self.versions:
             return

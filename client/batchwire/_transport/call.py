@@ -32,7 +32,7 @@ from batchwire.transforms._base import build
 from batchwire.v1 import batchwire_pb2 as pb
 
 _METHOD = "/batchwire.v1.Batchwire/StreamBatches"
-_WEIGHTS_PER_MESSAGE = 1 << 19
+_UPLOAD_BYTES = 1 << 19
 _SERVERS_FAULTS = (pb.FAILURE_CODE_STORAGE, pb.FAILURE_CODE_CHANGED)
 
 
@@ -84,12 +84,17 @@ class Mailbox:
 
 
 def _opening(job: pb.Job, lane: pb.Lane) -> Iterator[pb.StreamBatchesRequest]:
-    first, weights = pb.StreamBatchesRequest(job=job, lane=lane), job.weights.by_sample
-    if weights:
+    first = pb.StreamBatchesRequest(job=job, lane=lane)
+    long = {"more_weights": job.weights.by_sample, "more_indices": job.indices.values}
+    if long["more_weights"]:
         first.job.weights.by_sample = b""
+    if long["more_indices"]:
+        first.job.indices.values = b""
     yield first
-    for start in range(0, len(weights), _WEIGHTS_PER_MESSAGE):
-        yield pb.StreamBatchesRequest(more_weights=weights[start : start + _WEIGHTS_PER_MESSAGE])
+    for name, data in long.items():
+        for start in range(0, len(data), _UPLOAD_BYTES):
+            part: dict[str, Any] = {name: data[start : start + _UPLOAD_BYTES]}
+            yield pb.StreamBatchesRequest(**part)
 
 
 class Call:

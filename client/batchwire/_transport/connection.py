@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from batchwire._core.local import LocalServer, shared_folder
 import functools
 import logging
 import math
@@ -47,20 +48,23 @@ class Interrupted(Exception):
 
 
 class Connection:
-    """The way to a server and its replicas. It holds no socket itself."""
+    """The way to a server and its replicas. It holds no channel itself."""
 
     def __init__(self, url: str | None, timeout: float) -> None:
         self._url = parse_url(url)
         self.timeout = check.positive("timeout", timeout)
         self._patience = min(10, max(0.5, self.timeout / 4))
         self._resolver = Resolver(self._url.addresses)
+        self._local: LocalServer | None = None
+        if path := self._url.local:
+            self._local = LocalServer(shared_folder(path), [f"--path={path}"])
         self._routes: dict[str, tls.Route] = {}
 
     def __str__(self) -> str:
         return ", ".join(self._url.addresses)
 
     def addresses(self) -> list[str]:
-        return self._resolver.addresses()
+        return [self._local.address()] if self._local else self._resolver.addresses()
 
     @property
     def metadata(self) -> Metadata:

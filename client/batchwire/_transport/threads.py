@@ -8,8 +8,11 @@ import _thread
 import functools
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
+
+from batchwire._core import hosting
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -23,8 +26,14 @@ def start_thread(name: str, work: Callable[[], None]) -> None:
 
 
 def next_from(items: "queue.SimpleQueue[Item]", seconds: float) -> Item | None:
+    seconds = min(max(seconds, 0), TICK_SECONDS)
+    if seconds and hosting.may_host():
+        deadline, seconds = time.monotonic() + seconds, 0
+        while items.empty() and time.monotonic() < deadline:
+            if not hosting.do_one():
+                time.sleep(hosting.POLL_SECONDS)
     try:
-        return items.get(timeout=min(max(seconds, 0), TICK_SECONDS))
+        return items.get(timeout=seconds)
     except queue.Empty:
         return None
 

@@ -11,6 +11,7 @@ from batchwire._core.addresses import DEFAULT_PORT, SCHEME, TOKEN_PATTERN
 from batchwire._core.text import unknown_name
 
 _HOST_AND_PORT = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]{1,253})(?::(\d{1,5}))?")
+_LOCAL = "local:"
 _PARAMETERS = ("pin", "ca", "cert", "key")
 
 
@@ -23,6 +24,8 @@ class Url:
     ca: str = ""
     cert: str = ""
     key: str = ""
+    local: str = ""
+    """The data, if this process is to start a server of it."""
 
 
 def parse_url(text: str | None) -> Url:
@@ -31,6 +34,8 @@ def parse_url(text: str | None) -> Url:
     if not text or not isinstance(text, str):
         raise ValueError("url must be given, as text or in the variable BATCHWIRE_URL")
     text = text.strip()
+    if text.startswith(_LOCAL) and not text.removeprefix(_LOCAL).isdecimal():  # or a host's name
+        return _local(text.removeprefix(_LOCAL))
     if not text.lower().startswith(SCHEME):
         return Url(_addresses(text))
     rest, _, query = text[len(SCHEME) :].partition("?")
@@ -52,6 +57,13 @@ def parse_url(text: str | None) -> Url:
     return Url(_addresses(hosts.rstrip("/")), True, token, pin, **parameters)
 
 
+def _local(path: str) -> Url:
+    if not path:
+        raise ValueError("url: local: must be followed by the path of the data, or of a .toml file")
+    path = path if "://" in path else os.path.abspath(os.path.expanduser(path))
+    return Url((_LOCAL + path,), local=path)
+
+
 def _addresses(text: str) -> tuple[str, ...]:
     addresses = []
     for part in map(str.strip, text.split(",")):
@@ -61,5 +73,5 @@ def _addresses(text: str) -> tuple[str, ...]:
         elif match and 0 < int(match[2] or DEFAULT_PORT) < 65536:
             addresses.append(f"{match[1]}:{match[2] or DEFAULT_PORT}")
         else:  # not quoted: a mistyped URL may hold the token anywhere
-            raise ValueError("url must be host:port, unix:PATH or batchwire://TOKEN@host:port")
+            raise ValueError("url must be host:port, local:PATH, unix:PATH or batchwire://TOKEN@host:port")
     return tuple(dict.fromkeys(addresses))

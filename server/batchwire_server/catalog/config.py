@@ -1,5 +1,6 @@
 """From the command line's paths and TOML files to a list of datasets to open."""
 
+from batchwire_server.core.names import name_from
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -105,18 +106,9 @@ def from_data(path: str | Path, name: str = "") -> DatasetConfig:
     if not is_url:
         text = os.path.abspath(text)  # not resolved: a link keeps the name that was typed
     try:
-        return _dataset(name or _name_from(text), {"path": [text]}, Path("/"))
+        return _dataset(name or name_from(text), {"path": [text]}, Path("/"))
     except ValueError as error:
         raise SetupError(str(error) if is_url else f"{text}: {error}") from None
-
-
-def _name_from(text: str) -> str:
-    """photos for /data/photos, and shard for shard-{00..99}.tar.gz."""
-    last = text.rstrip("/").rpartition("/")[2].removesuffix(".gz")
-    plain = re.sub(r"[-_.]?\{\d+\.\.\d+\}", "", last)
-    return (
-        Path(f"data{plain}" if plain != last and plain[:1] in ("", ".") else plain).stem or "data"
-    )
 
 
 def _from_file(path: Path) -> list[DatasetConfig]:

@@ -20,6 +20,7 @@ def describe(split: ServedSplit, request: pb.DescribeDatasetRequest) -> tuple[pb
     is_known = has_fingerprint(source, request.fingerprint)
     described = pb.Split(
         name=split.name,
+        dataset=split.config.name,
         format=split.format,
         samples=len(source),
         fingerprint=request.fingerprint if is_known else source.fingerprint,

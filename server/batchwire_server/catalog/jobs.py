@@ -14,7 +14,7 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.shared_arrays import SharedArray
 from batchwire_server.catalog.splits import ServedSplit
 from batchwire_server.catalog.statistics import Statistics, needs_figures
-from batchwire_server.catalog.uploads import Upload
+from batchwire_server.catalog.uploads import NOTHING, Upload
 from batchwire_server.core.arrays import fingerprint
 from batchwire_server.core.code_reading import code_digest
 from batchwire_server.core.limits import MAX_BUCKET_WINDOW
@@ -93,7 +93,7 @@ def _checked_code_digest(split: ServedSplit, specs: Sequence[Transform], job: pb
 
 
 def prepare(
-    split: ServedSplit, wanted: pb.Job, upload: Upload = (), may_measure: bool = True
+    split: ServedSplit, wanted: pb.Job, upload: Upload = NOTHING, may_measure: bool = True
 ) -> Prepared:
     """Raises Refused. It may take long, the first time that statistics are needed."""
     if wanted.replace_bad and not wanted.mark_real:
@@ -125,11 +125,11 @@ def prepare(
         handle, mean = _statistics(split).mean_image()
     recipe = with_outlines(split.source, recipe, mean)
     plan = make_plan(split.source, recipe, mean)
-    sampling, picked = _sampling(split, wanted, plan)
+    sampling, picked = _sampling(split, wanted, plan, upload)
     weights = None
     if wanted.HasField("weights"):
         subset = sampling.subset._replace(picked=picked.values if picked else None)
-        weights = split.weights.get(plan.source, subset, wanted.weights, upload)
+        weights = split.weights.get(plan.source, subset, wanted.weights, upload.weights)
     lengths = split.lengths.get(plan.source, wanted.buckets.field) if sampling.buckets else None
     job = Job(
         split.label,
@@ -168,11 +168,16 @@ def cache_key(split: ServedSplit, job: Job, plan: Plan) -> str:
 
 
 def _sampling(
-    split: ServedSplit, wanted: pb.Job, plan: Plan
+    split: ServedSplit, wanted: pb.Job, plan: Plan, upload: Upload
 ) -> tuple[Sampling, SharedArray | None]:
     samples = min(len(plan.source), wanted.limit or len(plan.source))
     subset, picked = Subset(samples, samples), None
-    if plan.source.is_packed:  # it has applied the limit and the subset to its documents
+    if wanted.HasField("indices"):
+        if wanted.limit or wanted.HasField("subset") or wanted.HasField("key_subset"):
+            raise Refused("indices go with neither a limit nor a subset")
+        picked = split.subsets.listed(plan.source, upload.indices)
+        subset = Subset(len(picked.values), samples)
+    elif plan.source.is_packed:  # it has applied the limit and the subset to its documents
         subset = Subset(len(plan.source), len(plan.source))
     elif wanted.HasField("key_subset"):
         picked = split.subsets.members(plan.source, wanted.limit, wanted.key_subset)

@@ -48,6 +48,8 @@ def parts_of(wanted: pb.Job) -> list[pb.Job]:
         raise Refused("the start of a mix's member must be at most 2^62")
     if wanted.HasField("weights") or wanted.HasField("buckets") or wanted.repeats > 1:
         raise Refused("a mix goes with neither weights, repeats nor buckets")
+    if wanted.HasField("indices"):
+        raise Refused("indices cannot go with a mix")
     common = pb.Job()
     common.CopyFrom(wanted)
     common.ClearField("mix")

@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
-from batchwire._core.text import unknown_name
+from batchwire._core.text import shorten, unknown_name
 from batchwire_server.catalog.config import DatasetConfig
 from batchwire_server.catalog.earlier import EarlierData, Wanted
 from batchwire_server.catalog.lengths import LengthTables
@@ -87,6 +87,12 @@ class Catalog:
 
     def find(self, dataset: str, split: str, may_see: Callable[[str], bool]) -> ServedSplit:
         """A dataset that the caller may not see is as unknown as one that does not exist."""
+        if not dataset:
+            names = list(filter(may_see, [*self.datasets, *self.problems]))
+            if len(names) != 1:
+                listed = shorten(", ".join(names), 1000) or "none"
+                raise NotFound(f"name a dataset. The server has: {listed}")
+            dataset = names[0]
         if problem := may_see(dataset) and self.problems.get(dataset):
             kind = Unavailable if problem == INDEXING else NotFound
             raise kind(f"{dataset} is not served: {problem}")

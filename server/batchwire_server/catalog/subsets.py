@@ -1,5 +1,6 @@
-"""Picking samples by a hash of their keys, so that growth moves none between two subsets."""
+"""Picking samples by a list, or by a hash of their keys, which growth does not change."""
 
+from batchwire_server.catalog.uploads import Chunks, joined
 import functools
 import hashlib
 
@@ -46,6 +47,21 @@ class KeySubsets:
 
         key = fingerprint(source.fingerprint, count, wanted.low, wanted.high, wanted.seed)
         return self._arrays.get(key, pick)
+
+    def listed(self, source: Source, upload: Chunks) -> SharedArray:
+        """The samples that a trainer has named by their numbers."""
+        if source.is_packed:
+            raise Refused("packed rows change with each pass, so indices cannot name them")
+
+        def checked() -> Indices:
+            if not (data := joined(upload)) or len(data) % 8:
+                raise Refused("indices must be at least one int64")
+            indices = np.frombuffer(data, "<i8")
+            if len(outside := indices[(indices < 0) | (indices >= len(source))]):
+                raise Refused(f"indices has {outside[0]:,}, but there are {len(source):,} samples")
+            return indices.astype(np.int64)
+
+        return self._arrays.get(fingerprint(len(source), [c.digest for c in upload]), checked)
 
     def _hashes(self, source: Source, count: int) -> Words:
         def compute() -> Arrays:

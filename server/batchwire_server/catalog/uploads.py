@@ -1,7 +1,8 @@
-"""Per-sample weights as they came. A job's ranks all send the same, and it is held once."""
+"""A job's weights and indices as they came. Its ranks all send the same, which is held once."""
 
 import hashlib
 import weakref
+from typing import NamedTuple
 
 
 class Chunk:
@@ -9,7 +10,16 @@ class Chunk:
         self.data, self.digest = data, digest
 
 
-Upload = tuple[Chunk, ...]
+Chunks = tuple[Chunk, ...]
+
+
+class Upload(NamedTuple):
+    weights: Chunks = ()
+    indices: Chunks = ()
+
+
+NOTHING = Upload()
+
 
 _chunks = weakref.WeakValueDictionary[str, Chunk]()
 
@@ -17,3 +27,7 @@ _chunks = weakref.WeakValueDictionary[str, Chunk]()
 def shared(data: bytes) -> Chunk:
     digest = hashlib.sha256(data).hexdigest()
     return _chunks.setdefault(digest, Chunk(data, digest))
+
+
+def joined(chunks: Chunks) -> bytes:
+    return b"".join(chunk.data for chunk in chunks)

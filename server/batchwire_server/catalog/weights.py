@@ -6,7 +6,7 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.identity import Identity
 from batchwire_server.catalog.labels import UNREADABLE, read_labels
 from batchwire_server.catalog.shared_arrays import SharedArray, SharedArrays
-from batchwire_server.catalog.uploads import Upload
+from batchwire_server.catalog.uploads import Chunks, joined
 from batchwire_server.core.arrays import Indices, fingerprint
 from batchwire_server.core.parallel import in_ranges
 from batchwire_server.engine.memory.shared_objects import SharedObjects
@@ -19,9 +19,9 @@ _AT_ONCE = 1 << 18
 
 
 def _by_sample(
-    source: Source, subset: Subset, count: int, upload: Upload
+    source: Source, subset: Subset, count: int, upload: Chunks
 ) -> np.typing.NDArray[np.float64]:
-    data = b"".join(chunk.data for chunk in upload)
+    data = joined(upload)
     if len(data) != 4 * len(source):
         raise Refused(f"there are {count:,} weights, but {len(source):,} samples")
     given, weights = np.frombuffer(data, "<f4"), np.empty(subset.size)
@@ -36,7 +36,7 @@ class WeightTables:
         self._arrays = SharedArrays(objects)
 
     def get(
-        self, source: Source, subset: Subset, wanted: pb.Weights, upload: Upload
+        self, source: Source, subset: Subset, wanted: pb.Weights, upload: Chunks
     ) -> SharedArray:
         """The running sum of the members' weights. `source` has the job's options.
 

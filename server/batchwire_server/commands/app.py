@@ -53,6 +53,8 @@ class Options:
     caches: SampleCache
     sample_timeout: float
     timers: bool
+    is_private: bool = False
+    """It belongs to the programs that started it, and `url` and `reload` pass it over."""
 
 
 class Server:
@@ -89,6 +91,9 @@ class Server:
         self._probes: Front | None = None
         if options.health:
             self._probes = Front(Listening(options.health, listening.peer_timeout))
+        self.ready = asyncio.get_running_loop().create_future()
+        """Gets the address."""
+        self._loading = asyncio.Lock()
         self._reported: Health = {}
         self._is_up = self._had_all_datasets = False
         self._reload_wanted = asyncio.Event()
@@ -103,7 +108,7 @@ class Server:
         try:
             await self._report_health()
             await self._start_probes()
-            await asyncio.gather(self._load(), self._pool.start(self._scheduler.dispatch))
+            await asyncio.gather(self.load(), self._pool.start(self._scheduler.dispatch))
             address = await self._serving.start(self._handlers.answer)
             self._monitor.status.address = address
             await self._start_monitor()
@@ -113,8 +118,11 @@ class Server:
                 log.info("TLS and a token are required; `batchwire-server url` prints the URL")
             elif not address.is_local:
                 log.warning("anyone who can reach this server can read its data")
-            with announced(options.state.folder, self._described(address)):
+            with contextlib.ExitStack() as noted:
+                if not options.is_private:
+                    noted.enter_context(announced(options.state.folder, self._described(address)))
                 self._announce_ready(address)
+                self.ready.set_result(address)
                 await asyncio.gather(self._keep_time(), self._reload_on_request())
         finally:
             self._is_up = False
@@ -175,9 +183,23 @@ class Server:
             if self._probes:
                 await self._probes.report(health)
 
-    async def _load(self) -> None:
-        await self._options.data.load(self._catalog, self._on_change)
-        await in_thread(self._options.state.clean)
+    async def load(self) -> None:
+        async with self._loading:
+            await self._options.data.load(self._catalog, self._on_change)
+            await in_thread(self._options.state.clean)
+
+    async def run_until_ready(self) -> tuple["asyncio.Task[None]", Address]:
+        """Gives the task to cancel. Raises what keeps it from starting."""
+        running = asyncio.create_task(self.run())
+        try:
+            await asyncio.wait([running, self.ready], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            running.cancel()
+            await asyncio.wait([running])
+            raise
+        if running.done():
+            running.result()
+        return running, self.ready.result()
 
     def _on_change(self) -> None:
         self._streams.review()
@@ -209,7 +231,7 @@ class Server:
             self._reload_wanted.clear()
             gc.collect()  # ended streams may still hold room in the state folder
             try:
-                await self._load()
+                await self.load()
                 log.info("reloaded")
             except Exception as error:
                 unexpected = not isinstance(error, SetupError)

@@ -5,7 +5,7 @@ import os
 import sys
 
 from batchwire._core.text import printable
-from batchwire_server.commands import check, credentials, demo, health, inspect, reload, serve
+from batchwire_server.commands import check, credentials, demo, health, inspect, local, reload, serve
 from batchwire_server.core.logs import start_logging
 from batchwire_server.errors import SetupError
 
@@ -28,6 +28,7 @@ def main() -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, (define, purpose) in _COMMANDS.items():
         define(commands.add_parser(name, help=purpose))
+    local.define(commands.add_parser("local"))  # with no help, it is not listed
     arguments = parser.parse_args()
     start_logging(getattr(arguments, "log_format", "text"))
     try:

@@ -1,5 +1,8 @@
 """`batchwire-server serve`."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from batchwire_server.core import inline
 import argparse
 import os
 import re
@@ -162,7 +165,7 @@ def _serving_processes(arguments: argparse.Namespace, workers: int) -> int:
     return int(arguments.serving_processes)
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def options_from(arguments: argparse.Namespace) -> Options:
     memory = usable_memory() // 4 if arguments.memory is None else arguments.memory
     if memory < _LEAST_MEMORY:
         raise SetupError(f"--memory must be at least {_LEAST_MEMORY >> 20}M")
@@ -173,7 +176,7 @@ def _run(arguments: argparse.Namespace) -> None:
         certificate, key = arguments.certificate or keys.certificate, arguments.key or keys.key
         tls = Tls(certificate, key, arguments.client_ca)
     workers = default_workers() if arguments.workers is None else arguments.workers
-    options = Options(
+    return Options(
         data=data,
         state=shared.state(arguments),
         listening=Listening(
@@ -190,6 +193,27 @@ def _run(arguments: argparse.Namespace) -> None:
         sample_timeout=arguments.sample_timeout,
         timers=not arguments.no_timers,
     )
-    if options.workers:  # or else this process is the worker
+
+
+def private_options(paths: Sequence[str], *options: str) -> Options:
+    """For a server that only this user's programs on this machine use."""
+    parser = argparse.ArgumentParser(prog="batchwire-server serve", exit_on_error=False)
+    define(parser)
+    try:
+        arguments = parser.parse_args(["--monitor=off", *options, "--", *paths])
+    except argparse.ArgumentError as error:
+        raise SetupError(str(error)) from None
+    return replace(options_from(arguments), is_private=True)
+
+
+def take_process(options: Options) -> None:
+    if options.workers:
         mapping.forbid()
+    else:  # this process is the worker
+        inline.turn_on()
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    options = options_from(arguments)
+    take_process(options)
     uvloop.run(serve(options))

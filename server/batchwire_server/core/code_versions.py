@@ -208,6 +208,15 @@ def _switch_to(namespace: Namespace) -> Namespace:
     return namespace
 
 
+def deactivate() -> None:
+    """Leave `import` as it was, for a process that has other work too."""
+    global _active
+    if _active is not None:
+        _active.leave()
+        sys.meta_path.remove(_Finder)
+        _active = None
+
+
 def activate(code: Code) -> Namespace:
     """Make `import` give this version's modules."""
     if _active and _active.code.key == code.key:

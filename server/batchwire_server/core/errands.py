@@ -3,6 +3,7 @@
 It runs in a thread, and ends when the trainer leaves or when nothing has moved for too long.
 """
 
+from batchwire_server.core import inline
 import asyncio
 import contextlib
 import contextvars
@@ -44,7 +45,8 @@ async def run_errand(
     done: asyncio.Future[Result] = in_thread(context.run, function, *arguments)
     try:
         while not (await asyncio.wait([done], timeout=TICK_SECONDS))[0]:
-            if time.monotonic() - errand.moved_at > errand.patience:
+            is_late = time.monotonic() - errand.moved_at > errand.patience
+            if is_late and not inline.is_on():  # where it may stand at a breakpoint
                 raise Refused(
                     f"the server gave up {errand.doing}, as nothing moved for "
                     f"{errand.patience:g} s. If it is only slow, raise --sample-timeout."

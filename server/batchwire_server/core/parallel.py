@@ -14,7 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from batchwire._core.cgroups import usable_cpus
-from batchwire_server.core import errands
+from batchwire_server.core import errands, inline
 from batchwire_server.core.interpreter import spawning
 from batchwire_server.core.process import die_with_parent
 from batchwire_server.core.progress import progress
@@ -135,6 +135,11 @@ def parallel_map(
 ) -> Iterator[Result]:
     """The results, in order. `isolated` is for native code that a damaged file might crash."""
     with progress(what, unit, len(items)) as bar:
+        if inline.is_on():
+            for item in items:
+                yield inline.run(function, item) if isolated else function(item)
+                bar.update()
+            return
         done, cpus = 0, usable_cpus()
         if not isolated:
             with contextlib.suppress(NeedsOwnProcess):

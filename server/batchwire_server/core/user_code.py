@@ -1,5 +1,6 @@
 """The operator's own datasets, transforms and collate functions. Only workers import them."""
 
+import contextlib
 import functools
 import importlib
 import random
@@ -64,6 +65,15 @@ def collate(function: Function, /) -> Function:
     return _register(function, collates=True, deterministic=False, kinds={})
 
 
+def functions_of(module: str) -> dict[str, Registered]:
+    """Those that this module has registered, by name."""
+    return dict(getattr(sys.modules.get(module), _REGISTERED, {}))
+
+
+def adopt(module: str, functions: Mapping[str, Registered]) -> None:
+    vars(sys.modules[module])[_REGISTERED] = dict(functions)
+
+
 def import_module(name: str) -> Any:
     if name.partition(".")[0] in sys.stdlib_module_names:
         raise ImportError(f"{name!r} is a module of Python's own; give yours another name")
@@ -103,6 +113,20 @@ def seed_everything(seed: int) -> None:
         torch.default_generator.manual_seed(seed)
     if "albumentations" in sys.modules:
         _make_albumentations_follow_random()
+
+
+@contextlib.contextmanager
+def generators_kept() -> Iterator[None]:
+    """For a process that trains too, whose own draws `seed_everything` must not change."""
+    numpy, torch = sys.modules["numpy"], sys.modules.get("torch")
+    saved = random.getstate(), numpy.random.get_state(), torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(saved[0])
+        numpy.random.set_state(saved[1])
+        if torch:
+            torch.set_rng_state(saved[2])
 
 
 @functools.cache

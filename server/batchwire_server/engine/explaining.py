@@ -1,5 +1,6 @@
 """From what was raised while a task was computed to the failure that the trainer is told of."""
 
+import bdb
 import errno
 
 from batchwire_server.core.failures import Failed, Fault, failed
@@ -29,7 +30,9 @@ def _patience_with(error: BaseException | None) -> float:
         error = error.__cause__ or error.__context__
     if any(isinstance(cause, ConnectionError | TimeoutError) for cause in causes):
         return _FAULT_SECONDS
-    if not causes or (type(causes[0]).__module__ == "builtins" and isinstance(causes[0], _BUGS)):
+    if not causes or isinstance(causes[0], bdb.BdbQuit):
+        return 0
+    if (type(causes[0]).__module__ == "builtins" and isinstance(causes[0], _BUGS)):
         return 0
     return _UNKNOWN_SECONDS
 

@@ -1,5 +1,6 @@
 """Keeping enough workers going."""
 
+from batchwire_server.core import inline
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
@@ -92,7 +93,7 @@ class InlinePool:
             assignment.finish(future.result())
 
         self.cancel(assignment.task)
-        self._running = in_thread(with_cpu_time, self._executor.run, assignment.task)
+        self._running = in_thread(inline.run, with_cpu_time, self._executor.run, assignment.task)
         self._running.add_done_callback(done)
 
     def expect(self, task: Task) -> None:

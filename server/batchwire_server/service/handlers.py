@@ -13,7 +13,7 @@ from batchwire_server.errors import SetupError
 from batchwire_server.service.calls import Call, Ending
 from batchwire_server.service.parts import Parts, wanted_by
 from batchwire_server.service.preview import Previews
-from batchwire_server.service.receiving import read_soon, take_weights
+from batchwire_server.service.receiving import read_soon, take_upload
 from batchwire_server.service.sending import VERSION
 from batchwire_server.service.statuses import ending_for
 from batchwire_server.service.streaming import Trainer, checked_span, stage_times
@@ -72,7 +72,7 @@ class Handlers:
         request = pb.PreviewRequest.FromString(await read_soon(call))
         job, encoding = request.job, "JPEG" if request.jpeg else "PNG"
         splits = [self._parts.find(part.selection, call) for part in parts_of(job)]
-        trainer = Trainer(call.peer, splits, job, take_weights(job))
+        trainer = Trainer(call.peer, splits, job, take_upload(job))
         span, team = checked_span(request.batch, job), self.streams.team_of(call)
         sheet = await self.previews.draw(trainer, team, span, encoding)
         await call.write(pb.PreviewResponse(picture=sheet.picture).SerializeToString())

@@ -8,7 +8,7 @@ from batchwire_server.core.limits import MAX_SECONDS_TO_JOB, MAX_WEIGHTS
 from batchwire_server.errors import OverLimit, Refused, Unavailable
 from batchwire_server.service.calls import Call
 
-_LEAST_WEIGHT_BYTES = 1 << 12  # on average in a message, as each costs some memory of its own
+_MOST_MESSAGES = 1 << 16  # each costs some memory of its own
 
 
 async def read_soon(call: Call, what: str = "request") -> bytes:
@@ -26,26 +26,40 @@ async def read_opening(call: Call) -> pb.StreamBatchesRequest:
     return first
 
 
-def take_weights(job: pb.Job) -> uploads.Upload:
-    """Those that came in the job itself."""
-    data, weights = job.weights.by_sample, job.weights
-    if data:
-        weights.by_sample = b""
+def _shared(data: bytes) -> uploads.Chunks:
     return (uploads.shared(data),) if data else ()
 
 
-async def read_weights(call: Call, job: pb.Job) -> uploads.Upload:
-    if job.weights.sample_count > MAX_WEIGHTS:
-        raise OverLimit(f"{job.weights.sample_count:,} weights; the limit is {MAX_WEIGHTS:,}")
-    chunks = list(take_weights(job))
-    missing = 4 * job.weights.sample_count - sum(len(chunk.data) for chunk in chunks)
+def take_upload(job: pb.Job) -> uploads.Upload:
+    """What came in the job itself."""
+    upload = uploads.Upload(_shared(job.weights.by_sample), _shared(job.indices.values))
+    if upload.weights:
+        job.weights.by_sample = b""
+    if upload.indices:
+        job.indices.values = b""
+    return upload
+
+
+async def _rest(
+    call: Call, what: str, first: uploads.Chunks, count: int, width: int
+) -> uploads.Chunks:
+    if count > MAX_WEIGHTS:
+        raise OverLimit(f"{count:,} {what}; the limit is {MAX_WEIGHTS:,}")
+    chunks, missing = list(first), width * count - sum(len(chunk.data) for chunk in first)
     while missing > 0:
-        data = pb.StreamBatchesRequest.FromString(await read_soon(call, "weights")).more_weights
-        if not data:
-            raise Refused("the job must be followed by the rest of its weights")
-        if len(chunks) > 4 * MAX_WEIGHTS // _LEAST_WEIGHT_BYTES:
-            raise OverLimit("the weights come in too many messages; send more in each")
-        chunks.append(uploads.shared(data))
-        missing -= len(data)
-        del data
+        request = pb.StreamBatchesRequest.FromString(await read_soon(call, what))
+        if not getattr(request, f"more_{what}"):
+            raise Refused(f"the job must be followed by the rest of its {what}")
+        if len(chunks) > _MOST_MESSAGES:
+            raise OverLimit(f"the {what} come in too many messages; send more in each")
+        chunks.append(uploads.shared(getattr(request, f"more_{what}")))
+        missing -= len(chunks[-1].data)
     return tuple(chunks)
+
+
+async def read_upload(call: Call, job: pb.Job) -> uploads.Upload:
+    first = take_upload(job)
+    return uploads.Upload(
+        await _rest(call, "weights", first.weights, job.weights.sample_count, 4),
+        await _rest(call, "indices", first.indices, job.indices.count, 8),
+    )

@@ -17,7 +17,7 @@ from batchwire_server.errors import Refused, Unavailable
 from batchwire_server.service.activity import Activities
 from batchwire_server.service.calls import Call
 from batchwire_server.service.parts import Parts
-from batchwire_server.service.receiving import read_opening, read_weights
+from batchwire_server.service.receiving import read_opening, read_upload
 from batchwire_server.service.sending import VERSION
 from batchwire_server.service.spreading import Seat, Spreading
 from batchwire_server.service.streaming import DIAL_AGAIN, Session, Trainer
@@ -81,7 +81,7 @@ class Streams:
     async def _prepare_and_serve(self, call: Call, job: pb.Job, seat: Seat) -> None:
         parts, asked = self._parts, parts_of(job)
         splits = [parts.find(each.selection, call) for each in asked]
-        upload = await read_weights(call, job)
+        upload = await read_upload(call, job)
         splits = [await parts.as_begun(*pair) for pair in zip(splits, asked, strict=True)]
         try:
             whole = await run_errand(parts.sample_timeout, prepare_whole, splits, job, upload)

@@ -1,0 +1,1 @@
+"""`start`: a private server for paths, and for objects of the calling program."""
