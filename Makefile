@@ -47,13 +47,8 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(wildcard tests/kernel/*.c examples/cpp/*.cc)
 
-.envs/docs/.installed: pyproject.toml $(VENV)/.dev
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .envs/docs
-	$(BIN)/uv pip install --quiet --python .envs/docs --group docs
-	touch $@
-
-docs: .envs/docs/.installed
-	.envs/docs/bin/mkdocs build
+docs: $(VENV)/.dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs site
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/peers.py $(PHOTOS)

@@ -26,7 +26,10 @@ def as_html(job: LiveJob, preview: Callable[[LiveJob], bytes]) -> str:
         rows += [
             *dataset._facts(),
             ("transforms", steps),
-            ("batches", f"{steps_in_all:,} of {schedule.batch_size:,} an epoch, seed {job.spec.seed}"),
+            (
+                "batches",
+                f"{steps_in_all:,} of {schedule.batch_size:,} an epoch, seed {job.spec.seed}",
+            ),
             ("place", f"epoch {cursor.epoch}, after {cursor.consumed:,} samples"),
         ]
         encoded = base64.b64encode(preview(job)).decode()

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from batchwire._display import as_html
-from batchwire._torchvision import from_torchvision
-from batchwire._core.text import unknown_name
 import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +9,9 @@ from typing import Any, Literal
 
 from batchwire._core import checks as check
 from batchwire._core.span import Span
+from batchwire._core.text import unknown_name
 from batchwire._datasets import Dataset, select
+from batchwire._display import as_html
 from batchwire._iterators import EndlessIterator, EpochIterator
 from batchwire._live_job import LiveJob
 from batchwire._mix_spec import MixSpec
@@ -20,6 +19,7 @@ from batchwire._mixed_job import MixedJob
 from batchwire._sampling import SamplingSpec
 from batchwire._specs import EpochSpec, JobSpec, OutputSpec
 from batchwire._stats import Stats
+from batchwire._torchvision import from_torchvision
 from batchwire._transport.connection import Connection
 from batchwire.transforms._base import Transform
 from batchwire.v1 import batchwire_pb2 as pb

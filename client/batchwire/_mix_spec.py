@@ -60,7 +60,9 @@ def check_goes_with_a_mix(spec: JobSpec) -> None:
             "each dataset without. Leave out weights; the shares weigh the datasets."
         )
     if spec.sampling.indices is not None:
-        raise ValueError("indices cannot go with a mix, whose datasets each count their own samples")
+        raise ValueError(
+            "indices cannot go with a mix, whose datasets each count their own samples"
+        )
     if spec.sampling.repeats > 1:
         raise ValueError(
             "repeats cannot go with a mix, which brings each sample once in its dataset's pass. "

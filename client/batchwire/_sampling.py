@@ -157,7 +157,9 @@ def _checked_subset(subset: Any, subset_by: Any) -> tuple[float, float]:
 def _checked_indices(indices: Any) -> NDArray[np.int64]:
     array = np.asarray(indices)
     if array.dtype == bool:
-        raise ValueError("indices must be numbers of samples; for a mask, pass np.flatnonzero(mask)")
+        raise ValueError(
+            "indices must be numbers of samples; for a mask, pass np.flatnonzero(mask)"
+        )
     if array.ndim != 1 or not len(array) or array.dtype.kind not in "iu" or array.min() < 0:
         raise check.wrong("indices", "one or more whole numbers from 0 on", indices)
     return array.astype("<i8")

@@ -11,6 +11,8 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from batchwire import transforms as T
 from batchwire.transforms._base import Transform
 
@@ -36,6 +38,12 @@ def _is_theirs(step: Any) -> bool:
     kind = type(step)
     is_sequence = kind.__module__ == "torch.nn.modules.container" and kind.__name__ == "Sequential"
     return kind.__module__.startswith("torchvision.transforms.") or is_sequence
+
+
+def _is_related(step: Any) -> bool:
+    return any(
+        kind.__module__.startswith(("torchvision.", "torch.")) for kind in type(step).__mro__
+    )
 
 
 def _refusal(step: Any, cause: str = "has no counterpart in batchwire") -> TypeError:
@@ -85,7 +93,11 @@ def _arguments(step: Any, kind: type[Transform]) -> dict[str, Any]:
 
 
 def _times(value: Any, factor: float) -> Any:
-    return [_times(each, factor) for each in value] if isinstance(value, list) else round(value * factor)
+    return (
+        [_times(each, factor) for each in value]
+        if isinstance(value, list)
+        else round(value * factor)
+    )
 
 
 class _Reader:
@@ -112,7 +124,9 @@ class _Reader:
         elif name in ("ToDtype", "ConvertImageDtype"):
             self._to_dtype(step)
         elif name not in _NO_CHANGE:
-            if _needs_tensor(step):
+            if name == "Normalize" and self._owed_scale == 1 / 255 and _fits_unit_range(step):
+                self._owed_scale = None  # batchwire's scales uint8 itself
+            elif _needs_tensor(step):
                 self._pay()
             self.steps.append(self._converted(step))
 
@@ -177,6 +191,10 @@ def _ours(step: Any) -> Transform:
     raise _refusal(step)
 
 
+def _fits_unit_range(normalize: Any) -> bool:
+    return bool(max(np.abs(_plain(each)).max() for each in (normalize.mean, normalize.std)) <= 1)
+
+
 def _needs_tensor(step: Any) -> bool:
     if not _is_theirs(step):
         return False
@@ -188,10 +206,13 @@ def from_torchvision(transforms: Any) -> tuple[Sequence[Transform], bool]:
     """The steps, and whether torchvision would give tensors. Other pipelines stay as they are."""
     steps = list(_flattened(transforms))
     names = [type(step).__name__ for step in steps if _is_theirs(step)]
-    if not names:
+    if not any(map(_is_related, [transforms, *steps])):
         return transforms, False
     converts = not {"ToTensor", *_TO_BYTES}.isdisjoint(names)
-    wants_tensors = any(map(_needs_tensor, steps)) or not {"ToDtype", "ConvertImageDtype"}.isdisjoint(names)
+    wants_tensors = any(map(_needs_tensor, steps)) or not {
+        "ToDtype",
+        "ConvertImageDtype",
+    }.isdisjoint(names)
     reader = _Reader(is_tensor=wants_tensors and not converts)
     for step in steps:
         reader.read(step)

@@ -139,11 +139,15 @@ def test_replace_stays_on_the_data_that_the_run_began_with(serve, tmp_path):
 
 def test_replace_changes_the_shares_of_a_mix(serve, data):
     url = serve(data / "part0", data / "part2").url
-    loader = batchwire.Loader(url, {"part0": 1, "part2": 1}, batch_size=10, fields=["source", "index"])
+    loader = batchwire.Loader(
+        url, {"part0": 1, "part2": 1}, batch_size=10, fields=["source", "index"]
+    )
     before = take(loader, 4)
     after = take(loader.replace(dataset={"part0": 9, "part2": 1}), 4)
     assert (sum(joined(before, "source")), sum(joined(after, "source"))) == (20, 4)
-    assert len(set(zip(joined(before + after, "source"), joined(before + after), strict=True))) == 80
+    assert (
+        len(set(zip(joined(before + after, "source"), joined(before + after), strict=True))) == 80
+    )
 
 
 def test_replace_refuses_other_data_and_unknown_names(server):

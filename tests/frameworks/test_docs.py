@@ -112,7 +112,9 @@ def test_the_examples_on_a_page_run(serve, examples, page, tmp_path):
         scripts.remove(module)
     server = serve(examples / "photos", *configs, workers=2, cwd=examples)
     code = "\n".join(scripts).replace("127.0.0.1:50051", server.url)
-    printed = run_python(code + "\nprint('finished')", cwd=examples, env=environment(page, tmp_path))
+    printed = run_python(
+        code + "\nprint('finished')", cwd=examples, env=environment(page, tmp_path)
+    )
     assert printed.endswith("finished\n")
     if shown := "".join(blocks(page, "output")):
         assert without_fractions(printed) == without_fractions(shown + "finished\n")

@@ -72,6 +72,6 @@ def test_it_trains_a_model_through_an_interrupt(kernel):
 def test_a_breakpoint_in_a_cells_transform_asks_the_notebook(kernel):
     _, client = kernel
     shown_by(client, CELLS[0])
-    cell = CELLS[5].replace("    return", "    breakpoint()\n    return")
+    cell = CELLS[5].replace("    return", "    import pdb; pdb.set_trace()\n    return")
     typed = ["p 'seen', sample['image'].shape"]
     assert "('seen', (64, 64, 3))" in shown_by(client, f"{cell}.batch(0)", typed=typed)

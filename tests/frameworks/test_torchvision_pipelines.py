@@ -31,20 +31,53 @@ def served(tmp_path_factory):
 
 # With the largest difference that is allowed, in the result's own units.
 FIXED = {
-    "v1 validation": (v1.Compose([v1.Resize(32), v1.CenterCrop(28), v1.ToTensor(), v1.Normalize(MEAN, STD)]), 2 * LEVEL / 0.224),
-    "v2 validation": (v2.Compose([v2.Resize(32, BICUBIC), v2.CenterCrop(28), *FLOATS, v2.Normalize(MEAN, STD)]), 2 * LEVEL / 0.224),
-    "geometry after floats": (v1.Compose([v1.ToTensor(), v1.Resize((20, 30)), v1.RandomHorizontalFlip(1)]), 2 * LEVEL),
-    "geometry after Normalize": (v1.Compose([v1.ToTensor(), v1.Normalize(MEAN, STD), v1.Pad((1, 2, 3, 4))]), 1e-5),
+    "v1 validation": (
+        v1.Compose([v1.Resize(32), v1.CenterCrop(28), v1.ToTensor(), v1.Normalize(MEAN, STD)]),
+        2 * LEVEL / 0.224,
+    ),
+    "v2 validation": (
+        v2.Compose([v2.Resize(32, BICUBIC), v2.CenterCrop(28), *FLOATS, v2.Normalize(MEAN, STD)]),
+        2 * LEVEL / 0.224,
+    ),
+    "geometry after floats": (
+        v1.Compose([v1.ToTensor(), v1.Resize((20, 30)), v1.RandomHorizontalFlip(1)]),
+        2 * LEVEL,
+    ),
+    "geometry after Normalize": (
+        v1.Compose([v1.ToTensor(), v1.Normalize(MEAN, STD), v1.Pad((1, 2, 3, 4))]),
+        1e-5,
+    ),
     "a fill in floats": (v2.Compose([*FLOATS, v2.Pad((1, 2, 3, 4), fill=1.0)]), 1e-6),
     "a threshold in floats": (v2.Compose([*FLOATS, v2.RandomSolarize(0.5, p=1)]), 1e-6),
-    "unscaled floats": (v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32), v2.Normalize([128] * 3, [64] * 3)]), 1e-5),
+    "unscaled floats": (
+        v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32), v2.Normalize([128] * 3, [64] * 3)]),
+        1e-5,
+    ),
     "bytes": (v1.Compose([v1.PILToTensor(), v1.RandomVerticalFlip(1)]), 0),
-    "v1 ConvertImageDtype": (v1.Compose([v1.PILToTensor(), v1.ConvertImageDtype(torch.float32)]), 1e-6),
+    "v1 ConvertImageDtype": (
+        v1.Compose([v1.PILToTensor(), v1.ConvertImageDtype(torch.float32)]),
+        1e-6,
+    ),
     "Pillow out": (v2.Compose([v2.CenterCrop((20, 30)), v2.RandomInvert(1)]), 0),
     "grey": (v1.Compose([v1.Grayscale(), v1.ToTensor(), v1.Normalize((0.5,), (0.5,))]), 1e-5),
-    "v1 uneven padding": (v1.Compose([v1.RandomCrop((54, 64), (1, 2, 3, 4), fill=9), v1.ToTensor()]), 1e-6),
-    "v2 uneven padding": (v2.Compose([v2.RandomCrop((54, 64), (1, 2, 3, 4), fill=9), *FLOATS]), 1e-6),
-    "nested": (v2.Compose([v2.Compose([v2.RandomApply([v2.RandomHorizontalFlip(1)], 1)]), v2.RandomChoice([v2.RandomPosterize(3, 1)]), *FLOATS]), 1e-6),
+    "v1 uneven padding": (
+        v1.Compose([v1.RandomCrop((54, 64), (1, 2, 3, 4), fill=9), v1.ToTensor()]),
+        1e-6,
+    ),
+    "v2 uneven padding": (
+        v2.Compose([v2.RandomCrop((54, 64), (1, 2, 3, 4), fill=9), *FLOATS]),
+        1e-6,
+    ),
+    "nested": (
+        v2.Compose(
+            [
+                v2.Compose([v2.RandomApply([v2.RandomHorizontalFlip(1)], 1)]),
+                v2.RandomChoice([v2.RandomPosterize(3, 1)]),
+                *FLOATS,
+            ]
+        ),
+        1e-6,
+    ),
     "v1 rotation": (v1.Compose([v1.RandomRotation((90, 90), expand=True), v1.ToTensor()]), 1e-6),
 }
 
@@ -87,10 +120,14 @@ ARGUMENTS = {
     "MixUp": {"alpha": 0.2, "num_classes": 2},
     "CutMix": {"num_classes": 2},
 }
-CLASSES = [(v, name) for v in (v1, v2) for name in sorted(_ON_PIXELS | _ON_TENSORS) if hasattr(v, name)]
+CLASSES = [
+    (v, name) for v in (v1, v2) for name in sorted(_ON_PIXELS | _ON_TENSORS) if hasattr(v, name)
+]
 
 
-@pytest.mark.parametrize(("version", "name"), CLASSES, ids=lambda each: getattr(each, "__name__", each))
+@pytest.mark.parametrize(
+    ("version", "name"), CLASSES, ids=lambda each: getattr(each, "__name__", each)
+)
 def test_each_class_becomes_its_counterpart_with_the_same_arguments(version, name):
     arguments, ours = ARGUMENTS.get(name, {}), getattr(T, name)
     before = FLOATS if name in _ON_TENSORS else []
@@ -98,10 +135,26 @@ def test_each_class_becomes_its_counterpart_with_the_same_arguments(version, nam
     assert [step for step in steps if type(step) is ours] == [ours(**arguments)]
 
 
-def test_a_recipe_gives_the_batches_and_checkpoints_of_batchwires_own(served):
-    theirs = [v2.RandomResizedCrop(24), v2.TrivialAugmentWide(), *FLOATS, v2.Normalize(MEAN, STD), v2.RandomErasing(), v2.RandomChoice([v2.MixUp(num_classes=2), v2.CutMix(num_classes=2)])]
-    ours = [T.RandomResizedCrop(24), T.TrivialAugmentWide(), T.Normalize(MEAN, STD), T.RandomErasing(), T.ChannelsFirst(), T.RandomChoice([T.MixUp(), T.CutMix()])]
-    converted, plain = (served[1].loader("smooth", transforms=each).batch(0) for each in (theirs, ours))
+def test_a_recipe_gives_the_batches_of_batchwires_own(served):
+    theirs = [
+        v2.RandomResizedCrop(24),
+        v2.TrivialAugmentWide(),
+        *FLOATS,
+        v2.Normalize(MEAN, STD),
+        v2.RandomErasing(),
+        v2.RandomChoice([v2.MixUp(num_classes=2), v2.CutMix(num_classes=2)]),
+    ]
+    ours = [
+        T.RandomResizedCrop(24),
+        T.TrivialAugmentWide(),
+        T.Normalize(MEAN, STD),
+        T.RandomErasing(),
+        T.RandomChoice([T.MixUp(), T.CutMix()]),
+        T.ChannelsFirst(),
+    ]
+    converted, plain = (
+        served[1].loader("smooth", transforms=each).batch(0) for each in (theirs, ours)
+    )
     for field in ("image", "label"):
         np.testing.assert_allclose(converted[field], plain[field], atol=1e-5)
 
@@ -131,5 +184,7 @@ def test_what_has_no_counterpart_is_refused_by_name_with_the_way_out(steps, caus
 
 
 def test_the_client_imports_no_torch():
-    code = "import sys, batchwire; batchwire.Loader('a:1', batch_size=1); print('torch' in sys.modules)"
+    code = (
+        "import sys, batchwire as b; b.Loader('a:1', batch_size=1); print('torch' in sys.modules)"
+    )
     assert run_python(code) == "False\n"

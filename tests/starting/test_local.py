@@ -105,7 +105,11 @@ def test_a_new_loader_sees_added_files_and_a_running_one_does_not(photos):
     running = batchwire.Loader(f"local:{photos}", batch_size=4)
     before = digests(running.batch(step) for step in range(6))
     write_images(photos, {"fox": 4}, seed=100)
-    assert batchwire.Loader(f"local:{photos}", batch_size=4).dataset.classes == ["cat", "dog", "fox"]
+    assert batchwire.Loader(f"local:{photos}", batch_size=4).dataset.classes == [
+        "cat",
+        "dog",
+        "fox",
+    ]
     assert digests(running) == before
 
 
@@ -117,14 +121,19 @@ def test_a_refusal_has_the_servers_words_and_can_be_mended_at_once(tmp_path):
 
 
 def test_progress_shows_while_it_starts(tmp_path, capsys):
-    (tmp_path / "slow.py").write_text("import time\ndef items():\n    time.sleep(3)\n    return [{'a': 1}]")
-    (tmp_path / "slow.toml").write_text('[datasets.slow]\nformat = "python"\nfactory = "slow:items"')
+    (tmp_path / "slow.py").write_text(
+        "import time\ndef items():\n    time.sleep(3)\n    return [{'a': 1}]"
+    )
+    (tmp_path / "slow.toml").write_text(
+        '[datasets.slow]\nformat = "python"\nfactory = "slow:items"'
+    )
     assert len(batchwire.Loader(f"local:{tmp_path}/slow.toml", batch_size=1)) == 1
     assert "slow" in capsys.readouterr().err
 
 
 def test_it_runs_no_module_of_the_working_directory(photos, littered):
-    code = "import sys; del sys.path[0]; import batchwire; print(len(batchwire.Loader(sys.argv[1], batch_size=4).batch(0)))"
+    code = "import sys; del sys.path[0]; import batchwire\n"
+    code += "print(len(batchwire.Loader(sys.argv[1], batch_size=4).batch(0)))"
     assert run_python(code, f"local:{photos}", cwd=littered) == "2\n"
 
 
@@ -138,7 +147,9 @@ try:
 except batchwire.Error as error:
     print(error)
 """
-    path = os.pathsep.join([str(tmp_path / "lacking"), os.environ.get("PYTHONPATH", "")]).rstrip(":")
+    path = os.pathsep.join([str(tmp_path / "lacking"), os.environ.get("PYTHONPATH", "")]).rstrip(
+        ":"
+    )
     assert "[server]" in run_python(code, f"local:{photos}", env={**os.environ, "PYTHONPATH": path})
 
 

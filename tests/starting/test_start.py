@@ -24,7 +24,8 @@ class Mine:
         return len(table)
 
     def __getitem__(self, index):
-        return {"value": table[index], "process": os.getpid(), "main": int(threading.current_thread() is threading.main_thread())}
+        is_main = threading.current_thread() is threading.main_thread()
+        return {"value": table[index], "process": os.getpid(), "main": int(is_main)}
 
 @batchwire_server.transform
 def jitter(sample, amount):
@@ -77,10 +78,13 @@ def look(sample):
     return sample
 
 with batchwire_server.start({"mine": Mine()}, workers=0) as server:
-    print(len(list(batchwire.Loader(server.url, batch_size=8, transforms=[T.Custom("look")]))), "batches")
+    loader = batchwire.Loader(server.url, batch_size=8, transforms=[T.Custom("look")])
+    print(len(list(loader)), "batches")
 """
-    typed = 'p f"seen {sample[\'value\'] * 2}"\ncontinue\n' * 9
-    assert all(each in run_python(OBJECTS + code, 0, input=typed) for each in ("seen 42.0", "5 batches"))
+    typed = "p f\"seen {sample['value'] * 2}\"\ncontinue\n" * 9
+    assert all(
+        each in run_python(OBJECTS + code, 0, input=typed) for each in ("seen 42.0", "5 batches")
+    )
 
 
 def test_a_breakpoint_works_under_serve_without_workers(serve, tmp_path):
@@ -101,9 +105,10 @@ def test_a_breakpoint_works_under_serve_without_workers(serve, tmp_path):
 def test_tuples_splits_and_keys(workers):
     code = """
 pairs = [(np.full((4, 4, 3), n, np.uint8), n % 2) for n in range(10)]
-data = {"plain": {"train": pairs, "val": pairs[:3]}, "named": {"splits": {"train": pairs}, "fields": ["image", "label"]}}
+data = {"plain": {"train": pairs, "val": pairs[:3]}}
+data["named"] = {"splits": {"train": pairs}, "fields": ["image", "label"]}
 with batchwire_server.start(data, workers=workers) as server:
-    images, labels = batchwire.Loader(server.url, "plain", "val", batch_size=3, as_tuple=True).batch(0)
+    (images, labels), = batchwire.Loader(server.url, "plain", "val", batch_size=3, as_tuple=True)
     named = batchwire.Loader(server.url, "named", batch_size=5, transforms=[T.Resize(8)]).batch(0)
     print(images.shape, labels.tolist(), named["image"].shape)
 """
@@ -166,12 +171,15 @@ def test_bad_arguments_are_refused(tmp_path):
         batchwire_server.start([{"a": 1}])
     with pytest.raises(TypeError, match="mark len"):
         batchwire_server.start({"a": [{"a": 1}]}, functions=[len])
-    with pytest.raises(batchwire.RequestError, match="memory"):
+    with pytest.raises(batchwire.Error, match="memory: expected a size"):
         batchwire_server.start(write_images(tmp_path / "a", {"a": 1}), memory="lots")
 
 
 def test_it_ends_with_a_killed_program_and_leaves_no_objects():
-    code = OBJECTS + 'print(batchwire_server.start({"mine": Mine()}, workers=1).url, flush=True); input()'
+    code = (
+        OBJECTS
+        + 'print(batchwire_server.start({"mine": Mine()}, workers=1).url, flush=True); input()'
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", code, "1"], **pipes) as program:
         folder = os.path.dirname(program.stdout.readline().removeprefix("unix:"))

@@ -1,8 +1,8 @@
 """Starting a private server on this machine, and holding on to it.
 
-Each user keeps a connection to the server's socket for users, and the server ends once none is left.
-The kernel closes that connection however the user's process ends. Over it go lines of JSON: from the
-user a time, and from the server its progress, and then its address once it has listed the data as
+Each user keeps a connection to the server's socket for users, and the server ends once none is
+left. The kernel closes that connection however the user's process ends. The user sends a time. The
+server answers in lines of JSON: its progress, and then its address, once it has listed the data as
 it was at that time or later.
 """
 
@@ -32,7 +32,8 @@ from batchwire._core.text import printable
 USERS, LOG = "users", "log"
 """Files in a server's folder."""
 NOT_INSTALLED = (
-    'a local server needs batchwire\'s server. In a clone of batchwire, run: pip install ".[server]"'
+    "a local server needs batchwire's server. In a clone of batchwire, run: "
+    'pip install ".[server]"'
 )
 _START_SECONDS = 120
 # As `python -m batchwire_server`, but with nothing imported from the working directory.
@@ -150,12 +151,15 @@ class LocalServer:
             link.sendall(b"%f\n" % self._wanted_since)
         except OSError:
             link.close()
+        if link.fileno() < 0:
             self._see_that_it_starts(deadline)
             time.sleep(0.01)
             return
         self._release = weakref.finalize(self, _hang_up, link, os.getpid())
         answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-        threading.Thread(target=_listen, args=(link, answers), name="batchwire-local", daemon=True).start()
+        threading.Thread(
+            target=_listen, args=(link, answers), name="batchwire-local", daemon=True
+        ).start()
         self._answers = answers
 
     def _see_that_it_starts(self, deadline: float) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from batchwire._core.local import LocalServer, shared_folder
 import functools
 import logging
 import math
@@ -16,6 +15,7 @@ import grpc
 from batchwire._core import checks as check
 from batchwire._core.addresses import PINNED_NAME, SERVER_FAULT_KEY
 from batchwire._core.errors import AccessError, DataError, Error, RequestError, UnavailableError
+from batchwire._core.local import LocalServer, shared_folder
 from batchwire._core.text import printable
 from batchwire._transport import tls
 from batchwire._transport.forks import claim_process

@@ -73,5 +73,7 @@ def _addresses(text: str) -> tuple[str, ...]:
         elif match and 0 < int(match[2] or DEFAULT_PORT) < 65536:
             addresses.append(f"{match[1]}:{match[2] or DEFAULT_PORT}")
         else:  # not quoted: a mistyped URL may hold the token anywhere
-            raise ValueError("url must be host:port, local:PATH, unix:PATH or batchwire://TOKEN@host:port")
+            raise ValueError(
+                "url must be host:port, local:PATH, unix:PATH or batchwire://TOKEN@host:port"
+            )
     return tuple(dict.fromkeys(addresses))

@@ -13,7 +13,7 @@ from batchwire._loader import Loader
 
 
 class InputHandle:
-    """Full batches of clips as float32 from 0 to 1, of shape (batch, time, height, width, channels).
+    """Full batches of clips as float32 from 0 to 1, shaped (batch, time, height, width, channels).
 
     BAIR's actions follow the colours as further channels. Each `begin(do_shuffle=True)` starts the
     next epoch, in an order that `seed` decides.

@@ -138,7 +138,7 @@ class ClassNames(_message.Message):
     def __init__(self, field: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Split(_message.Message):
-    __slots__ = ("name", "format", "samples", "fingerprint", "fields", "content_digest", "code_digest", "subset_samples", "packed")
+    __slots__ = ("name", "format", "samples", "fingerprint", "fields", "content_digest", "code_digest", "subset_samples", "packed", "dataset")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
@@ -148,6 +148,7 @@ class Split(_message.Message):
     CODE_DIGEST_FIELD_NUMBER: _ClassVar[int]
     SUBSET_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     PACKED_FIELD_NUMBER: _ClassVar[int]
+    DATASET_FIELD_NUMBER: _ClassVar[int]
     name: str
     format: str
     samples: int
@@ -157,7 +158,8 @@ class Split(_message.Message):
     code_digest: str
     subset_samples: int
     packed: bool
-    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., samples: _Optional[int] = ..., fingerprint: _Optional[str] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., subset_samples: _Optional[int] = ..., packed: bool = ...) -> None: ...
+    dataset: str
+    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., samples: _Optional[int] = ..., fingerprint: _Optional[str] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., subset_samples: _Optional[int] = ..., packed: bool = ..., dataset: _Optional[str] = ...) -> None: ...
 
 class Field(_message.Message):
     __slots__ = ("name", "kind", "dtype", "shape", "range", "channels_first", "widens")
@@ -178,18 +180,20 @@ class Field(_message.Message):
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., range: _Optional[_Iterable[float]] = ..., channels_first: bool = ..., widens: bool = ...) -> None: ...
 
 class StreamBatchesRequest(_message.Message):
-    __slots__ = ("job", "batch", "more_weights", "waiting", "lane")
+    __slots__ = ("job", "batch", "more_weights", "waiting", "more_indices", "lane")
     JOB_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     MORE_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
+    MORE_INDICES_FIELD_NUMBER: _ClassVar[int]
     LANE_FIELD_NUMBER: _ClassVar[int]
     job: Job
     batch: BatchRequest
     more_weights: bytes
     waiting: Waiting
+    more_indices: bytes
     lane: Lane
-    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., batch: _Optional[_Union[BatchRequest, _Mapping]] = ..., more_weights: _Optional[bytes] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., lane: _Optional[_Union[Lane, _Mapping]] = ...) -> None: ...
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., batch: _Optional[_Union[BatchRequest, _Mapping]] = ..., more_weights: _Optional[bytes] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., more_indices: _Optional[bytes] = ..., lane: _Optional[_Union[Lane, _Mapping]] = ...) -> None: ...
 
 class Lane(_message.Message):
     __slots__ = ("trainer_id", "redials", "is_extra")
@@ -212,7 +216,7 @@ class Waiting(_message.Message):
     def __init__(self, elapsed_seconds: _Optional[float] = ..., waited_seconds: _Optional[float] = ..., tail_seconds: _Optional[float] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer", "subset", "weights", "repeats", "draft", "rank", "kinds", "content_digest", "code_digest", "key_subset", "position_subset", "mix", "program", "world_size")
+    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer", "subset", "weights", "repeats", "draft", "rank", "kinds", "content_digest", "code_digest", "key_subset", "position_subset", "mix", "program", "world_size", "indices")
     class KindsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -246,6 +250,7 @@ class Job(_message.Message):
     MIX_FIELD_NUMBER: _ClassVar[int]
     PROGRAM_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     transforms: _containers.RepeatedCompositeFieldContainer[Transform]
     fields: _containers.RepeatedScalarFieldContainer[str]
@@ -272,7 +277,16 @@ class Job(_message.Message):
     mix: Mix
     program: str
     world_size: int
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ..., subset: _Optional[_Union[Subset, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., repeats: _Optional[int] = ..., draft: bool = ..., rank: _Optional[int] = ..., kinds: _Optional[_Mapping[str, str]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., key_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., position_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., mix: _Optional[_Union[Mix, _Mapping]] = ..., program: _Optional[str] = ..., world_size: _Optional[int] = ...) -> None: ...
+    indices: Indices
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ..., subset: _Optional[_Union[Subset, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., repeats: _Optional[int] = ..., draft: bool = ..., rank: _Optional[int] = ..., kinds: _Optional[_Mapping[str, str]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., key_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., position_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., mix: _Optional[_Union[Mix, _Mapping]] = ..., program: _Optional[str] = ..., world_size: _Optional[int] = ..., indices: _Optional[_Union[Indices, _Mapping]] = ...) -> None: ...
+
+class Indices(_message.Message):
+    __slots__ = ("values", "count")
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    values: bytes
+    count: int
+    def __init__(self, values: _Optional[bytes] = ..., count: _Optional[int] = ...) -> None: ...
 
 class Mix(_message.Message):
     __slots__ = ("members", "origin")

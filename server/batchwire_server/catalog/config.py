@@ -1,6 +1,5 @@
 """From the command line's paths and TOML files to a list of datasets to open."""
 
-from batchwire_server.core.names import name_from
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from batchwire._core.text import byte_size, unknown_name
 from batchwire_server.core import tables
 from batchwire_server.core.code_versions import Code
 from batchwire_server.core.limits import MAX_CONFIG_BYTES
+from batchwire_server.core.names import name_from
 from batchwire_server.errors import SetupError, cannot_read
 from batchwire_server.formats import can_read, find_format, recognise, unwrapped
 from batchwire_server.formats.layouts.named import layout_at

@@ -1,6 +1,5 @@
 """Picking samples by a list, or by a hash of their keys, which growth does not change."""
 
-from batchwire_server.catalog.uploads import Chunks, joined
 import functools
 import hashlib
 
@@ -10,6 +9,7 @@ from batchwire._core.draws import Purpose, Words, hash_of, unit
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.identity import Identity
 from batchwire_server.catalog.shared_arrays import SharedArray, SharedArrays
+from batchwire_server.catalog.uploads import Chunks, joined
 from batchwire_server.core.arrays import Indices, fingerprint
 from batchwire_server.core.limits import MAX_KEYED_SAMPLES
 from batchwire_server.core.parallel import in_ranges, parallel_map

@@ -5,7 +5,16 @@ import os
 import sys
 
 from batchwire._core.text import printable
-from batchwire_server.commands import check, credentials, demo, health, inspect, local, reload, serve
+from batchwire_server.commands import (
+    check,
+    credentials,
+    demo,
+    health,
+    inspect,
+    local,
+    reload,
+    serve,
+)
 from batchwire_server.core.logs import start_logging
 from batchwire_server.errors import SetupError
 

@@ -1,4 +1,4 @@
-"""`batchwire-server local`, which `local:` URLs and `start` run. See the client's _core/local.py."""
+"""`batchwire-server local`, which `local:` URLs and `start` run; see batchwire._core.local."""
 
 import argparse
 import asyncio
@@ -89,7 +89,9 @@ class _Local:
 
     @property
     def has_failed(self) -> bool:
-        return self.started.done() and not self.started.cancelled() and bool(self.started.exception())
+        return (
+            self.started.done() and not self.started.cancelled() and bool(self.started.exception())
+        )
 
     async def serve_user(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.users.join(writer)

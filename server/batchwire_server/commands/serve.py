@@ -1,12 +1,11 @@
 """`batchwire-server serve`."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from batchwire_server.core import inline
 import argparse
 import os
 import re
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import uvloop
@@ -14,6 +13,7 @@ import uvloop
 from batchwire_server.catalog.loading import DataRoot, NamedPaths
 from batchwire_server.commands import arguments as shared
 from batchwire_server.commands.app import Options, serve
+from batchwire_server.core import inline
 from batchwire_server.core.resources import (
     default_serving_processes,
     default_workers,

@@ -3,7 +3,6 @@
 It runs in a thread, and ends when the trainer leaves or when nothing has moved for too long.
 """
 
-from batchwire_server.core import inline
 import asyncio
 import contextlib
 import contextvars
@@ -12,6 +11,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
+from batchwire_server.core import inline
 from batchwire_server.core.threads import in_thread
 from batchwire_server.errors import Refused
 

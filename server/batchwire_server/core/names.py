@@ -11,5 +11,3 @@ def name_from(text: str) -> str:
     return (
         Path(f"data{plain}" if plain != last and plain[:1] in ("", ".") else plain).stem or "data"
     )
-
-

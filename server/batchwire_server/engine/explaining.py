@@ -32,7 +32,7 @@ def _patience_with(error: BaseException | None) -> float:
         return _FAULT_SECONDS
     if not causes or isinstance(causes[0], bdb.BdbQuit):
         return 0
-    if (type(causes[0]).__module__ == "builtins" and isinstance(causes[0], _BUGS)):
+    if type(causes[0]).__module__ == "builtins" and isinstance(causes[0], _BUGS):
         return 0
     return _UNKNOWN_SECONDS
 

@@ -1,11 +1,11 @@
 """Keeping enough workers going."""
 
-from batchwire_server.core import inline
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from batchwire_server.core import inline
 from batchwire_server.core.backoff import Backoff
 from batchwire_server.core.errands import SET_UP_FACTOR
 from batchwire_server.core.threads import in_thread

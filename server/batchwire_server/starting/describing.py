@@ -1,6 +1,5 @@
 """From the argument of `start` to the paths that its server is given."""
 
-from batchwire_server.core.names import name_from
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import msgspec
 
 from batchwire_server.core import user_code
+from batchwire_server.core.names import name_from
 from batchwire_server.starting.handing import MODULE, Objects, hand_over
 
 
@@ -98,7 +98,8 @@ def paths_for(
         data = {name_from(each): each for each in plain}
         if len(data) < len(plain):
             raise ValueError("start: two paths end in the same name; give a dict by name")
-    tables, datasets = {}, {}
+    tables = {}
+    datasets: dict[tuple[str, str], Any] = {}
     for name, given in data.items():
         splits, keys = _split_objects(name, given)
         tables[name] = _table(name, splits, keys)

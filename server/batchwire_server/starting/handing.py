@@ -143,6 +143,8 @@ def received(file: str, module: str) -> Any:
     user_code.adopt(module, objects.functions)
 
     def dataset(name: str, split: str, numbered: bool) -> Any:
-        return _Numbered(objects.datasets[name, split]) if numbered else objects.datasets[name, split]
+        return (
+            _Numbered(objects.datasets[name, split]) if numbered else objects.datasets[name, split]
+        )
 
     return dataset

@@ -1,0 +1,73 @@
+"""`local:` beside a separate server: the time to the first batch, and the rate."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import rig
+from batchwire._core.local import shared_folder
+
+MOST_SECONDS, LEAST_RATIO = 2, 0.95
+FIRST_BATCH = """
+import sys, batchwire
+from batchwire import transforms as T
+steps = [T.RandomResizedCrop(224), T.RandomHorizontalFlip()]
+next(iter(batchwire.Loader("local:" + sys.argv[1], batch_size=64, transforms=steps)))
+print(flush=True)
+"""
+
+
+def seconds_to_first_batch(photos: Path) -> float:
+    """From the start of a new Python, with no server running."""
+    began, command = time.monotonic(), [sys.executable, "-c", FIRST_BATCH, str(photos)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as trainer:
+        if not (trainer.stdout and trainer.stdout.readline()):
+            sys.exit("the trainer failed")
+        seconds = time.monotonic() - began
+    subprocess.run(["flock", shared_folder(str(photos)) / "lock", "true"])  # until the server ends
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2.5)
+    arguments, targets = parser.parse_args(), rig.Targets()
+    rig.pin(2)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["BATCHWIRE_STATE"] = f"{folder}/state"
+        many = rig.link_files(arguments.photos, Path(folder, "many/photos"), 12_000)
+        first, *later = (seconds_to_first_batch(many) for _ in range(1 + arguments.runs))
+        targets.check(
+            f"the first batch comes after {statistics.median(later):.2f} s ({min(later):.2f} to "
+            f"{max(later):.2f}), at most {MOST_SECONDS}; before indexing, after {first:.2f} s",
+            statistics.median(later) <= MOST_SECONDS,
+        )
+
+        # Both have the default cache, which these fit into.
+        few = rig.link_files(arguments.photos, Path(folder, "few/photos"), 1200)
+        trainer = partial(rig.Trainer, sys.executable, "with_batchwire.py", dataset="photos")
+        with (
+            rig.server(few) as server,
+            trainer(url=server.url, batch_size=64) as separate,
+            trainer(url=f"local:{few}", batch_size=64) as local,
+        ):
+            sides = {"local": local.run, "separate": separate.run}
+            timed = {name: partial(run, arguments.seconds) for name, run in sides.items()}
+            results = rig.alternate(timed, 1 + arguments.runs)
+    ours, theirs = ([run["rate"] for run in results[name][1:]] for name in sides)
+    ratio = statistics.median(ours) / statistics.median(theirs)
+    figures = f"{rig.spread(ours)} beside a separate server's {rig.spread(theirs)}"
+    targets.check(f"{figures}: {ratio:.2f}×, at least {LEAST_RATIO}×", ratio >= LEAST_RATIO)
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()
