@@ -11,5 +11,6 @@ myst_heading_anchors = 3
 default_role = "literal"  # docstrings quote code as Markdown does
 autodoc_default_options = {"members": True, "undoc-members": True, "member-order": "bysource"}
 autodoc_mock_imports = ["accelerate", "torch", "transformers"]
+maximum_signature_line_length = 100
 napoleon_use_ivar = True
 lexers["output"] = TextLexer()  # blocks that the tests compare with what the page's code prints

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from batchwire._ranks import may_be_one_of_several
 import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -125,7 +126,7 @@ class Loader:
             shard=shard,
             replication=replication,
         )
-        connection = Connection(url, timeout)
+        connection = Connection(url, timeout, (world_size or 1) > 1 or may_be_one_of_several())
         sampling = SamplingSpec.parse(
             limit=limit,
             subset=subset,

@@ -56,3 +56,10 @@ def find_rank() -> tuple[int, int]:
                 "world_size."
             )
     return 0, 1
+
+
+def may_be_one_of_several() -> bool:
+    try:
+        return find_rank()[1] > 1
+    except RequestError:
+        return True

@@ -14,7 +14,7 @@ import batchwire
 from batchwire._core.local import shared_folder
 from harness import AUGMENT, digests, run_python, wait_until, write_images
 
-# Prints the digests of its rank's batches at each line that it is given.
+# Prints its rank's samples of an epoch, and again for each line that it is given.
 TRAINER = """
 import signal, sys, batchwire
 signal.signal(signal.SIGINT, lambda *_: None)
@@ -23,6 +23,9 @@ while True:
     print([index for batch in loader for index in batch["index"].tolist()], flush=True)
     input()
 """
+
+
+AS_ON_A_LARGE_NODE = ["--option=--listen=127.0.0.1:0", "--option=--serving-processes=2"]
 
 
 def servers_of(path):
@@ -93,8 +96,10 @@ def test_ranks_share_a_server_that_ends_with_the_last_even_if_killed(photos, tra
     wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in family))
 
 
-def test_a_killed_server_is_started_again(photos):
+@pytest.mark.parametrize("options", [[], AS_ON_A_LARGE_NODE], ids=["plain", "on a port"])
+def test_a_killed_server_is_started_again(photos, options):
     loader = batchwire.Loader(f"local:{photos}", batch_size=2, transforms=AUGMENT, prefetch=1)
+    loader._job.connection._local._arguments += options
     expected, batches = digests(loader.batch(step) for step in range(12)), iter(loader)
     first = next(batches)
     servers_of(photos)[0].kill()
@@ -111,6 +116,12 @@ def test_a_new_loader_sees_added_files_and_a_running_one_does_not(photos):
         "fox",
     ]
     assert digests(running) == before
+
+
+def test_ranks_get_one_listing_although_files_are_added_as_they_start(photos, trainer):
+    first = next_epoch(trainer(RANK="0", WORLD_SIZE="2"))
+    write_images(photos, {"fox": 8}, seed=100)
+    assert sorted(first + next_epoch(trainer(RANK="1", WORLD_SIZE="2"))) == list(range(24))
 
 
 def test_a_refusal_has_the_servers_words_and_can_be_mended_at_once(tmp_path):
@@ -158,4 +169,5 @@ def test_only_its_user_can_reach_it(photos):
     assert len(loader) == 6
     assert shared_folder(str(photos)).parent.stat().st_mode & 0o077 == 0
     (server,) = servers_of(photos)
-    assert not [each for each in server.net_connections("inet") if each.status == "LISTEN"]
+    listening = [each for each in server.net_connections("inet") if each.status == "LISTEN"]
+    assert {each.laddr.ip for each in listening} <= {"127.0.0.1"}  # where it checks who connects

@@ -47,7 +47,7 @@ log = logging.getLogger("batchwire")
 
 def shared_folder(path: str) -> Path:
     """The same for all of this user's programs that would get the same from a server of `path`."""
-    if not hasattr(os, "getuid"):
+    if sys.platform != "linux":
         raise RequestError("a local server runs only on Linux")
     # Not the usual temporary folder, which launchers may set anew for each rank.
     parent = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
@@ -58,6 +58,20 @@ def shared_folder(path: str) -> Path:
     states = [os.environ.get(name) for name in ("BATCHWIRE_STATE", "XDG_STATE_HOME")]
     described = json.dumps([path, sys.prefix, __file__, *states, socket.gethostname()])
     return root / hashlib.sha256(described.encode()).hexdigest()[:16]
+
+
+def now() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def _launch_time() -> float:
+    """When the process started that started this one, on the clock of `now`."""
+    status = Path(f"/proc/{os.getppid() or 'self'}/stat")
+    try:
+        ticks = status.read_bytes().rpartition(b")")[2].split()[19]
+    except OSError:  # another user's, and hidden
+        return 0
+    return int(ticks) / os.sysconf("SC_CLK_TCK")
 
 
 def show_progress(line: str) -> None:
@@ -84,9 +98,11 @@ def _hang_up(link: socket.socket, owner: int) -> None:
 class LocalServer:
     """A hold on a server, which it starts if none runs. The hold ends with this object."""
 
-    def __init__(self, folder: Path, arguments: Sequence[str]) -> None:
+    def __init__(self, folder: Path, arguments: Sequence[str], is_rank: bool = False) -> None:
         """`arguments` are for `batchwire-server local`."""
-        self._folder, self._arguments, self._wanted_since = folder, list(arguments), time.time()
+        self._folder, self._arguments, self._is_rank = folder, list(arguments), is_rank
+        # The ranks of a job must get one listing, even if files are added while they start.
+        self._wanted_since = _launch_time() if is_rank else now()
         self._answers: queue.SimpleQueue[dict[str, Any]] | None = None
         self._address = ""
         self._process: subprocess.Popen[bytes] | None = None
@@ -94,7 +110,7 @@ class LocalServer:
         self._lock = threading.Lock()
 
     def __reduce__(self) -> Any:
-        return LocalServer, (self._folder, self._arguments)
+        return LocalServer, (self._folder, self._arguments, self._is_rank)
 
     def __deepcopy__(self, memo: Any) -> LocalServer:
         return self
@@ -136,7 +152,7 @@ class LocalServer:
             self._address = message["address"]
         elif "error" in message:
             self.release()
-            self._process, self._wanted_since = None, time.time()
+            self._process, self._wanted_since = None, now()
             raise RequestError(printable(message["error"]))
         elif "gone" in message:
             if self._address:

@@ -50,14 +50,14 @@ class Interrupted(Exception):
 class Connection:
     """The way to a server and its replicas. It holds no channel itself."""
 
-    def __init__(self, url: str | None, timeout: float) -> None:
+    def __init__(self, url: str | None, timeout: float, is_rank: bool = False) -> None:
         self._url = parse_url(url)
         self.timeout = check.positive("timeout", timeout)
         self._patience = min(10, max(0.5, self.timeout / 4))
         self._resolver = Resolver(self._url.addresses)
         self._local: LocalServer | None = None
         if path := self._url.local:
-            self._local = LocalServer(shared_folder(path), [f"--path={path}"])
+            self._local = LocalServer(shared_folder(path), [f"--path={path}"], is_rank)
         self._routes: dict[str, tls.Route] = {}
 
     def __str__(self) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import uvloop
 
-from batchwire._core.local import LOG, USERS
+from batchwire._core.local import LOG, USERS, now
 from batchwire_server.commands.app import Options, Server
 from batchwire_server.commands.serve import private_options, take_process
 from batchwire_server.core.resources import default_serving_processes, default_workers
@@ -84,7 +84,7 @@ def _tell(writer: asyncio.StreamWriter, kind: str, text: str) -> None:
 class _Local:
     def __init__(self, options: Options, linger: float) -> None:
         self._server, self.users = Server(options), _Users(linger)
-        self._listed_at, self._listing = time.time(), asyncio.Lock()
+        self._listed_at, self._listing = now(), asyncio.Lock()
         self.started = asyncio.create_task(self._server.run_until_ready())
 
     @property
@@ -108,7 +108,7 @@ class _Local:
             _, address = await asyncio.shield(self.started)
             async with self._listing:
                 if self._listed_at < since:  # so that a new Loader sees files added since
-                    began = time.time()
+                    began = now()
                     await self._server.load()
                     self._listed_at = began
             self.users.answer(writer, "address", str(address))
