@@ -28,7 +28,7 @@ _ON_PIXELS = {
 }
 _ON_TENSORS = {"Normalize", "RandomErasing", "MixUp", "CutMix"}
 _TO_BYTES = ("PILToTensor", "ToImage")
-_NO_CHANGE = ("Identity", "ToPureTensor", "RGB")
+_NO_CHANGE = ("Identity", "ToPureTensor")
 _OURS_ALONE = ("relative", "inplace")
 _STORED_AS = {"sampler_options": "options"}
 
@@ -90,14 +90,6 @@ def _arguments(step: Any, kind: type[Transform]) -> dict[str, Any]:
     if "fill" in arguments and arguments["fill"] is None:
         arguments["fill"] = 0
     return arguments
-
-
-def _times(value: Any, factor: float) -> Any:
-    return (
-        [_times(each, factor) for each in value]
-        if isinstance(value, list)
-        else round(value * factor)
-    )
 
 
 class _Reader:
@@ -180,9 +172,10 @@ class _Reader:
                 raise _refusal(step, "is served only with antialias=True")
             elif arguments["interpolation"] == "nearest":
                 raise _refusal(step, "on tensors is served with NEAREST_EXACT, not NEAREST")
-        for level in ("fill", "threshold"):
+        for level, rounded in (("fill", np.round), ("threshold", np.ceil)):
             if level in arguments and self._owed_scale:  # it will be given pixels, not floats
-                arguments[level] = _times(arguments[level], 1 / self._owed_scale)
+                levels = np.divide(arguments[level], self._owed_scale).round(3)
+                arguments[level] = rounded(levels).tolist()
 
 
 def _ours(step: Any) -> Transform:

@@ -48,7 +48,7 @@ FIXED = {
         1e-5,
     ),
     "a fill in floats": (v2.Compose([*FLOATS, v2.Pad((1, 2, 3, 4), fill=1.0)]), 1e-6),
-    "a threshold in floats": (v2.Compose([*FLOATS, v2.RandomSolarize(0.5, p=1)]), 1e-6),
+    "a threshold in floats": (v2.Compose([*FLOATS, v2.RandomSolarize(0.425, p=1)]), 1e-6),
     "unscaled floats": (
         v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32), v2.Normalize([128] * 3, [64] * 3)]),
         1e-5,

@@ -140,6 +140,21 @@ with batchwire_server.start({"mine": Mine()}, workers=workers) as server:
     assert "code" in script(code, workers)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_object_may_be_of_a_module_beside_the_script(tmp_path, workers):
+    (tmp_path / "sums.py").write_text("def double(number):\n    return 2 * number")
+    (tmp_path / "theirs.py").write_text(
+        "class Items(list):\n    def __getitem__(self, index):\n        import sums\n"
+        "        return {'a': sums.double(index)}"
+    )
+    code = """
+import theirs
+with batchwire_server.start({"mine": theirs.Items(range(4))}, workers=workers) as server:
+    print(batchwire.Loader(server.url, batch_size=4, shuffle=False).batch(0)["a"].tolist())
+"""
+    assert run_python(OBJECTS + code, workers, cwd=tmp_path) == "[0, 2, 4, 6]\n"
+
+
 def test_what_cannot_be_pickled_is_named_and_works_without_workers():
     code = """
 mine = Mine()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from batchwire._core.text import show_progress
 import contextlib
 import math
 import multiprocessing
@@ -59,7 +60,7 @@ def _receive(pipes: list[Any], seconds: float) -> list[Any]:
 
 def _show_progress(text: str) -> None:
     if sys.stderr.isatty():
-        print(f"\r{text:70}\r", end="", file=sys.stderr, flush=True)
+        show_progress(text)
 
 
 def measure(load: Load, trainers: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The `batchwire` command."""
 
+from batchwire._core.text import print_table
 import argparse
 import logging
 import sys
@@ -17,13 +18,6 @@ from batchwire.v1 import batchwire_pb2 as pb
 _CLASSES_SHOWN = 10
 
 
-def _print_table(rows: list[list[str]], indent: str = "") -> None:
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
-
-
 def _list(arguments: argparse.Namespace) -> None:
     found = datasets(arguments.url, timeout=arguments.timeout)
     rows = [
@@ -31,7 +25,7 @@ def _list(arguments: argparse.Namespace) -> None:
         for dataset in found
         for split, samples in dataset.splits.items()
     ]
-    _print_table([["DATASET", "FORMAT", "SPLIT", "SAMPLES"], *rows])
+    print_table([["DATASET", "FORMAT", "SPLIT", "SAMPLES"], *rows])
     for dataset in found:
         if dataset.problem:
             print(printable(f"{dataset.name} is not served: {dataset.problem}"))
@@ -64,7 +58,7 @@ def _describe(arguments: argparse.Namespace) -> None:
             rows += [[f"{name} {label}", each] for label, each in enumerate(shown)]
             if len(shown) < len(classes):
                 rows.append(["...", f"{len(classes):,} classes of {name}"])
-        _print_table(rows, indent="  ")
+        print_table(rows, indent="  ")
 
 
 def _preview(arguments: argparse.Namespace) -> None:

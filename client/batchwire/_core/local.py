@@ -8,6 +8,7 @@ it was at that time or later.
 
 from __future__ import annotations
 
+from batchwire._core.text import show_progress
 import contextlib
 import hashlib
 import importlib.util
@@ -72,11 +73,6 @@ def _launch_time() -> float:
     except OSError:  # another user's, and hidden
         return 0
     return int(ticks) / os.sysconf("SC_CLK_TCK")
-
-
-def show_progress(line: str) -> None:
-    """Over the last one. An empty line clears it."""
-    print(f"\r{printable(line)[:110]:110}\r", end="", file=sys.stderr, flush=True)
 
 
 def _listen(link: socket.socket, answers: queue.SimpleQueue[dict[str, Any]]) -> None:

@@ -1,5 +1,7 @@
 """Wording shared by the client's and the server's messages."""
 
+import sys
+from collections.abc import Sequence
 import difflib
 from collections.abc import Iterable
 
@@ -39,3 +41,15 @@ def byte_size(count: float) -> str:
             break
         count /= 1024
     return f"{count:,.0f} {unit}" if unit == "bytes" else f"{count:,.1f} {unit}"
+
+
+def show_progress(line: str) -> None:
+    """Over the last one. An empty line clears it."""
+    print(f"\r{printable(line)[:79]:79}\r", end="", file=sys.stderr, flush=True)
+
+
+def print_table(rows: Iterable[Sequence[str]], indent: str = "") -> None:
+    shown = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    for row in shown:
+        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from batchwire._core import checks as check
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -60,6 +61,14 @@ class Transform:
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Transform:
         return cls(**arguments)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByChance(Transform):
+    p: float = 0.5
+
+    def _checked(self) -> dict[str, Any]:
+        return {"p": check.number("p", self.p, 0, 1)}
 
 
 def _plain(value: Any) -> Any:

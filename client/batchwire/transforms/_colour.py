@@ -1,5 +1,6 @@
 """Photometric augmentations. They leave masks and flow alone."""
 
+from batchwire.transforms._base import _ByChance
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,13 +42,10 @@ class ColorJitter(Transform):
 
 
 @dataclass(frozen=True)
-class RandomGrayscale(Transform):
+class RandomGrayscale(_ByChance):
     """With probability `p`, make all three channels grey."""
 
     p: float = 0.1
-
-    def _checked(self) -> dict[str, Any]:
-        return {"p": check.number("p", self.p, 0, 1)}
 
 
 @dataclass(frozen=True)
@@ -81,14 +79,6 @@ class RandomPhotometricDistort(Transform):
         for name in (*_FACTORS, "hue"):
             check.items(name, getattr(self, name), [2])
         return {**_ranges(self), "p": check.number("p", self.p, 0, 1)}
-
-
-@dataclass(frozen=True)
-class _ByChance(Transform):
-    p: float = 0.5
-
-    def _checked(self) -> dict[str, Any]:
-        return {"p": check.number("p", self.p, 0, 1)}
 
 
 @dataclass(frozen=True)

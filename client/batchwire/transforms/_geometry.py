@@ -1,5 +1,6 @@
 """Transforms that move pixels. One draw serves all of a sample's fields and frames."""
 
+from batchwire.transforms._base import _ByChance
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -135,20 +136,12 @@ class RandomResizedCrop(Transform):
 
 
 @dataclass(frozen=True)
-class _Flip(Transform):
-    p: float = 0.5
-
-    def _checked(self) -> dict[str, Any]:
-        return {"p": check.number("p", self.p, 0, 1)}
-
-
-@dataclass(frozen=True)
-class RandomHorizontalFlip(_Flip):
+class RandomHorizontalFlip(_ByChance):
     """Mirror each sample left to right with probability `p`."""
 
 
 @dataclass(frozen=True)
-class RandomVerticalFlip(_Flip):
+class RandomVerticalFlip(_ByChance):
     """Mirror each sample top to bottom with probability `p`."""
 
 

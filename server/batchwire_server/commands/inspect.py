@@ -1,5 +1,6 @@
 """`batchwire-server inspect`: say what would be served and why, without serving it."""
 
+from batchwire._core.text import print_table
 import argparse
 import contextlib
 import functools
@@ -57,13 +58,9 @@ def _noting() -> Iterator[_Notes]:
 
 
 def _section(title: str, rows: Sequence[Sequence[str]]) -> None:
-    if not rows:
-        return
-    rows = [list(map(printable, row)) for row in rows]
-    widths = [max(len(row[n]) for row in rows) for n in range(len(rows[0]))]
-    print(f"\n{printable(title)}")
-    for row in rows:
-        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+    if rows:
+        print(f"\n{printable(title)}")
+        print_table(rows, indent="  ")
 
 
 def _fields(sources: Sources) -> list[list[str]]:

@@ -151,7 +151,7 @@ def _decode_with_pillow(data: bytes) -> tuple[Pixels, int]:
             # Pillow turns a TIFF upright as it loads, so turn it back.
             orientation = orientations.valid(image.getexif().get(orientations.TAG))
             bits = image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
-            undo = {6: 8, 8: 6}.get(orientation, orientation)
+            undo = orientations.undoing(orientation)
             return turn_upright(_to_rgb(image, bits), undo), orientation
     except UnidentifiedImageError:
         if lost := what_is_cut(data):

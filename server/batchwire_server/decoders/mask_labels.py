@@ -1,5 +1,6 @@
 """From what a mask's file stores to a label for each pixel."""
 
+from batchwire_server.decoders import orientation as orientations
 import contextlib
 import io
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,6 @@ from batchwire_server.errors import BadSample
 
 MASK_FORMATS = ("PNG", "BMP", "GIF", "PPM", "TIFF")
 _LOSSLESS = "a mask must be a whole, lossless image, such as a PNG"
-_ORIENTATION = 0x0112
 
 Colour = tuple[int, int, int]
 
@@ -33,7 +33,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     try:
         with Image.open(io.BytesIO(data), formats=MASK_FORMATS) as image:
             check_size(*image.size)
-            if image.format == "TIFF" and image.getexif().get(_ORIENTATION, 1) != 1:
+            if image.format == "TIFF" and image.getexif().get(orientations.TAG, 1) != 1:
                 raise BadSample("a TIFF mask must be stored upright")
             if image.format == "TIFF" and what_is_cut(data) == "several pages":
                 raise BadSample("a mask must have one page")

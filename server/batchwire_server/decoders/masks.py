@@ -1,5 +1,6 @@
 """Decoding a segmentation mask so that it lies on its image."""
 
+from batchwire_server.decoders import orientation as orientations
 import io
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -77,7 +78,7 @@ def laid_on_image(
             )
         drawn_on = "stored" if labels.shape[:2] == size else "upright"
     if drawn_on == "upright":
-        labels = turn_upright(turn_upright(labels, own), {6: 8, 8: 6}.get(orientation, orientation))
+        labels = turn_upright(turn_upright(labels, own), orientations.undoing(orientation))
     if labels.shape[:2] != size:
         raise BadSample(f"as stored, the image is {size}, but its mask is {labels.shape}")
     return turn_upright(labels, orientation) if settings.exif == "apply" else labels

@@ -19,6 +19,11 @@ def valid(value: object) -> int:
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
 
 
+def undoing(orientation: int) -> int:
+    """The one that turns a picture back."""
+    return {6: 8, 8: 6}.get(orientation, orientation)
+
+
 def of_jpeg(data: bytes) -> int:
     exif = xmp = b""
     for marker, start, end in segments(data):

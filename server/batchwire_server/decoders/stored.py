@@ -1,5 +1,6 @@
 """Decoding a picture to the values that it stores, such as 16-bit depth or a palette's indices."""
 
+from batchwire_server.decoders import orientation as orientations
 from typing import Any
 
 import cv2
@@ -13,7 +14,6 @@ from batchwire_server.decoders.rgb8 import has_16_bits, what_is_cut
 from batchwire_server.decoders.sizes import check_size
 from batchwire_server.errors import BadSample
 
-_ORIENTATION = 0x0112
 
 
 def decode_stored(data: bytes) -> NDArray[Any]:
@@ -27,7 +27,7 @@ def decode_stored(data: bytes) -> NDArray[Any]:
                 pixels = decode_rgb(data, upright=False)
                 return pixels[..., 0] if image.mode == "L" else pixels
             is_tiff = isinstance(image, TiffImagePlugin.TiffImageFile)
-            if is_tiff and image.getexif().get(_ORIENTATION, 1) != 1:
+            if is_tiff and image.getexif().get(orientations.TAG, 1) != 1:
                 raise BadSample("a TIFF that is not the image must be stored upright")
             values = np.asarray(image)
     except (BadSample, MemoryError):

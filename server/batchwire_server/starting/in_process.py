@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from batchwire._core import hosting
-from batchwire._core.local import show_progress
+from batchwire._core.text import show_progress
 from batchwire_server.commands.app import Server
 from batchwire_server.commands.serve import private_options
 from batchwire_server.core import code_versions, inline, progress, user_code

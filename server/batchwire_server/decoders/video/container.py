@@ -1,5 +1,6 @@
 """Opening a video's container, so that FFmpeg sees its bytes and nothing else."""
 
+from batchwire_server.decoders.blocks import Blocks
 import contextlib
 import io
 from collections.abc import Iterator
@@ -23,52 +24,19 @@ _MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 _MOST_BOXES = 64
 
 
-class Window:
+class Window(Blocks):
     """A range of a file, as a file of its own."""
 
     def __init__(self, video: ByteRange) -> None:
-        self.size = video.size
-        self.error: Exception | None = None
-        """What `read` met. It cannot be raised through FFmpeg."""
-        self._video, self._at = video, 0
-        self._blocks: dict[int, bytes] = {}
+        def read(offset: int, size: int) -> bytes:
+            return video.file.read(video.offset + offset, size)
 
-    def bytes_at(self, offset: int, size: int) -> bytes:
-        end, parts = min(offset + size, self.size), []
-        while offset < end:
-            number, place = divmod(offset, _BLOCK_BYTES)
-            parts.append(self._block(number)[place : place + end - offset])
-            offset += len(parts[-1])
-        return b"".join(parts)
-
-    def _block(self, number: int) -> bytes:
-        if number not in self._blocks:
-            if len(self._blocks) == _BLOCKS_HELD:
-                del self._blocks[next(iter(self._blocks))]
-            start, (file, offset, size) = number * _BLOCK_BYTES, self._video
-            self._blocks[number] = file.read(offset + start, min(_BLOCK_BYTES, size - start))
-        return self._blocks[number]
-
-    def read(self, size: int) -> bytes:
-        try:
-            data = self.bytes_at(self._at, size)
-        except (OSError, BadSample) as error:
-            self.error, data = error, b""
-        self._at += len(data)
-        return data
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origin = {io.SEEK_CUR: self._at, io.SEEK_END: self.size}.get(whence, 0)
-        self._at = max(0, origin + offset)
-        return self._at
-
-    def tell(self) -> int:
-        return self._at
+        super().__init__(read, video.size, _BLOCK_BYTES, _BLOCKS_HELD)
 
 
 def _kind_and_size(window: Window) -> tuple[str, int]:
     """FFmpeg's name for the container, and how many bytes it says that it has, or 0."""
-    start = window.bytes_at(0, 256)
+    start = window.read_at(0, 256)
     if start.startswith(b"RIFF") and start[8:12] == b"AVI ":
         return "avi", _end_of_riff(window)
     if start[4:8] in _FIRST_BOXES:
@@ -81,7 +49,7 @@ def _kind_and_size(window: Window) -> tuple[str, int]:
 def _end_of_riff(window: Window) -> int:
     """A large AVI file has several parts. One written to a pipe gives no size."""
     end = 0
-    while (header := window.bytes_at(end + end % 2, 8)).startswith(b"RIFF"):
+    while (header := window.read_at(end + end % 2, 8)).startswith(b"RIFF"):
         if (size := int.from_bytes(header[4:], "little")) in (0, 0xFFFFFFFF):
             return 0
         end += end % 2 + 8 + size
@@ -92,7 +60,7 @@ def _end_of_boxes(window: Window) -> int:
     """Cameras add trailers that are no boxes."""
     end = 0
     for _ in range(_MOST_BOXES):
-        header = window.bytes_at(end, 16)
+        header = window.read_at(end, 16)
         if header[4:8] not in (*_FIRST_BOXES, b"moof", b"uuid"):
             break
         if (size := int.from_bytes(header[:4])) == 1:
@@ -146,8 +114,8 @@ def opened(window: Window) -> Iterator[tuple["InputContainer", "VideoStream"]]:
     except av.FFmpegError as error:
         raise BadSample(f"it is cut short or damaged: {error.strerror}") from None
     finally:
-        if window.error:
-            raise window.error
+        if window.fault:
+            raise window.fault
 
 
 def packet_of(data: bytes) -> Any:

@@ -92,7 +92,7 @@ def _from_packets(window: Window, container: "InputContainer", stream: "VideoStr
         data, stamp = bytes(packet), packet.dts if is_avi else packet.pts
         if packet.is_corrupt or packet.pos is None or any(map(packet.has_sidedata, _STATEFUL)):
             raise Unsure
-        if (gap := window.bytes_at(packet.pos, len(data) + _MOST_HEADER_BYTES).find(data)) < 0:
+        if (gap := window.read_at(packet.pos, len(data) + _MOST_HEADER_BYTES).find(data)) < 0:
             raise Unsure
         pictures = bitstream.pictures(data, packet.is_keyframe)
         is_shown = not packet.is_discard and all(each.is_shown for each in pictures)

@@ -18,7 +18,6 @@ from batchwire_server.sources.proposals import NeedsKeys
 
 Floats = NDArray[np.float32]
 
-_UNDONE_BY = {6: 8, 8: 6}
 _MIRRORS = (2, 4, 5, 7)
 
 
@@ -90,7 +89,7 @@ def frame_of(data: bytes, said: Size, is_relative: bool, settings: DetectionSett
     extent = said if said != NO_SIZE and settings.wrong_sizes == "scale" else size
     turn = 1
     if is_upright and settings.exif == "ignore":
-        turn = _UNDONE_BY.get(orientation, orientation)
+        turn = orientations.undoing(orientation)
     elif not is_upright and settings.exif == "apply":
         turn = orientation
     return Frame(size, (1, 1) if is_relative else extent, turn)

@@ -29,6 +29,12 @@ class DetectionSettings(ImageSettings):
             raise ValueError("flip_pairs: each point may be in only one pair")
 
 
-def check_class_names(classes: tuple[str, ...]) -> None:
-    if len(set(classes)) < len(classes):
-        raise ValueError("classes: a name is given twice")
+@dataclass(frozen=True)
+class NamingSettings(DetectionSettings):
+    classes: tuple[str, ...] = ()
+    """In place of those that the dataset names, or of the sorted names that occur in it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(set(self.classes)) < len(self.classes):
+            raise ValueError("classes: a name is given twice")

@@ -17,7 +17,7 @@ from batchwire_server.formats.detection.annotations import (
     remembered,
 )
 from batchwire_server.formats.detection.parts import Part
-from batchwire_server.formats.detection.settings import DetectionSettings, check_class_names
+from batchwire_server.formats.detection.settings import NamingSettings
 from batchwire_server.formats.detection.sidecars import Paired, Sidecars, stem_of
 from batchwire_server.formats.detection.source import AnnotatedImages
 from batchwire_server.formats.detection.voc_xml import FILES, read_all
@@ -41,15 +41,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class VocSettings(DetectionSettings):
-    classes: tuple[str, ...] = ()
-    """In place of the sorted names that occur."""
+class VocSettings(NamingSettings):
     first_pixel: Literal[0, 1] | None = None
     """What the corners count from. Unset, it is 1 unless the boxes show otherwise."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_class_names(self.classes)
 
 
 class _Split(NamedTuple):

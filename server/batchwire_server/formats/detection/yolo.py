@@ -10,7 +10,7 @@ from batchwire_server.errors import SetupError
 from batchwire_server.formats.detection import sidecars, yolo_description, yolo_paths
 from batchwire_server.formats.detection.annotations import Annotations, remembered
 from batchwire_server.formats.detection.parts import Part
-from batchwire_server.formats.detection.settings import DetectionSettings, check_class_names
+from batchwire_server.formats.detection.settings import NamingSettings
 from batchwire_server.formats.detection.sidecars import Paired, Sidecars
 from batchwire_server.formats.detection.source import AnnotatedImages
 from batchwire_server.formats.detection.yolo_description import Description, is_description
@@ -26,15 +26,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class YoloSettings(DetectionSettings):
+class YoloSettings(NamingSettings):
     masks_drawn_on: Literal["unknown", "upright", "stored"] = "upright"
     """As Ultralytics reads them."""
-    classes: tuple[str, ...] = ()
-    """In place of those that the dataset names."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_class_names(self.classes)
 
 
 class _Split(NamedTuple):

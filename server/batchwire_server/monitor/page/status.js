@@ -29,7 +29,7 @@ function headlineOf({ problem, states, jobs, problems, serving }) {
     return [worst.state, `${count(unfed)} of ${plural(all, "job")} ${unfed === 1 ? "is" : "are"} not fed`, `${nameOf(worst)}${share}. ${findingOf(worst)}`];
   }
   if (!all) return ["idle", "No trainer is connected", note];
-  if (fed === all) return ["fed", all === 1 ? "The job is fed" : `All ${count(all)} jobs are fed`, note];
+  if (fed === all) return ["fed", all === 1 ? "The job is fed" : all === 2 ? "Both jobs are fed" : `All ${count(all)} jobs are fed`, note];
   const others = [unknown && `${count(unknown)} not yet known`, idle && `${count(idle)} idle`].filter(Boolean).join(", ");
   return [unknown || !fed ? "unknown" : "fed", `${count(fed)} of ${plural(all, "job")} fed; ${others}`, note];
 }
@@ -57,7 +57,7 @@ function showFigures({ history, workers, serving, cache, memory, ...status }) {
     workers: count(workers.size),
     serving: `${plural(serving.size, "serving process", "serving processes")}, ${plural(restarts, "restart")}`,
     cache: cache.budget ? bytes(cache.bytes) : "off",
-    hits: `of ${bytes(cache.budget)} · ${percent(cache.hits)} hits` + (cache.disk ? ` · ${bytes(cache.disk)} on disk` : ""),
+    hits: (cache.budget ? `of ${bytes(cache.budget)} · ${percent(cache.hits)} hits` : "") + (cache.disk ? ` · ${bytes(cache.disk)} on disk` : ""),
     buffers: bytes(memory.buffers),
     budget: `of ${bytes(memory.budget)}`,
     "more-jobs": jobs > status.jobs.length ? `the ${status.jobs.length} least fed of ${count(jobs)}` : "",
