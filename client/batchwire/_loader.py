@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from batchwire._ranks import may_be_one_of_several
 import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ from batchwire._iterators import EndlessIterator, EpochIterator
 from batchwire._live_job import LiveJob
 from batchwire._mix_spec import MixSpec
 from batchwire._mixed_job import MixedJob
+from batchwire._ranks import may_be_one_of_several
 from batchwire._sampling import SamplingSpec
 from batchwire._specs import EpochSpec, JobSpec, OutputSpec
 from batchwire._stats import Stats

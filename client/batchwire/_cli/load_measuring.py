@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from batchwire._core.text import show_progress
 import contextlib
 import math
 import multiprocessing
@@ -21,6 +20,7 @@ from batchwire._cli.load_trainers import (
 )
 from batchwire._core.cgroups import usable_cpus
 from batchwire._core.errors import Error
+from batchwire._core.text import show_progress
 from batchwire._core.verdicts import FED_BELOW, judge
 from batchwire._datasets import datasets
 

@@ -1,6 +1,5 @@
 """The `batchwire` command."""
 
-from batchwire._core.text import print_table
 import argparse
 import logging
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 from batchwire._cli import load
 from batchwire._cli.arguments import add_job, add_server, loader_settings
 from batchwire._core.errors import Error
-from batchwire._core.text import printable
+from batchwire._core.text import print_table, printable
 from batchwire._datasets import datasets, describe, select
 from batchwire._loader import Loader
 from batchwire._transport.connection import Connection

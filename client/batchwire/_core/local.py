@@ -8,7 +8,6 @@ it was at that time or later.
 
 from __future__ import annotations
 
-from batchwire._core.text import show_progress
 import contextlib
 import hashlib
 import importlib.util
@@ -28,7 +27,7 @@ from pathlib import Path
 from typing import Any
 
 from batchwire._core.errors import RequestError, UnavailableError
-from batchwire._core.text import printable
+from batchwire._core.text import printable, show_progress
 
 USERS, LOG = "users", "log"
 """Files in a server's folder."""

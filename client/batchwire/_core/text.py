@@ -1,9 +1,8 @@
 """Wording shared by the client's and the server's messages."""
 
-import sys
-from collections.abc import Sequence
 import difflib
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 
 _MOST_NAMES = 60
 

@@ -1,10 +1,10 @@
 from __future__ import annotations
 
-from batchwire._core import checks as check
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from batchwire._core import checks as check
 from batchwire._core.text import unknown_name
 
 _OMITTED = "omitted at its default"

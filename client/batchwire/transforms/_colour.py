@@ -1,13 +1,12 @@
 """Photometric augmentations. They leave masks and flow alone."""
 
-from batchwire.transforms._base import _ByChance
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from batchwire._core import checks as check
-from batchwire.transforms._base import Transform
+from batchwire.transforms._base import Transform, _ByChance
 from batchwire.transforms._geometry import Size, height_and_width
 
 Amount = float | Sequence[float] | None

@@ -1,12 +1,11 @@
 """Transforms that move pixels. One draw serves all of a sample's fields and frames."""
 
-from batchwire.transforms._base import _ByChance
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from batchwire._core import checks as check
-from batchwire.transforms._base import Transform, omitted_at
+from batchwire.transforms._base import Transform, _ByChance, omitted_at
 
 MAX_SIDE = 16_384
 WARP_METHODS = ("nearest", "bilinear", "bicubic")

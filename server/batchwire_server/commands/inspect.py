@@ -1,6 +1,5 @@
 """`batchwire-server inspect`: say what would be served and why, without serving it."""
 
-from batchwire._core.text import print_table
 import argparse
 import contextlib
 import functools
@@ -11,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from batchwire._core.fields import Field
-from batchwire._core.text import printable, shorten, unknown_name
+from batchwire._core.text import print_table, printable, shorten, unknown_name
 from batchwire_server.catalog import config
 from batchwire_server.catalog.config import DatasetConfig
 from batchwire_server.catalog.labels import UNREADABLE, count_labels

@@ -1,8 +1,6 @@
 """Reading a recording's header, or some of its samples, and not the rest of the file."""
 
-from batchwire_server.decoders.blocks import Blocks
 import contextlib
-import io
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,6 +9,7 @@ from numpy.typing import NDArray
 
 from batchwire_server.decoders import mp3
 from batchwire_server.decoders.audio import check_length, is_mp3, unreadable
+from batchwire_server.decoders.blocks import Blocks
 from batchwire_server.errors import BadSample
 
 

@@ -11,7 +11,12 @@ class Blocks:
         self, read: Callable[[int, int], bytes], size: int, block_bytes: int, most_held: int = 0
     ) -> None:
         """`read` takes an offset and a size. Without `most_held`, every block is kept."""
-        self.size, self._read, self._block_bytes, self._most_held = size, read, block_bytes, most_held
+        self.size, self._read, self._block_bytes, self._most_held = (
+            size,
+            read,
+            block_bytes,
+            most_held,
+        )
         self.fault: OSError | BadSample | None = None
         """What `read` met. It cannot be raised through those libraries."""
         self._at = 0

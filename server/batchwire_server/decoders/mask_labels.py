@@ -1,6 +1,5 @@
 """From what a mask's file stores to a label for each pixel."""
 
-from batchwire_server.decoders import orientation as orientations
 import contextlib
 import io
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
+from batchwire_server.decoders import orientation as orientations
 from batchwire_server.decoders.rgb8 import what_is_cut
 from batchwire_server.decoders.sizes import check_size
 from batchwire_server.errors import BadSample

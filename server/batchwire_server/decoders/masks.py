@@ -1,6 +1,5 @@
 """Decoding a segmentation mask so that it lies on its image."""
 
-from batchwire_server.decoders import orientation as orientations
 import io
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from batchwire_server.decoders import orientation as orientations
 from batchwire_server.decoders.images import ImageSettings, stored_orientation, turn_upright
 from batchwire_server.decoders.mask_labels import AS_STORED, MASK_FORMATS, Labelling
 from batchwire_server.decoders.sizes import check_size

@@ -1,6 +1,5 @@
 """Decoding a picture to the values that it stores, such as 16-bit depth or a palette's indices."""
 
-from batchwire_server.decoders import orientation as orientations
 from typing import Any
 
 import cv2
@@ -8,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import TiffImagePlugin
 
+from batchwire_server.decoders import orientation as orientations
 from batchwire_server.decoders.images import decode_rgb
 from batchwire_server.decoders.opening import open_image
 from batchwire_server.decoders.rgb8 import has_16_bits, what_is_cut
 from batchwire_server.decoders.sizes import check_size
 from batchwire_server.errors import BadSample
-
 
 
 def decode_stored(data: bytes) -> NDArray[Any]:

@@ -86,3 +86,8 @@ def _unsorted(
     if count > _MOST_PROPOSED_FILES:
         return SetupError(f"{cause}. Give each dataset a folder, and each file its split's name.")
     return NeedsKeys(f"{cause}. To serve {count:,} of the {len(found):,}", location(proposed))
+
+
+def split_or_trainval(name: str) -> str | None:
+    """Lists and masks' folders may also name the two together."""
+    return "trainval" if name.lower() == "trainval" else split_named(name)

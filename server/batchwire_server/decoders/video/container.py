@@ -1,12 +1,11 @@
 """Opening a video's container, so that FFmpeg sees its bytes and nothing else."""
 
-from batchwire_server.decoders.blocks import Blocks
 import contextlib
-import io
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from batchwire_server.core.limits import MAX_MADE_PIXELS
+from batchwire_server.decoders.blocks import Blocks
 from batchwire_server.errors import BadSample
 from batchwire_server.storage.stored import ByteRange
 

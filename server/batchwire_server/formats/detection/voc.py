@@ -24,7 +24,7 @@ from batchwire_server.formats.detection.voc_xml import FILES, read_all
 from batchwire_server.formats.layouts.named import inside_wrappers
 from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.image_trees import is_image_name
-from batchwire_server.sources.splits import split_named
+from batchwire_server.sources.splits import split_or_trainval
 from batchwire_server.state import State
 from batchwire_server.storage import files, lists
 from batchwire_server.storage.locations import Location, resolved
@@ -108,7 +108,7 @@ def _split_lists(root: Location) -> Splits:
     for name in _FOLDERS_OF_LISTS if _has_two_folders(root) else ():
         found = {}
         for each in files.contents(root / name, ".txt") if files.is_folder(root / name) else ():
-            split = "trainval" if each.stem.lower() == "trainval" else split_named(each.stem)
+            split = split_or_trainval(each.stem)
             if split and lists.read_text(each).strip():
                 found[split] = [each]
         if found:

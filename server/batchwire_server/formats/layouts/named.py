@@ -8,7 +8,7 @@ from batchwire_server.storage import files
 from batchwire_server.storage.locations import Location
 
 _MOST_WRAPPERS = 4
-_PAPERS = ("readme", "licen", "citation", "changelog", "dataset_info")
+PAPERS = ("readme", "licen", "citation", "changelog", "dataset_info", "copying")
 _NOT_DATA = (".md", ".pdf", ".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
 
 
@@ -120,4 +120,4 @@ def inside_wrappers(path: Location) -> list[Location]:
 
 
 def _is_no_data(name: str) -> bool:
-    return name.lower().startswith(_PAPERS) or files.extension(name) in _NOT_DATA
+    return name.lower().startswith(PAPERS) or files.extension(name) in _NOT_DATA

@@ -41,10 +41,6 @@ class Image(NamedTuple):
         return self.listing.root / self.listing.folder / self.name
 
 
-def stem_of(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
 @dataclass
 class Survey:
     paths: list[Location]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from batchwire_server.decoders.opening import IMAGE_EXTENSIONS
 from batchwire_server.errors import SetupError
 from batchwire_server.formats.masks.settings import SPLIT, SegmentationSettings
-from batchwire_server.sources.splits import split_named
+from batchwire_server.sources.splits import split_named, split_or_trainval
 from batchwire_server.storage import files
 from batchwire_server.storage.locations import Location
 
@@ -92,7 +92,7 @@ def _by_pattern(path: Location, images: str, masks: str) -> dict[str, list[Folde
         files.subfolders(_below(path, above)) if files.is_folder(_below(path, above)) else ()
     ):
         word = found[1] if (found := pattern.fullmatch(folder.name)) else ""
-        name = "trainval" if word.lower() == "trainval" else split_named(word)
+        name = split_or_trainval(word)
         own = images.replace(SPLIT, word), masks.replace(SPLIT, word)
         if name and _holds_images(_below(path, own[0])):
             splits.setdefault(name, []).append(_configured(path, *own, required=False))

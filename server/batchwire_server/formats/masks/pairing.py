@@ -8,7 +8,7 @@ from batchwire_server.errors import SetupError
 from batchwire_server.formats.masks.folders import Folders
 from batchwire_server.formats.masks.settings import SegmentationSettings
 from batchwire_server.sources.image_trees import is_image_name
-from batchwire_server.sources.splits import split_named
+from batchwire_server.sources.splits import split_or_trainval
 from batchwire_server.storage import files, lists
 from batchwire_server.storage.locations import Location
 
@@ -118,7 +118,7 @@ def split_lists(path: Location, pairs: Pairs) -> dict[str, Location]:
     for folder in (path / "ImageSets/Segmentation", path / "splits", path, pairs.folders.masks):
         found = {}
         for each in files.contents(folder, ".txt") if folder and files.is_folder(folder) else ():
-            name = "trainval" if each.stem.lower() == "trainval" else split_named(each.stem)
+            name = split_or_trainval(each.stem)
             lines = lists.peek_lines(each) if name and files.is_file(each) else []
             if name and any(_stem_in(os.fsdecode(line), pairs) for line in lines):
                 found[name] = each

@@ -6,6 +6,7 @@ from dataclasses import replace
 from batchwire_server.decoders.audio import is_recording
 from batchwire_server.formats.image_folder import Trees, classes_of, labels_of, split_folders
 from batchwire_server.formats.layouts import folders
+from batchwire_server.formats.layouts.named import PAPERS
 from batchwire_server.formats.layouts.survey import Survey
 from batchwire_server.formats.speech.entries import Manifest
 from batchwire_server.formats.speech.index import Utterances, index_manifest
@@ -21,7 +22,6 @@ from batchwire_server.storage.locations import Location
 
 _FILES_LOOKED_INTO = 4
 _NOTES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".lab", ".textgrid", ".xml", ".parquet")
-_PAPERS = ("readme", "licen", "citation", "changelog", "dataset_info", "copying")
 _SIGNS_OF_OTHER_LAYOUTS = (
     folders.only_class_holds_folders,
     folders.classes_named_as_splits,
@@ -78,7 +78,7 @@ class GuardedAudioFolder(AudioFolderFormat):
         causes = [
             f"{each} may hold transcripts, labels or splits"
             for each in notes
-            if files.extension(each.name) in _NOTES and not each.name.lower().startswith(_PAPERS)
+            if files.extension(each.name) in _NOTES and not each.name.lower().startswith(PAPERS)
         ]
         signs = filter(None, (sign(survey) for sign in _SIGNS_OF_OTHER_LAYOUTS))
         causes += [sign.cause.replace("of images", "of recordings") for sign in signs]

@@ -10,8 +10,8 @@ import numpy as np
 from batchwire_server.core.arrays import Indices, fingerprint
 from batchwire_server.core.parallel import parallel_map
 from batchwire_server.decoders import mp3
-from batchwire_server.decoders.blocks import Blocks
 from batchwire_server.decoders.audio_parts import read_header
+from batchwire_server.decoders.blocks import Blocks
 from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.formats.speech.entries import Manifest
 from batchwire_server.formats.speech.segments import spans

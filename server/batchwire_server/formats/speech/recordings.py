@@ -11,8 +11,8 @@ from batchwire._core.fields import Field
 from batchwire_server.core.arrays import Indices, Samples, fingerprint
 from batchwire_server.decoders import mp3
 from batchwire_server.decoders.audio import check_length, check_rate, decode_with_rate, mono
-from batchwire_server.decoders.blocks import Blocks
 from batchwire_server.decoders.audio_parts import decode_segment
+from batchwire_server.decoders.blocks import Blocks
 from batchwire_server.sources.base import Source, label_field
 from batchwire_server.sources.kinds import Audio
 from batchwire_server.sources.located import Hints, LocatedSource
