@@ -5,6 +5,7 @@ shares    the worker time of two tokens with shares 3 and 1, with one stream or 
 """
 
 import argparse
+import importlib
 import itertools
 import multiprocessing
 import re
@@ -43,12 +44,20 @@ def train(url: str, start: float, end: float, seed: int) -> int:
 
 
 def train_several(url: str, start: float, end: float, seeds: range) -> list[int]:
+    # Waiting threads wake at these intervals, for the interpreter and for Ctrl-C. That is nothing
+    # to one trainer, but a thousand of them would leave the server no core.
+    sys.setswitchinterval(1)
+    importlib.import_module("grpc._common").MAXIMUM_WAIT_TIMEOUT = 10  # type: ignore[attr-defined]
     with ThreadPoolExecutor(len(seeds)) as threads:
         return list(threads.map(partial(train, url, start, end), seeds))
 
 
+def seconds_to_connect(trainers: int) -> float:
+    return 3 + trainers / 20
+
+
 def rates(url: str, trainers: int, seconds: float) -> list[float]:
-    start = time.time() + 3 + trainers / 40
+    start = time.time() + seconds_to_connect(trainers)
     shares = [range(first, trainers, PROCESSES) for first in range(PROCESSES)]
     with ProcessPoolExecutor(PROCESSES, multiprocessing.get_context("spawn")) as processes:
         counts = processes.map(partial(train_several, url, start, start + seconds), shares)
@@ -60,7 +69,7 @@ def trainers(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) 
     with rig.uncached_server(photos, *options, "--serving-processes", 2) as server:
         before = sum(rates(server.url, 4, seconds / 10))
         with rig.sampled(lambda: (time.time(), rig.megabytes(server.process)), 2) as sizes:
-            start = time.time() + 3 + arguments.trainers / 40
+            start = time.time() + seconds_to_connect(arguments.trainers)
             many = rates(server.url, arguments.trainers, seconds)
         few = (before + sum(rates(server.url, 4, seconds / 10))) / 2
     targets.check(

@@ -42,6 +42,15 @@ def test_teams_get_their_shares_however_many_streams_they_open(plan, streams):
         assert (0.005 * large) / (0.0025 * small) == pytest.approx(3, rel=0.1)
 
 
+def test_a_team_with_one_batch_in_flight_waits_behind_no_queue(plan):
+    with Engine(plan, shares=False) as engine:
+        large = engine.open(job("large"), 2, team=Team("large", 100))
+        engine.open(job("small"), 2, team=Team("small", 1))
+        cost_of = costs(large=(0.005, 0), small=(0.005, 0))
+        engine.run(10, cost_of, lambda trainer: 1 if trainer is large else 16)
+        assert 0.005 * large.samples > 8  # one of the two workers is its own
+
+
 def test_a_trainer_gets_no_more_for_having_more_streams(plan):
     with Engine(plan, shares=False) as engine:
         lanes = [engine.open(job("wide"), 20, trainer="one") for _ in range(4)]

@@ -6,6 +6,7 @@ import shutil
 import threading
 import zipfile
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from batchwire_server.catalog import config
 from batchwire_server.catalog.opening import Replay, open_dataset
 from batchwire_server.catalog.snapshots import Snapshots
 from batchwire_server.state import State
-from harness import AUGMENT, REPOSITORY, digests, joined, noise, save, write_images
+from harness import AUGMENT, REPOSITORY, digests, joined, mount_namespace, noise, save, write_images
 from writers import configure, picture, write
 
 
@@ -169,6 +170,22 @@ def test_snapshots_keep_within_their_budget_and_the_oldest_go_first(tmp_path, ca
     assert [len(each.answers().folders[str(root / "a")].files) for each in kept] == [6, 5, 4]
     saved(State(tmp_path / "small", size=4096), root)
     assert "the listing of d does not fit" in caplog.text
+
+
+def test_a_reload_on_a_full_disk_costs_no_earlier_snapshot(serve, tmp_path):
+    root, state = write_images(tmp_path / "d", {"a": 16}), tmp_path / "state"
+    state.mkdir()
+    script = f'mount -t tmpfs -o size=4m tmpfs {state} && exec "$@"'
+    server = serve(root, "--state", state, prefix=[*mount_namespace(), script, "sh"])
+    loader = server.loader("d", shuffle=False)
+    expected = digests(loader)
+    with pytest.raises(OSError, match="No space"):
+        Path(f"/proc/{server.process.pid}/root{state}/filler").write_bytes(bytes(4 << 20))
+    server.reload()
+    save(noise(12, 16), root / "a/new.png")
+    server.reload()
+    loader.close()
+    assert digests(loader) == expected
 
 
 def test_a_snapshot_is_stored_as_the_manual_says_and_a_damaged_one_is_passed_over(tmp_path, caplog):

@@ -119,7 +119,7 @@ class Snapshots:
         return [snapshot for snapshot in found if snapshot]
 
     def _keep_within_budget(self, saved: Path, name: str) -> None:
-        budget = room = self._state.size // _SHARE_OF_STATE_SIZE
+        budget = room = self._state.steady_size // _SHARE_OF_STATE_SIZE
         for file, _ in _newest_first(saved.parent, "*.zip")[_MOST_PER_DATASET:]:
             file.unlink(missing_ok=True)
         for file, size in _newest_first(self._folder, "*/*.zip"):

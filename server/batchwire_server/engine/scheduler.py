@@ -165,7 +165,9 @@ class Scheduler:
     def _give_work(self, worker: Worker) -> bool:
         self._memory_starved = False
         for stream in self._turns.in_order():
-            if not self._is_held_back(stream) and (piece := self._take_piece(stream, worker)):
+            if self._is_held_back(stream) or self._would_crowd_out(stream, worker):
+                continue
+            if piece := self._take_piece(stream, worker):
                 estimate = stream.costs.seconds_for(piece.task.length)
                 self._turns.charge(stream, estimate)
                 piece.computation.begin_writing()
@@ -173,6 +175,11 @@ class Scheduler:
                 worker.submit(_Assignment(stream, piece, piece.task, estimate, *callbacks))
                 return True
         return False
+
+    def _would_crowd_out(self, stream: Stream, worker: Worker) -> bool:
+        """A team with few batches in flight gets its share only if no queue stands before them."""
+        is_queueing = worker.load > 0 and not stream.job.reads_far_ahead
+        return is_queueing and self._turns.is_ahead(stream)
 
     def _take_piece(self, stream: Stream, worker: Worker) -> Piece | None:
         request = self._grants.first_without_memory(stream)

@@ -30,6 +30,8 @@ class _TeamAccount:
     """Worker seconds, over its share."""
     level: float = 0
     """What its trainers that are being served have used."""
+    running: int = 0
+    """Its runs in the workers' hands."""
     wanting: list["_Account"] = field(default_factory=list)
 
 
@@ -132,9 +134,16 @@ class Turns:
             max(of_team.level, account.used),
         )
         account.add(estimate)
+        of_team.running += 1
+
+    def is_ahead(self, stream: Stream) -> bool:
+        """Whether a team that is at work has had less, and so may soon be back for more."""
+        used = self._teams[stream.team].used
+        return any(other.running and other.used < used for other in self._teams.values())
 
     def settle(self, stream: Stream, estimate: float, report: Report | Lost) -> None:
         """Replace the estimate by what the run cost."""
+        self._teams[stream.team].running -= 1
         account = self._accounts.get(stream)
         if account is None:
             return

@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import os
 import sys
+import time
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from batchwire_server.errors import SetupError
 _IPV4_TABLE, _IPV6_TABLE = Path("/proc/net/tcp"), Path("/proc/net/tcp6")
 _ESTABLISHED = "01"
 _READINGS = 3  # the kernel may leave out a row while other connections come and go
+# The tables grow with a crowd that connects. Reading them without a pause would starve it.
+_QUICK_SECONDS, _PAUSE_FACTOR = 0.01, 10
 
 IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -53,11 +56,13 @@ def owners_in(table: str, ports: Collection[int]) -> Owners:
     return owners
 
 
-def _read_owners(ports: Collection[int]) -> Owners:
+def _read_owners(ports: Collection[int]) -> tuple[Owners, float]:
+    """With the CPU time that it took."""
+    began = time.thread_time()
     owners = owners_in(_IPV4_TABLE.read_text(), ports)
     if _IPV6_TABLE.exists():
         owners |= owners_in(_IPV6_TABLE.read_text(), ports)
-    return owners
+    return owners, time.thread_time() - began
 
 
 class Peers:
@@ -75,6 +80,7 @@ class Peers:
         self._ports: set[int] = set()
         self._one_at_a_time = asyncio.Lock()
         self._next_reading: asyncio.Task[Owners] | None = None
+        self._not_before = 0.0
 
     async def user_at(self, theirs: End, ours: Collection[End]) -> int | None:
         """Who holds the socket that leads from `theirs` to one of `ours`, if anyone does."""
@@ -88,5 +94,8 @@ class Peers:
 
     async def _read(self) -> Owners:
         async with self._one_at_a_time:
+            await asyncio.sleep(max(0, self._not_before - time.monotonic()))
             self._next_reading = None  # who asks from now on may have connected too late for it
-            return await in_thread(_read_owners, set(self._ports))
+            owners, seconds = await in_thread(_read_owners, set(self._ports))
+            self._not_before = time.monotonic() + _PAUSE_FACTOR * (seconds - _QUICK_SECONDS)
+            return owners

@@ -15,6 +15,8 @@ _REDIALS_A_PROCESS = 8
 _MOST_STREAMS_WITH_EXTRAS = MAX_STREAMS // 4
 _UNEVEN_TICKS = 8  # streams come and go, so only a lasting difference is worth a move
 
+_SLACK = 16  # in a crowd, a sixteenth more streams on one process costs less than the dialling
+
 
 @dataclass(eq=False)
 class Seat:
@@ -57,8 +59,8 @@ class Spreading:
     def tick(self) -> None:
         """Moves streams to a process that has been replaced, or whose trainers have left."""
         counts = self.counts()
-        gap = max(counts.values(), default=0) - min(counts.values(), default=0)
-        self._uneven_for = self._uneven_for + 1 if gap > 1 else 0
+        most, fewest = max(counts.values(), default=0), min(counts.values(), default=0)
+        self._uneven_for = self._uneven_for + 1 if most > fewest + fewest // _SLACK + 1 else 0
         if self._uneven_for < _UNEVEN_TICKS:
             return
         fullest, emptiest = max(counts, key=counts.__getitem__), min(counts, key=counts.__getitem__)
@@ -75,5 +77,6 @@ class Spreading:
         """Those with the fewest of the trainer's own streams, and of them the least crowded."""
         own = self._of_trainer.get(trainer, Counter())
         crowding = {n: (own[n], len(self._seats[n])) for n in {*self._listening(), reached}}
-        least = min(crowding.values())
-        return [process for process, each in crowding.items() if each == least]
+        of_own, fewest = min(crowding.values())
+        limit = of_own, fewest + fewest // _SLACK
+        return [process for process, each in crowding.items() if each <= limit]

@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import os
+import shutil
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
@@ -55,6 +56,14 @@ class State:
     def size(self) -> int:
         """The most bytes that `cache/` may take."""
         return self._budget.size
+
+    @property
+    def steady_size(self) -> int:
+        """`size` as on an empty disk. It bounds what cannot be rebuilt, which must outlast the
+        moments when other files fill the disk."""
+        if self._budget.given_size is not None:
+            return self._budget.given_size
+        return shutil.disk_usage(self.folder).total // 2
 
     def view(self, snapshot: str = "") -> "State":
         """The same folder, for one opening of a dataset. Its entries are in use while it lives.
