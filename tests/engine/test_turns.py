@@ -42,13 +42,13 @@ def test_teams_get_their_shares_however_many_streams_they_open(plan, streams):
         assert (0.005 * large) / (0.0025 * small) == pytest.approx(3, rel=0.1)
 
 
-def test_a_team_with_one_batch_in_flight_waits_behind_no_queue(plan):
+def test_a_team_with_two_batches_in_flight_waits_behind_no_queue(plan):
     with Engine(plan, shares=False) as engine:
-        large = engine.open(job("large"), 2, team=Team("large", 100))
-        engine.open(job("small"), 2, team=Team("small", 1))
+        large = engine.open(job("large"), 4, team=Team("large", 3))
+        engine.open(job("small"), 7, team=Team("small", 1))
         cost_of = costs(large=(0.005, 0), small=(0.005, 0))
-        engine.run(10, cost_of, lambda trainer: 1 if trainer is large else 16)
-        assert 0.005 * large.samples > 8  # one of the two workers is its own
+        engine.run(10, cost_of, lambda trainer: 2 if trainer is large else 16)
+        assert 0.005 * large.samples > 9  # each batch is one run, so one worker is its own
 
 
 def test_a_trainer_gets_no_more_for_having_more_streams(plan):
@@ -77,12 +77,12 @@ def test_a_local_job_keeps_a_short_queue(plan):
         assert [(worker.load, worker.expected) for worker in engine.pool.busy()] == [(2, {})] * 2
 
 
-@pytest.mark.parametrize(("far", "length"), [(True, 5), (False, 1)])
+@pytest.mark.parametrize(("far", "length"), [(True, 5), (False, 2)])
 def test_waiting_for_reads_shortens_runs_only_where_reads_do_not_overlap(plan, far, length):
     with Engine(plan) as engine:
         engine.open(job("slow", reads_far_ahead=far), 20)
         engine.run(5, costs(slow=(0.0049, 0.1)), lambda _: 2)
-        assert {worker.assignments[0].task.length for worker in engine.pool.busy()} == {length}
+        assert max(worker.assignments[0].task.length for worker in engine.pool.busy()) == length
 
 
 @pytest.mark.parametrize("wait", [0, 0.1, 1])

@@ -1,6 +1,5 @@
 """Giving batches their memory, and taking it back from streams that cannot use it."""
 
-import math
 import time
 
 from batchwire_server.engine.computation import Piece, State
@@ -9,7 +8,6 @@ from batchwire_server.engine.sharing import Sharing
 from batchwire_server.engine.streams import Request, Stream
 
 _BLOCKED_SECONDS, _BLOCKED_SECONDS_IF_STARVED = 5, 0.5
-_RUNS_A_WORKER = 2
 
 
 class Grants:
@@ -32,14 +30,8 @@ class Grants:
     def may_work_ahead(self, stream: Stream, streams: int) -> bool:
         return stream.costs.is_measured and stream.held_bytes < self._store.largest_block / streams
 
-    def grant(self, request: Request, ahead: bool, unsent: int) -> Piece | None:
-        """Start its computation, and give the first piece. None if the store has no room.
-
-        `unsent` counts the requests of all streams.
-        """
-        useful_runs = math.ceil(_RUNS_A_WORKER * self._workers / unsent)
-        if request.stream.job.reads_far_ahead:  # short runs spread its reads over the workers
-            useful_runs = request.span.size
+    def grant(self, request: Request, ahead: bool, useful_runs: int) -> Piece | None:
+        """Start its computation, and give the first piece. None if the store has no room."""
         computation = request.computation or self._sharing.create(request)
         sizes = computation.exact_sizes or request.stream.costs.cut(
             request.span.size, self._workers, self._store.largest_block, useful_runs

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -25,6 +26,7 @@ from batchwire_server.engine.turns import Turns, work_seconds
 from batchwire_server.errors import OverLimit
 
 _TICKS_PER_TRIM = round(5 / TICK_SECONDS)
+_RUNS_A_WORKER = 2
 
 
 @dataclass(eq=False)
@@ -226,7 +228,11 @@ class Scheduler:
     def _grant(self, request: Request, ahead: bool) -> Piece | None:
         if self._memory_starved:  # or small batches would keep a large one waiting for ever
             return None
-        piece = self._grants.grant(request, ahead, self._unsent)
+        useful_runs = math.ceil(_RUNS_A_WORKER * self.pool.size / self._unsent)
+        # Short runs spread far reads over the workers, and let a local job keep its place there.
+        if self._far_streams:
+            useful_runs = request.span.size
+        piece = self._grants.grant(request, ahead, useful_runs)
         if piece is not None:
             self._wake_subscribers(piece.computation)
         return piece
