@@ -35,7 +35,7 @@ def is_aside(name: str) -> bool:
 def text_files(path: Location) -> list[Location]:
     """A folder's .txt files, less its README and the like unless there is nothing else."""
     found = files.contents(path, ".txt")
-    return [each for each in found if not _ASIDE.fullmatch(each.name)] or found
+    return [each for each in found if not is_aside(each.name)] or found
 
 
 def doubt_about(path: Location, texts: list[Location]) -> str | None:
@@ -67,12 +67,12 @@ def _size(root: Location, folder: str, names: Iterable[str]) -> int:
 
 
 def _other_data(root: Location, texts: list[Location]) -> str | None:
-    served = {each.name for each in texts if not _ASIDE.fullmatch(each.name)}
+    served = {each.name for each in texts if not is_aside(each.name)}
     room = _size(root, "", served)
     for folder, names in files.walk(root):
         for name in sorted(names):
             ending = files.extension(name)
-            if folder + name in served or ending in _CODE_AND_PROSE or _ASIDE.fullmatch(name):
+            if folder + name in served or ending in _CODE_AND_PROSE or is_aside(name):
                 continue
             beside = f"{root} holds {folder}{name} beside {texts[0].name}"
             if ending in _MEDIA or ending == ".txt" or not served:

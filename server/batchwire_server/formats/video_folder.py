@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from batchwire_server.formats.image_folder import Trees, classes_of, labels_of, split_folders
 from batchwire_server.sources.base import Format, NoKeys, Source, Splits, label_field
-from batchwire_server.sources.image_trees import Tree, class_of, report_passed_over, scan
+from batchwire_server.sources.image_trees import (
+    report_passed_over,
+    scan_classes,
+)
 from batchwire_server.sources.media import IMAGES, VIDEOS
 from batchwire_server.sources.targets import Dense
 from batchwire_server.sources.video_files import clips_of_files
@@ -52,7 +54,9 @@ class VideoFolderFormat(Format[NoKeys]):
         return self._open([], splits, state)
 
     def _open(self, paths: list[Location], splits: Splits, state: State) -> dict[str, Source]:
-        trees = {name: list(map(_scanned, roots)) for name, roots in splits.items()}
+        trees = {
+            name: [scan_classes(root, VIDEOS) for root in roots] for name, roots in splits.items()
+        }
         self._check(paths, trees, state)
         classes, sources = classes_of(trees), dict[str, Source]()
         for name, own in trees.items():
@@ -66,10 +70,3 @@ class VideoFolderFormat(Format[NoKeys]):
 
     def _check(self, paths: list[Location], trees: Trees, state: State) -> None:
         """Refuse what looks like another layout."""
-
-
-def _scanned(root: Location) -> Tree:
-    """A folder of other files, such as thumbnails, is no class. An empty one is."""
-    tree = scan(root, media=VIDEOS)
-    others = set(map(class_of, tree.others)) - set(map(class_of, tree.listings))
-    return replace(tree, class_folders=[name for name in tree.class_folders if name not in others])

@@ -15,11 +15,6 @@ from batchwire_server.storage.locations import Location
 
 _MOST_TABLES = 32
 _OVERRULE = 'If that is no sign of another layout, set format = "video-folder"'
-_SIGNS_OF_OTHER_LAYOUTS = (
-    folders.only_class_holds_folders,
-    folders.classes_named_as_splits,
-    folders.splits_inside_classes,
-)
 
 
 class GuardedVideoFolder(VideoFolderFormat):
@@ -34,7 +29,9 @@ class GuardedVideoFolder(VideoFolderFormat):
         survey = Survey(paths, trees)
         root = (paths or [survey.trees[0].root])[0]
         start = f"{root} is not plainly a folder of videos"
-        if evidence := next(filter(None, (sign(survey) for sign in _SIGNS_OF_OTHER_LAYOUTS)), None):
+        if evidence := next(
+            filter(None, (sign(survey) for sign in folders.SIGNS_FOR_ANY_MEDIA)), None
+        ):
             cause = evidence.cause.replace("folders of images,", "folders of videos,")
             raise _with_other_folders(f"{start}: {cause}. {_OVERRULE}", evidence)
         if len(survey.classes) < 2 and (table := _table_of_videos(survey)):

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from batchwire_server.core.parallel import in_ranges, parallel_map
@@ -115,6 +115,13 @@ def scan(root: Location, ignored: Collection[str] = (), media: Media = IMAGES) -
     folders = dict.fromkeys(each.folder[:-1] for each in nested if each.folder.count("/") == 1)
     filled = [listing for listing in nested if listing.names]
     return Tree(root, filled, list(folders), others, passed_over)
+
+
+def scan_classes(root: Location, media: Media) -> Tree:
+    """A folder of other files, such as thumbnails, is no class. An empty one is."""
+    tree = scan(root, media=media)
+    others = set(map(class_of, tree.others)) - set(map(class_of, tree.listings))
+    return replace(tree, class_folders=[name for name in tree.class_folders if name not in others])
 
 
 def report_passed_over(path: Location, others: list[OtherFiles], more: Counter[str]) -> None:

@@ -110,3 +110,6 @@ def splits_inside_classes(survey: Survey) -> Evidence | None:
             names = " and ".join(sorted(split for each, split in inside if each == folder))
             return Evidence(f"{folder} would be a class, but holds the splits {names}")
     return None
+
+
+SIGNS_FOR_ANY_MEDIA = (only_class_holds_folders, classes_named_as_splits, splits_inside_classes)

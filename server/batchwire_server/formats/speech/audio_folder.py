@@ -1,7 +1,6 @@
 """Recordings in a folder per class, or in one flat folder without labels."""
 
 import itertools
-from dataclasses import replace
 
 from batchwire_server.decoders.audio import is_recording
 from batchwire_server.formats.image_folder import Trees, classes_of, labels_of, split_folders
@@ -13,7 +12,11 @@ from batchwire_server.formats.speech.index import Utterances, index_manifest
 from batchwire_server.formats.speech.joining import sources_of
 from batchwire_server.formats.speech.settings import AudioSettings, SpeechSettings
 from batchwire_server.sources.base import Format, Source, Splits
-from batchwire_server.sources.image_trees import Tree, class_of, report_passed_over, scan
+from batchwire_server.sources.image_trees import (
+    Tree,
+    report_passed_over,
+    scan_classes,
+)
 from batchwire_server.sources.media import RECORDINGS
 from batchwire_server.sources.proposals import NeedsKeys
 from batchwire_server.state import State
@@ -22,11 +25,6 @@ from batchwire_server.storage.locations import Location
 
 _FILES_LOOKED_INTO = 4
 _NOTES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".lab", ".textgrid", ".xml", ".parquet")
-_SIGNS_OF_OTHER_LAYOUTS = (
-    folders.only_class_holds_folders,
-    folders.classes_named_as_splits,
-    folders.splits_inside_classes,
-)
 
 
 class AudioFolderFormat(Format[AudioSettings]):
@@ -57,7 +55,10 @@ class AudioFolderFormat(Format[AudioSettings]):
     def _open(
         self, paths: list[Location], splits: Splits, settings: AudioSettings, state: State
     ) -> dict[str, Source]:
-        trees = {name: list(map(_scanned, roots)) for name, roots in splits.items()}
+        trees = {
+            name: [scan_classes(root, RECORDINGS) for root in roots]
+            for name, roots in splits.items()
+        }
         self._check(paths, trees)
         classes = classes_of(trees)
         indexed = {name: _indexed(name, own, classes, state) for name, own in trees.items()}
@@ -80,7 +81,7 @@ class GuardedAudioFolder(AudioFolderFormat):
             for each in notes
             if files.extension(each.name) in _NOTES and not each.name.lower().startswith(PAPERS)
         ]
-        signs = filter(None, (sign(survey) for sign in _SIGNS_OF_OTHER_LAYOUTS))
+        signs = filter(None, (sign(survey) for sign in folders.SIGNS_FOR_ANY_MEDIA))
         causes += [sign.cause.replace("of images", "of recordings") for sign in signs]
         if causes:
             root = (paths or [survey.trees[0].root])[0]
@@ -89,13 +90,6 @@ class GuardedAudioFolder(AudioFolderFormat):
                 "served by its own path. To serve just the recordings, with any folders as classes",
                 {"format": self.name},
             )
-
-
-def _scanned(root: Location) -> Tree:
-    """A folder of other files is no class. An empty one is."""
-    tree = scan(root, media=RECORDINGS)
-    others = set(map(class_of, tree.others)) - set(map(class_of, tree.listings))
-    return replace(tree, class_folders=[name for name in tree.class_folders if name not in others])
 
 
 def _indexed(split: str, trees: list[Tree], classes: list[str], state: State) -> list[Utterances]:
