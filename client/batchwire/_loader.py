@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from batchwire._core import checks as check
+from batchwire._core.errors import RequestError
+from batchwire._core.limits import MAX_REQUEST_BYTES
 from batchwire._core.span import Span
 from batchwire._core.text import unknown_name
 from batchwire._datasets import Dataset, select
@@ -205,6 +207,10 @@ class Loader:
         span = self._span_at(step, epoch)
         batch = pb.BatchRequest(start=span.start, count=span.size, filler=span.filler)
         request = pb.PreviewRequest(job=self._job.to_wire(), batch=batch, jpeg=jpeg)
+        if request.ByteSize() > MAX_REQUEST_BYTES:
+            raise RequestError(
+                "a preview takes at most 1 MiB of `indices` and `weights`, at 8 and 4 bytes each"
+            )
         answer = self._job.connection.call(
             lambda stub, metadata: stub.Preview(request, metadata=metadata)
         )

@@ -2,12 +2,13 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING, Any
 
 # `python -m batchwire_server` puts the working directory first on the path, and runs this file
 # before __main__.py. Meanwhile argv[0] is "-m", and the module's name is only in orig_argv.
 if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].removeprefix("-m") == __name__:
     sys.path[:1] = [folder for folder in sys.path[:1] if folder != os.getcwd()]
+
+from typing import TYPE_CHECKING, Any
 
 from batchwire_server.core.user_code import collate, transform
 from batchwire_server.errors import BadSample

@@ -39,7 +39,7 @@ def test_the_client_imports_nothing_of_the_server_or_of_one_platform():
 def test_all_lists_every_public_name():
     for module in (batchwire, batchwire.transforms):
         public = {name for name in vars(module) if not name.startswith("_")}
-        assert public - {"v1", "TYPE_CHECKING"} == set(module.__all__)
+        assert public - {"v1", "integrations", "TYPE_CHECKING"} == set(module.__all__)
 
 
 def test_ls_lists_every_split(server):

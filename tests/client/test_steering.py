@@ -165,6 +165,13 @@ def test_the_only_dataset_need_not_be_named(server, serve, data):
         batchwire.Loader(server.url, batch_size=3).batch(0)
 
 
+def test_a_preview_of_very_many_indices_is_refused_by_name(server):
+    loader = server.loader("pets", indices=[0] * 140_000)
+    with pytest.raises(batchwire.RequestError, match="at most 1 MiB of `indices`"):
+        loader.preview()
+    assert "at most 1 MiB" in loader._repr_html_()
+
+
 def test_a_loader_shows_its_data_place_and_first_batch_without_moving(server):
     loader = pets(server, transforms=AUGMENT)
     take(loader, 2)

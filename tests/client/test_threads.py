@@ -82,7 +82,7 @@ def test_closing_from_another_thread_changes_no_batch(server):
 def test_a_setting_cannot_be_assigned(server, name):
     loader = server.loader("pets")
     for owner in (loader, loader.sampler):
-        with pytest.raises(AttributeError, match=f"{name} cannot be changed.*new Loader"):
+        with pytest.raises(AttributeError, match=f"{name} cannot be changed.*loader.replace"):
             setattr(owner, name, None)
 
 

@@ -13,7 +13,7 @@ import jpegs
 from batchwire import transforms as T
 from batchwire_server.pipeline.planner import make_plan
 from batchwire_server.pipeline.recipe import Recipe, recipe_steps
-from batchwire_server.service.drawing import contact_sheet
+from batchwire_server.service.drawing import Look, contact_sheet
 from harness import REPOSITORY, Server, digests
 from objects import SCHEMA, scene, through
 from opening import opened
@@ -249,7 +249,8 @@ def test_a_sheet_draws_objects_where_they_are(name):
 
     def sheet(values):
         batch = {"image": [sample["image"]], name: [values]}
-        return np.asarray(Image.open(io.BytesIO(contact_sheet(batch, 1, SCHEMA, [], False, "PNG"))))
+        drawn = contact_sheet(batch, 1, 1, Look(SCHEMA, [], False), "PNG")
+        return np.asarray(Image.open(io.BytesIO(drawn.picture)))
 
     rows, columns = np.nonzero((sheet(sample[name]) != sheet(sample[name][:0])).any(axis=2))
     middle = np.array([columns.min() + columns.max(), rows.min() + rows.max()]) / 2

@@ -1,7 +1,6 @@
 """What one request or file may ask of the server. docs/guarantees.md lists them."""
 
 MAX_STREAMS = 2048
-MAX_REQUEST_BYTES = 1 << 20
 MAX_SECONDS_TO_JOB = 10
 MAX_TRANSFORMS = 512
 MAX_VIEWS = 64

@@ -9,8 +9,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from batchwire._core.addresses import SERVER_FAULT_KEY
+from batchwire._core.limits import MAX_REQUEST_BYTES
 from batchwire.v1 import batchwire_pb2 as pb
-from batchwire_server.core.limits import MAX_REQUEST_BYTES, MAX_STREAMS
+from batchwire_server.core.limits import MAX_STREAMS
 from batchwire_server.service.access import Access, Tls
 from batchwire_server.service.calls import Answer
 from batchwire_server.service.listener import Address, listen
