@@ -78,6 +78,7 @@ def test_batches_and_checkpoints_are_those_of_a_separate_server(serve, photos):
     assert sorted(os.listdir(photos)) == ["cat", "dog"]
 
 
+@pytest.mark.slow
 def test_ranks_share_a_server_that_ends_with_the_last_even_if_killed(photos, trainer):
     ranks = [trainer(RANK=str(rank), WORLD_SIZE="3") for rank in range(3)]
     assert sorted(index for rank in ranks for index in next_epoch(rank)) == list(range(24))
@@ -97,6 +98,7 @@ def test_ranks_share_a_server_that_ends_with_the_last_even_if_killed(photos, tra
 
 
 @pytest.mark.parametrize("options", [[], AS_ON_A_LARGE_NODE], ids=["plain", "on a port"])
+@pytest.mark.slow
 def test_a_killed_server_is_started_again(photos, options):
     loader = batchwire.Loader(f"local:{photos}", batch_size=2, transforms=AUGMENT, prefetch=1)
     loader._job.connection._local._arguments += options
@@ -131,6 +133,7 @@ def test_a_refusal_has_the_servers_words_and_can_be_mended_at_once(tmp_path):
     assert len(batchwire.Loader(f"local:{tmp_path}/photos", batch_size=4)) == 2
 
 
+@pytest.mark.slow
 def test_progress_shows_while_it_starts(tmp_path, capsys):
     (tmp_path / "slow.py").write_text(
         "import time\ndef items():\n    time.sleep(3)\n    return [{'a': 1}]"

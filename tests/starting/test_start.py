@@ -116,6 +116,7 @@ with batchwire_server.start(data, workers=workers) as server:
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_a_checkpoint_follows_the_objects_code(workers):
     code = """
 def loader(server):
@@ -141,6 +142,7 @@ with batchwire_server.start({"mine": Mine()}, workers=workers) as server:
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_an_object_may_be_of_a_module_beside_the_script(tmp_path, workers):
     (tmp_path / "sums.py").write_text("def double(number):\n    return 2 * number")
     (tmp_path / "theirs.py").write_text(
@@ -190,6 +192,7 @@ def test_bad_arguments_are_refused(tmp_path):
         batchwire_server.start(write_images(tmp_path / "a", {"a": 1}), memory="lots")
 
 
+@pytest.mark.slow
 def test_it_ends_with_a_killed_program_and_leaves_no_objects():
     code = (
         OBJECTS
