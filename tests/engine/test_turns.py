@@ -77,12 +77,12 @@ def test_a_local_job_keeps_a_short_queue(plan):
         assert [(worker.load, worker.expected) for worker in engine.pool.busy()] == [(2, {})] * 2
 
 
-@pytest.mark.parametrize(("far", "length"), [(True, 5), (False, 2)])
+@pytest.mark.parametrize(("far", "length"), [(True, 5), (False, 1)])
 def test_waiting_for_reads_shortens_runs_only_where_reads_do_not_overlap(plan, far, length):
     with Engine(plan) as engine:
         engine.open(job("slow", reads_far_ahead=far), 20)
         engine.run(5, costs(slow=(0.0049, 0.1)), lambda _: 2)
-        assert max(worker.assignments[0].task.length for worker in engine.pool.busy()) == length
+        assert {worker.assignments[0].task.length for worker in engine.pool.busy()} == {length}
 
 
 @pytest.mark.parametrize("wait", [0, 0.1, 1])

@@ -54,6 +54,7 @@ def test_fuzzing_breaks_no_promise_of_the_kernel(tmp_path):
     write_inputs(tmp_path / "corpus", 200, 50, 150)
     length = [f"-max_total_time={FUZZ_SECONDS}"] if FUZZ_SECONDS else ["-seed=1", "-runs=10000"]
     options = ["-max_len=16384", "-timeout=60", "-print_final_stats=1", *length]
+    options += ["-rss_limit_mb=0", "-malloc_limit_mb=2048"]  # it inherits pytest's peak memory
     log = tmp_path / "log"
     with log.open("w") as file:
         run = subprocess.run([fuzzer, *options, "corpus"], cwd=tmp_path, stderr=file)

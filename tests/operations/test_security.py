@@ -77,12 +77,13 @@ def test_a_wrong_pin_is_refused_before_anything_is_sent(tmp_path):
     heard = []
 
     def listen(listener):
-        with (
-            listener.accept()[0] as plain,
-            contextlib.suppress(OSError),
-            context.wrap_socket(plain, server_side=True) as secured,
-        ):
-            heard.append(secured.recv(1000))
+        for _ in range(2):  # the client tries the host's name too, in case of an ingress
+            with (
+                listener.accept()[0] as plain,
+                contextlib.suppress(OSError),
+                context.wrap_socket(plain, server_side=True) as secured,
+            ):
+                heard.append(secured.recv(1000))
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=listen, args=[listener])
@@ -175,7 +176,7 @@ def test_keys_of_format_version_1_open(tmp_path):
     keys = Keys(tmp_path)
     text = 'version = 1\n[tokens.a]\nsecret = "0123456789abcdef"\ndatasets = ["x"]\n'
     (tmp_path / "tokens.toml").write_text(text)
-    assert vars(keys.token("a")) == {"secret": "0123456789abcdef", "datasets": ["x"]}
+    assert vars(keys.token("a")) == {"secret": "0123456789abcdef", "datasets": ["x"], "share": None}
     for old, new, message in (
         ("1\n", "2\n", "version 1"),
         ("abcdef", "", "16"),
@@ -219,8 +220,8 @@ def test_an_operators_certificate_and_client_certificates(secure, tmp_path, monk
     assert len(list(pets(f"{url}?ca=ca.pem&{ours}"))) == 13
     for query, message in [
         (f"ca=stranger.pem&{ours}", "not trusted"),
-        ("ca=ca.pem", "wants a client certificate"),
-        ("ca=ca.pem&cert=stranger.pem&key=stranger.key", "wants a client certificate"),
+        ("ca=ca.pem", "asked for a client certificate"),
+        ("ca=ca.pem&cert=stranger.pem&key=stranger.key", "asked for a client certificate"),
         ("ca=gone.pem", "cannot read gone.pem"),
     ]:
         with pytest.raises(batchwire.AccessError, match=message):

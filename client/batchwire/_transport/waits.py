@@ -23,9 +23,9 @@ class Waits:
             self._tail += delivery.tail_seconds
             self._starved += delivery.header.starved_seconds / delivery.lanes
 
-    def finished(self, now: float) -> Spent | None:
+    def finished(self, now: float, least: float = 0) -> Spent | None:
         """The stretch, if it is long enough. The next then begins."""
-        if now - self._began < self._stretch:
+        if now - self._began < max(self._stretch, least):
             return None
         spent = Spent(now - self._began, self._waited, self._tail, self._starved)
         self._began, self._waited, self._tail, self._starved = now, 0, 0, 0

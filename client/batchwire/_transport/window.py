@@ -26,6 +26,8 @@ MAX_BYTES_AHEAD = 1 << 30
 _TICK_SECONDS = 0.05
 _LEAST_STUCK_SECONDS = 0.1
 _TELLING_SECONDS, _WIDENING_SECONDS, _NO_LANE_SECONDS = 0.9, 0.25, 30
+# A crowd that waits long for each batch must not load the server further with its reports.
+_LONG_WAIT_SECONDS, _TELLING_SECONDS_IN_LONG_WAIT = 1.5, 5
 _MOST_LANES = 8
 
 
@@ -73,13 +75,13 @@ class Window:
                 call.close()
 
     def _wait_for_head(self) -> Delivery:
-        since = last_contact = time.monotonic()
+        began = since = last_contact = time.monotonic()
         seconds = 0.0
         while True:
             while event := next_from(self._mailbox.events, seconds):
                 self._apply(event)
                 seconds = 0
-            since = self._note_wait(since)
+            since = self._note_wait(began, since)
             if self._slots and (answer := self._slots[0].answer):
                 return answer
             self._ask_ahead()
@@ -102,12 +104,13 @@ class Window:
         causes = [replica.failure for replica in hopes if replica.failure]
         self._connection.give_up_if_due([*(each.error for each in failures), *causes], waited)
 
-    def _note_wait(self, since: float) -> float:
+    def _note_wait(self, began: float, since: float) -> float:
         """Servers are told of the waits, for their status pages."""
         now = time.monotonic()
         for waits in (self._to_tell, self._to_widen):
             waits.note_wait(since, now)
-        if spent := self._to_tell.finished(now):
+        least = _TELLING_SECONDS_IN_LONG_WAIT if now - began > _LONG_WAIT_SECONDS else 0
+        if spent := self._to_tell.finished(now, least):
             waiting = pb.Waiting(
                 elapsed_seconds=spent.elapsed, waited_seconds=spent.waited, tail_seconds=spent.tail
             )

@@ -5,7 +5,7 @@ from batchwire_server.core.limits import MAX_PIXELS, MAX_SAMPLE_BYTES
 from batchwire_server.core.parallel import in_ranges
 from batchwire_server.errors import BadSample
 
-_MOST_WHOLE_PIXELS, _BAND_PIXELS = 1 << 24, 1 << 22
+_MOST_WHOLE_PIXELS, _BAND_PIXELS = 1 << 24, 1 << 20
 
 
 def check_size(width: int, height: int) -> None:

@@ -27,6 +27,7 @@ from batchwire_server.errors import OverLimit
 
 _TICKS_PER_TRIM = round(5 / TICK_SECONDS)
 _RUNS_A_WORKER = 2
+_LIGHT_SHARE = 0.25
 
 
 @dataclass(eq=False)
@@ -51,6 +52,12 @@ class _Assignment:
         self.on_finish(self, outcome)
 
 
+def _has_light_ones(streams: set[Stream]) -> bool:
+    """Whether some streams' batches take far less time than others'."""
+    seconds = [s.costs.seconds_for(s.requests[0].span.size) for s in streams if s.requests]
+    return bool(seconds) and min(seconds) < _LIGHT_SHARE * max(seconds)
+
+
 class Scheduler:
     """Memory is granted a batch at a time, and only when a worker is ready to take its tasks."""
 
@@ -68,6 +75,7 @@ class Scheduler:
         self._far_streams: set[Stream] = set()  # those that read far ahead
         self._stuck: set[_Assignment] = set()
         self._ticks = self._unsent = 0
+        self._may_have_light_streams = False
         self._memory_starved = False  # a batch that a trainer is waiting for lacks memory
 
     @property
@@ -87,6 +95,7 @@ class Scheduler:
         self._sharing.open(stream)
         self._turns.open(stream)
         self.totals.streams += 1
+        self._may_have_light_streams = True
 
     def ask(self, stream: Stream, span: Span) -> None:
         if len(stream.requests) > MAX_PREFETCH:
@@ -144,6 +153,7 @@ class Scheduler:
                 self._lookahead.withdraw(stream)
                 for request in in_the_way:
                     request.unsubscribe()
+        self._may_have_light_streams = _has_light_ones(self.streams)
         self._sharing.tick()
         self._ticks += 1
         if self._ticks % _TICKS_PER_TRIM == 0:
@@ -229,8 +239,8 @@ class Scheduler:
         if self._memory_starved:  # or small batches would keep a large one waiting for ever
             return None
         useful_runs = math.ceil(_RUNS_A_WORKER * self.pool.size / self._unsent)
-        # Short runs spread far reads over the workers, and let a local job keep its place there.
-        if self._far_streams:
+        # Short runs spread far reads over the workers, and let a light job keep its place there.
+        if self._far_streams or self._may_have_light_streams:
             useful_runs = request.span.size
         piece = self._grants.grant(request, ahead, useful_runs)
         if piece is not None:
