@@ -1,6 +1,7 @@
 """A loader among threads, interrupts and code that sets attributes."""
 
 import pickle
+import queue
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from itertools import islice
 import pytest
 
 from batchwire import _numbering as numbering
+from batchwire._transport.threads import next_from
 from harness import digests, joined, run_python, wait_until
 
 INTERRUPTED = """
@@ -112,3 +114,10 @@ def test_jobs_may_end_on_one_thread_while_others_begin(server):
             numbering.begin(beginning, server.url, dataset)
     numbering.end(beginning)
     assert ending.exception() is None
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize("seconds", [0.0, 1e-6])
+def test_a_short_wait_for_an_empty_queue_always_ends(seconds):
+    count = 5000 if seconds else 300_000
+    assert all(next_from(queue.SimpleQueue(), seconds) is None for _ in range(count))

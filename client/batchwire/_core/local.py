@@ -74,7 +74,7 @@ def _launch_time() -> float:
     return int(ticks) / os.sysconf("SC_CLK_TCK")
 
 
-def _listen(link: socket.socket, answers: queue.SimpleQueue[dict[str, Any]]) -> None:
+def _listen(link: socket.socket, answers: queue.Queue[dict[str, Any]]) -> None:
     with contextlib.suppress(OSError, ValueError), link, link.makefile("rb") as lines:
         for message in map(json.loads, lines):
             if "warning" in message:
@@ -98,7 +98,7 @@ class LocalServer:
         self._folder, self._arguments, self._is_rank = folder, list(arguments), is_rank
         # The ranks of a job must get one listing, even if files are added while they start.
         self._wanted_since = _launch_time() if is_rank else now()
-        self._answers: queue.SimpleQueue[dict[str, Any]] | None = None
+        self._answers: queue.Queue[dict[str, Any]] | None = None
         self._address = ""
         self._process: subprocess.Popen[bytes] | None = None
         self._release: weakref.finalize[Any, Any] | None = None
@@ -134,7 +134,7 @@ class LocalServer:
         if wait and self._process:
             self._process.wait()
 
-    def _take_answer(self, answers: queue.SimpleQueue[dict[str, Any]]) -> bool:
+    def _take_answer(self, answers: queue.Queue[dict[str, Any]]) -> bool:
         """True if it was progress."""
         try:
             message = answers.get(timeout=1)
@@ -167,7 +167,7 @@ class LocalServer:
             time.sleep(0.01)
             return
         self._release = weakref.finalize(self, _hang_up, link, os.getpid())
-        answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        answers: queue.Queue[dict[str, Any]] = queue.Queue()
         threading.Thread(
             target=_listen, args=(link, answers), name="batchwire-local", daemon=True
         ).start()

@@ -5,6 +5,7 @@ leaves a lock held or a call open. So that thread only starts threads and uses S
 """
 
 import _thread
+import contextlib
 import functools
 import queue
 import threading
@@ -32,8 +33,12 @@ def next_from(items: "queue.SimpleQueue[Item]", seconds: float) -> Item | None:
         while items.empty() and time.monotonic() < deadline:
             if not hosting.do_one():
                 time.sleep(hosting.POLL_SECONDS)
+    # A timed `get` can block for ever if its time runs out while it takes the queue's free lock.
+    # After this one, the lock is free only if there is an item.
+    with contextlib.suppress(queue.Empty):
+        return items.get_nowait()
     try:
-        return items.get(timeout=seconds)
+        return items.get(timeout=seconds) if seconds else None
     except queue.Empty:
         return None
 

@@ -57,7 +57,7 @@ class _TierThread:
 
     def __init__(self, tier: Tier) -> None:
         self.tier = tier
-        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._calls: queue.Queue[Callable[[], None]] = queue.Queue()
         self._thread = threading.Thread(target=self._run, name="batchwire-cache", daemon=True)
 
     async def acquire(self, user: object, key: str, samples: int) -> CacheAddress | None:
