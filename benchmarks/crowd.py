@@ -27,6 +27,7 @@ from batchwire import transforms as T
 
 BATCH_SIZE, PREFETCH, PROCESSES = 8, 2, 4
 MOST_UNFAIRNESS, MOST_GROWTH, MOST_OFF_SHARE = 1.5, 0.05, 0.1
+FEW_SECONDS = 6  # enough to measure a few trainers; each of a crowd gets a batch only that often
 SHARES = {"large": 3, "small": 1}
 
 
@@ -67,11 +68,11 @@ def rates(url: str, trainers: int, seconds: float) -> list[float]:
 def trainers(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) -> None:
     seconds, options = arguments.seconds, ["--state", photos.with_name("state")]
     with rig.uncached_server(photos, *options, "--serving-processes", 2) as server:
-        before = sum(rates(server.url, 4, seconds / 10))
+        before = sum(rates(server.url, 4, FEW_SECONDS))
         with rig.sampled(lambda: (time.time(), rig.megabytes(server.process)), 2) as sizes:
             start = time.time() + seconds_to_connect(arguments.trainers)
             many = rates(server.url, arguments.trainers, seconds)
-        few = (before + sum(rates(server.url, 4, seconds / 10))) / 2
+        few = (before + sum(rates(server.url, 4, FEW_SECONDS))) / 2
     targets.check(
         f"{len(many)} trainers get {sum(many):,.0f} images a second with no error, and 4 get "
         f"{few:,.0f}: {sum(many) / few:.0%}, at least 80%",
@@ -109,7 +110,7 @@ def _reading(url: str, streams: int, seconds: float) -> "subprocess.Popen[bytes]
 
 
 def shares(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) -> None:
-    state, seconds = ["--state", photos.with_name("state")], arguments.seconds / 10
+    state, seconds = ["--state", photos.with_name("state")], FEW_SECONDS
     for name, share in SHARES.items():
         rig.command("token", "add", name, "--share", share, *state)
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -135,7 +136,7 @@ def main() -> None:
     parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
     parser.add_argument("--only", choices=["trainers", "shares"])
     parser.add_argument("--trainers", type=int, default=1000)
-    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seconds", type=float, default=300)
     arguments, targets = parser.parse_args(), rig.Targets()
     rig.pin(2)
     with tempfile.TemporaryDirectory() as folder:
