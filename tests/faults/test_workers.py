@@ -59,9 +59,12 @@ def test_workers_never_outlive_the_server_even_when_hung(sabotaged, serve, data)
 def test_heavy_samples_cannot_starve_light_ones(sabotaged, data):
     server = sabotaged(data / "pets", data / "copies")
     (server.orders / "pets.20").touch()
+    # With a short prefetch, a busy machine would leave the worker free for more heavy samples.
+    copies = server.loader("copies", batch_size=50, steps_per_epoch=40, prefetch=64)
+    assert len(copies) == 40
     heavy = iter(pets(server, prefetch=64, batch_size=50, steps_per_epoch=1000))
     next(heavy)
     before = server.stats().samples_computed
-    light = sum(len(b["image"]) for b in server.loader("copies", batch_size=50, steps_per_epoch=40))
+    light = sum(len(batch["image"]) for batch in copies)
     # Taking turns by batch, or by order of asking, would compute 2,000 or more heavy samples.
     assert server.stats().samples_computed - before - light < 600
