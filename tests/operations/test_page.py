@@ -184,7 +184,7 @@ def test_a_load_report_stands_alone_and_fits_a_phone(serve, data, tmp_path, visi
     server = serve(data / "pets", "--secure", "--state", tmp_path)
     url, report = server_command("url", "--state", tmp_path), tmp_path / "report.html"
     command = [Path(sys.executable).with_name("batchwire"), "load", url, "pets", "--ramp"]
-    command += ["--trainers", "3", "--step-time", "0.3", "--seconds", "3", "--warm-up", "1"]
+    command += ["--trainers", "3", "--step-time", "0.3", "--seconds", "3", "--warm-up", "4"]
     subprocess.run([*command, "--transforms", "Resize((9, 9))", "--report", report], check=True)
     assert secret_of(url) not in report.read_text()
     page = visit(report.as_uri(), viewport=NARROW)
