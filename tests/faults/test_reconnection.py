@@ -175,6 +175,34 @@ for batch in batchwire.Loader(sys.argv[1], "pets", batch_size=8):
     assert sums == [str(batch["image"].sum()) for batch in server.loader("pets")]
 
 
+@pytest.mark.parametrize("batches_before", [0, 1])
+def test_a_suspended_trainers_timeout_stands_still(server, serve, data, batches_before):
+    away = serve(data / "pets")
+    code = """
+import itertools, sys, batchwire
+def sums():
+    for batch in batchwire.Loader(sys.argv[1], "pets", batch_size=8, timeout=6):
+        yield batch["image"].sum()
+each = sums()
+print(*itertools.islice(each, int(sys.argv[2])), flush=True)
+input()
+print(*each)
+"""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [sys.executable, "-c", code, away.url, str(batches_before)]
+    with subprocess.Popen(command, text=True, **pipes) as trainer:
+        first = trainer.stdout.readline()
+        with frozen(away.process):
+            print(file=trainer.stdin, flush=True)
+            assert away.url in trainer.stderr.readline()
+            with frozen(trainer):
+                time.sleep(6.5)
+            time.sleep(2)  # long enough for another try to fail
+        rest, said = trainer.communicate(timeout=30)
+    expected = [str(batch["image"].sum()) for batch in server.loader("pets")]
+    assert (first + rest).split() == expected, said
+
+
 def test_sigterm_reports_unhealthy_and_exits_despite_a_stalled_trainer(serve, data):
     server = serve(data / "pets")
     stalled = StalledTrainer(server, "pets", 600)

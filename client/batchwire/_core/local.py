@@ -26,6 +26,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from batchwire._core.clock import awake_seconds
 from batchwire._core.errors import RequestError, UnavailableError
 from batchwire._core.text import printable, show_progress
 
@@ -115,7 +116,7 @@ class LocalServer:
         if self._address and self._answers and self._answers.empty():
             return self._address
         with self._lock:
-            deadline, showed = time.monotonic() + _START_SECONDS, False
+            deadline, showed = awake_seconds() + _START_SECONDS, False
             try:
                 while not (self._address and self._answers and self._answers.empty()):
                     if self._answers is None:
@@ -176,7 +177,7 @@ class LocalServer:
     def _see_that_it_starts(self, deadline: float) -> None:
         """Of several that start together, one gets the lock, and the others end with status 0."""
         status = self._process.returncode if self._process else 0
-        if status or time.monotonic() > deadline:
+        if status or awake_seconds() > deadline:
             said = (self._folder / LOG).read_text(errors="replace").strip().splitlines()
             self._process = None
             last = "\n".join(map(printable, said[-10:])) or f"its exit status is {status}"

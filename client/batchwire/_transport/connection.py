@@ -14,6 +14,7 @@ import grpc
 
 from batchwire._core import checks as check
 from batchwire._core.addresses import PINNED_NAME, SERVER_FAULT_KEY
+from batchwire._core.clock import awake_seconds
 from batchwire._core.errors import AccessError, DataError, Error, RequestError, UnavailableError
 from batchwire._core.local import LocalServer, shared_folder
 from batchwire._core.text import printable
@@ -163,8 +164,8 @@ class Connection:
             if outcome is not None:
                 outcomes[outcome[0]] = outcome[1]
                 if not isinstance(outcome[1], Exception):
-                    deadline = min(deadline, time.monotonic() + self._patience)
-            elif time.monotonic() > deadline:
+                    deadline = min(deadline, awake_seconds() + self._patience)
+            elif awake_seconds() > deadline:
                 break
         ordered = {each: outcomes.get(each, Interrupted("no answer")) for each in addresses}
         return (
@@ -213,11 +214,11 @@ class Wait:
     """The pauses between the tries at one call."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._began, self._tries = connection, time.monotonic(), 0
+        self._connection, self._began, self._tries = connection, awake_seconds(), 0
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self._began
+        return awake_seconds() - self._began
 
     @property
     def is_over(self) -> bool:

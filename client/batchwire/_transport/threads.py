@@ -14,11 +14,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from batchwire._core import hosting
+from batchwire._core.clock import TICK_SECONDS, awake_seconds
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-TICK_SECONDS = 1  # on Windows, only a timed wait sees Ctrl-C
 
 
 def start_thread(name: str, work: Callable[[], None]) -> None:
@@ -27,7 +26,9 @@ def start_thread(name: str, work: Callable[[], None]) -> None:
 
 
 def next_from(items: "queue.SimpleQueue[Item]", seconds: float) -> Item | None:
-    seconds = min(max(seconds, 0), TICK_SECONDS)
+    seconds = min(max(seconds, 0), TICK_SECONDS)  # on Windows, only a timed wait sees Ctrl-C
+    if seconds:
+        awake_seconds()  # so that it counts this wait
     if seconds and hosting.may_host():
         deadline, seconds = time.monotonic() + seconds, 0
         while items.empty() and time.monotonic() < deadline:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from batchwire._core.clock import awake_seconds
 from batchwire._core.errors import DataError
 from batchwire._core.limits import MAX_PREFETCH
 from batchwire._core.span import Span
@@ -75,8 +76,8 @@ class Window:
                 call.close()
 
     def _wait_for_head(self) -> Delivery:
-        began = since = last_contact = time.monotonic()
-        seconds = 0.0
+        began = since = time.monotonic()
+        last_contact, seconds = awake_seconds(), 0.0
         while True:
             while event := next_from(self._mailbox.events, seconds):
                 self._apply(event)
@@ -90,9 +91,9 @@ class Window:
             hopes = [replica for replica in self._replicas if replica.address not in failures]
             # One that has refused the job connects again now and then, only to refuse it again.
             if any(r.connected and isinstance(r.failure, Interrupted | None) for r in hopes):
-                last_contact = time.monotonic()
+                last_contact = awake_seconds()
             elif all(replica.failure or replica.is_extra for replica in hopes):
-                self._give_up_if_due(hopes, time.monotonic() - last_contact)
+                self._give_up_if_due(hopes, awake_seconds() - last_contact)
             is_settled = len(self._replicas) == 1 and all(replica.call for replica in hopes)
             seconds = math.inf if is_settled else _TICK_SECONDS
 
