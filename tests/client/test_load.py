@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from batchwire._cli import load as load_command
+from batchwire._cli.load_timeline import Timeline
 from harness import wait_until, write_images
 
 
@@ -49,27 +50,43 @@ def test_thresholds_set_the_exit_status_and_the_report_stays_text(serve, tmp_pat
     assert not any(part in page for part in ("<b>", "http", "<script"))
 
 
-@pytest.mark.slow
-def test_it_stops_by_itself_when_the_server_goes(serve, data):
-    server = serve(data / "pets")
+def test_a_steady_rate_gives_a_level_timeline():
+    """Counted as they came, batches 0.3 s apart would fill bins of 0.5 s with one or two each."""
+    timeline = Timeline(began=100, bin_seconds=0.5)
+    for step in range(10):
+        timeline.add(last := 100.1 + 0.3 * step, 0.3, 30)
+    timeline.finish(103, last, 0.3, 30)
+    assert [timeline.samples[number] for number in range(6)] == pytest.approx([50] * 6)
+
+
+def test_a_stall_at_the_end_leaves_the_timeline_empty():
+    timeline = Timeline(began=0, bin_seconds=0.5)
+    timeline.add(0.5, 0.5, 30)
+    timeline.finish(2, 0.5, 0.5, 30)
+    assert [timeline.samples[number] for number in range(4)] == [30, 0, 0, 0]
+
+
+def load_until_it_stops(server, *options):
+    """The server is stopped as soon as the trainer has its stream."""
     killer = threading.Thread(
         target=lambda: wait_until(lambda: "stream 2" in server.log) and server.stop()
     )
     killer.start()
-    run = load(server.url, "pets", "--trainers", 1, "--timeout", 0.3, "--json")
+    run = load(server.url, "pets", "--trainers", 1, *options)
     killer.join()
+    return run
+
+
+@pytest.mark.slow
+def test_it_stops_by_itself_when_the_server_goes(serve, data):
+    server = serve(data / "pets")
+    run = load_until_it_stops(server, "--timeout", 0.3, "--json")
     assert (run.returncode, server.url in json.loads(run.stdout)["errors"][0]) == (1, True)
 
 
 @pytest.mark.slow
 def test_a_server_that_dies_near_the_end_fails_the_run(serve, data):
-    server = serve(data / "pets")
-    killer = threading.Thread(
-        target=lambda: wait_until(lambda: "stream 2" in server.log) and server.stop()
-    )
-    killer.start()
-    run = load(server.url, "pets", "--trainers", 1, "--step-time", 2, "--timeout", 3)
-    killer.join()
+    run = load_until_it_stops(serve(data / "pets"), "--step-time", 2, "--timeout", 3)
     assert (run.returncode, "The run failed" in run.stdout) == (1, True)
     assert "keeps up" not in run.stdout
 

@@ -109,7 +109,11 @@ def test_a_trainer_gets_more_streams_when_one_process_is_its_limit(server, serve
     slow = serve(data / "pets", "--serving-processes", 3, env={**os.environ, **held})
     job = {"transforms": [T.CenterCrop(100)]}
     batches, taken = pets(slow, **job).forever(), []
-    wait_until(lambda: taken.append(digest(next(batches))) or spread(slow) == [1, 1, 1], 60)
+    # Many at a time, since a trainer that pauses after each batch is fed by fewer streams.
+    wait_until(
+        lambda: taken.extend(digests(itertools.islice(batches, 20))) or spread(slow) == [1, 1, 1],
+        60,
+    )
     taken += digests(itertools.islice(batches, 30))
     assert taken == digests(itertools.islice(pets(server, **job).forever(), len(taken)))
 

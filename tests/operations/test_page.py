@@ -196,5 +196,5 @@ def test_a_load_report_stands_alone_and_fits_a_phone(serve, data, tmp_path, visi
     assert ramp.locator("text").all_text_contents()[2:] == ["1", "2", "3", "fed below 5%"]
     heights = "svg => [...svg.querySelectorAll('rect')].map(each => each.height.baseVal.value)"
     assert max(ramp.evaluate(heights)) < 70  # the line is at half of the 140
-    # Counted as they came, batches 0.3 s apart would fill bins of 0.5 s with one or two each.
-    assert min(timeline.evaluate(heights)) > 0.8 * 140
+    bars = timeline.evaluate(heights)
+    assert (len(bars), max(bars)) == (6, 140)

@@ -100,7 +100,7 @@ def measure(load: Load, trainers: int) -> dict[str, Any]:
         "seconds": load.seconds,
         **_add_up(reports),
         "timeline": [
-            sum(t.timeline[n] for t in tallies) * bins / load.seconds for n in range(bins)
+            sum(t.timeline.samples[n] for t in tallies) * bins / load.seconds for n in range(bins)
         ],
     }
     result["errors"] = result["errors"] or _errors_afterwards(load)

@@ -9,12 +9,13 @@ import random
 import signal
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from batchwire._cli.load_timeline import Timeline
 from batchwire._core.codec import Batch
 from batchwire._core.errors import Error
 from batchwire._core.verdicts import Spent, summed
@@ -48,8 +49,7 @@ class Tally:
     bytes: int = 0
     cached: int = 0
     spent: Spent = field(default_factory=Spent)
-    timeline: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
-    """Samples, by the number of the stretch of time."""
+    timeline: Timeline = field(default_factory=lambda: Timeline(0, 1))
     waits: Counter[int] = field(default_factory=Counter)
     verified: int = 0
     errors: list[str] = field(default_factory=list)
@@ -71,7 +71,7 @@ class _Trainer(threading.Thread):
         self._loader, self._step_time, self._verify = Loader(**settings), step_time, verify
         self.tally, self.ready = Tally(), threading.Event()
         self.stopping = False
-        self._counts_from, self._bin_seconds = math.inf, 1.0
+        self._counts_from = math.inf
         self._last_batch: tuple[float, float, int] | None = None
         """When it came, the seconds since the one before, and its samples."""
         self.waiting_since: float | None = None
@@ -92,7 +92,8 @@ class _Trainer(threading.Thread):
             self.ready.set()
 
     def count_from(self, now: float, bin_seconds: float) -> None:
-        self._bin_seconds, self._counts_from = bin_seconds, now
+        self.tally.timeline = Timeline(now, bin_seconds)
+        self._counts_from = now
 
     def _train(self) -> None:
         tally, chance, recorder = self.tally, random.Random(0), self._loader._job.recorder
@@ -107,7 +108,7 @@ class _Trainer(threading.Thread):
             self._last_batch = now, now - previous, added["samples"]
             if began is not None and now >= self._counts_from:
                 self._note_wait(began, now, recorder.last_spent)
-                self._spread(*self._last_batch)
+                tally.timeline.add(*self._last_batch)
                 tally.samples += added["samples"]
                 tally.bytes += added["bytes"]
                 tally.cached += added["cached"]
@@ -123,22 +124,12 @@ class _Trainer(threading.Thread):
         self.tally.spent = summed([self.tally.spent, counted])
         self.tally.waits[bucket_of(now - began)] += 1
 
-    def _spread(self, came_at: float, seconds: float, samples: int) -> None:
-        """Over the time since the batch before, or the timeline would show its bins' edges."""
-        end = (came_at - self._counts_from) / self._bin_seconds
-        length = max(seconds / self._bin_seconds, 1e-9)
-        for number in range(max(0, math.floor(end - length)), math.ceil(end)):
-            overlap = min(end, number + 1) - max(end - length, number)
-            self.tally.timeline[number] += samples * overlap / length
-
     def stop(self) -> None:
         self.stopping, now = True, time.perf_counter()
         if (since := self.waiting_since) is not None:  # a stall that never ended counts too
             self._note_wait(since, now, self._loader._job.recorder.last_spent)
         if self._last_batch and not self.tally.errors:
-            came_at, seconds, samples = self._last_batch
-            if now < came_at + 2 * seconds:  # the next is on its way
-                self._spread(max(now, came_at + seconds), max(now - came_at, seconds), samples)
+            self.tally.timeline.finish(now, *self._last_batch)
 
 
 def run_trainers(each: list[dict[str, Any]], step_time: float, verify: float, parent: Any) -> None:
