@@ -21,6 +21,7 @@ from batchwire_server.engine.scheduler import Scheduler
 from batchwire_server.engine.streams import Stream
 from batchwire_server.pipeline.planner import make_plan
 from batchwire_server.pipeline.recipe import Recipe
+from batchwire_server.pipeline.sampling import Sampling, Subset
 from opening import opened
 
 BAD_POSITION = 61
@@ -31,8 +32,8 @@ def ragged_plan(folder):
     return make_plan(opened(folder)["train"], Recipe(fields=("image",), ragged=("image",)))
 
 
-def job(label, **settings):
-    return Job(label, None, None, None, **settings)
+def job(label, seed=0, **settings):
+    return Job(label, None, None, Sampling(Subset(1, 1), seed), **settings)
 
 
 def sample_bytes(label, position):

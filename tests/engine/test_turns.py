@@ -1,6 +1,7 @@
 """Who gets the workers, in simulated time."""
 
 import math
+import random
 
 import pytest
 
@@ -49,6 +50,17 @@ def test_a_team_with_two_batches_in_flight_waits_behind_no_queue(plan):
         cost_of = costs(large=(0.005, 0), small=(0.005, 0))
         engine.run(10, cost_of, lambda trainer: 2 if trainer is large else 16)
         assert 0.005 * large.samples > 9  # each batch is one run, so one worker is its own
+
+
+def test_jobs_that_differ_in_their_seeds_get_equal_rates_whatever_samples_they_draw(plan):
+    def cost_of(task):
+        return random.Random(f"{task.job.sampling.seed} {task.start}").choice([0.005, 0.04]), 0
+
+    with Engine(plan) as engine:
+        trainers = [engine.open(job("photos", seed), 1) for seed in range(40)]
+        engine.run(10, cost_of, lambda _: 2)
+        counts = [trainer.samples for trainer in trainers]
+        assert 20 <= max(counts) <= min(counts) + 4
 
 
 def test_a_trainer_gets_no_more_for_having_more_streams(plan):

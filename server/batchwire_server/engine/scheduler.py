@@ -256,7 +256,7 @@ class Scheduler:
         if isinstance(report, Report):
             self.totals.usage_of(assignment.stream).add_work(report)
         self._stuck.discard(assignment)
-        self._turns.settle(assignment.stream, assignment.estimate, report)
+        self._turns.settle(assignment.stream, assignment.task.length, assignment.estimate, report)
         piece.computation.end_writing()
         if piece.computation.state is State.RUNNING:
             if isinstance(report, Lost):

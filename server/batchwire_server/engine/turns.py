@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from batchwire_server.engine.messages import Job, Lost, Report
+from batchwire_server.engine.prices import Prices
 from batchwire_server.engine.streams import Stream, Team
 
 # One hiccup of the machine must not cost a stream many turns. If its samples really have become
@@ -63,6 +64,7 @@ class Turns:
         self._trainers: dict[object, _Account] = {}
         self._accounts: dict[Stream, _Account] = {}
         self._wanting: list[_TeamAccount] = []
+        self._prices = Prices()
         self._level = 0.0  # what the teams that are being served have used
 
     @property
@@ -74,9 +76,11 @@ class Turns:
         account = self._trainers.setdefault(stream.trainer, _Account(of_team))
         account.streams += 1
         self._accounts[stream] = account
+        self._prices.open(stream)
 
     def close(self, stream: Stream) -> None:
         self.rest(stream)
+        self._prices.close(stream)
         account = self._accounts.pop(stream)
         account.streams -= 1
         if not account.streams:
@@ -141,7 +145,7 @@ class Turns:
         used = self._teams[stream.team].used
         return any(other.running and other.used < used for other in self._teams.values())
 
-    def settle(self, stream: Stream, estimate: float, report: Report | Lost) -> None:
+    def settle(self, stream: Stream, samples: int, estimate: float, report: Report | Lost) -> None:
         """Replace the estimate by what the run cost."""
         self._teams[stream.team].running -= 1
         account = self._accounts.get(stream)
@@ -149,7 +153,8 @@ class Turns:
             return
         if isinstance(report, Report):
             seconds = work_seconds(stream.job, report)
-            charged = min(seconds, _MAX_CHARGE_FACTOR * estimate)
+            capped = min(seconds, _MAX_CHARGE_FACTOR * estimate)
+            charged = self._prices.charge_for(stream, samples, capped)
             account.add(charged - estimate)
             account.of_team.used += (seconds - charged) / stream.team.share  # a team pays it all
             self._yield_for(account, report.seconds - seconds)
