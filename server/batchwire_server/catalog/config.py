@@ -19,7 +19,7 @@ from batchwire_server.formats import can_read, find_format, recognise, unwrapped
 from batchwire_server.formats.layouts.named import layout_at
 from batchwire_server.formats.signs import SIGNS
 from batchwire_server.sources import Format, Splits
-from batchwire_server.sources.proposals import NeedsKeys, location, one_or_all
+from batchwire_server.sources.proposals import NeedsKeys, place_keys
 from batchwire_server.storage import locations
 from batchwire_server.storage.bucket_clients import Access
 from batchwire_server.storage.locations import BucketPath, Location
@@ -67,7 +67,7 @@ def keys_of(dataset: DatasetConfig, more: Mapping[str, Any]) -> dict[str, Any]:
     is_named = "format" in more or chosen is dataset.format
     keys: dict[str, Any] = {"format": chosen.name} if is_named else {}
     if chosen.has_paths and not more.keys() & {"path", "splits"}:
-        keys |= location(dataset.splits) if dataset.splits else {"path": one_or_all(dataset.paths)}
+        keys |= place_keys(dataset.splits or dataset.paths)
     keys |= {key: more[key] for key in ("path", "splits") if key in more}
     for key in fields(chosen.settings):
         default = key.default if key.default_factory is MISSING else key.default_factory()

@@ -172,13 +172,18 @@ def joined(dataset: Code, steps: Code) -> Code:
     )
 
 
-def code_digest(code: Code, functions: Iterable[str]) -> str:
-    """Of the code that a job with these Custom steps uses; empty if it uses none."""
-    names = sorted(set(functions))
-    if names and not code.modules:
+def refuse_without_modules(code: Code) -> None:
+    if not code.modules:
         raise Refused(
             "Custom needs `modules` in the server's configuration, and this dataset has none"
         )
+
+
+def code_digest(code: Code, functions: Iterable[str]) -> str:
+    """Of the code that a job with these Custom steps uses; empty if it uses none."""
+    names = sorted(set(functions))
+    if names:
+        refuse_without_modules(code)
     if names and code.problem:
         raise Refused(f"the server's `modules` cannot be imported: {shorten(code.problem, 1500)}")
     for name in names:

@@ -9,7 +9,7 @@ from batchwire_server.formats.tables.settings import VideoTableSettings
 from batchwire_server.formats.video_folder import Rivals, VideoFolderFormat
 from batchwire_server.formats.video_table import VideoTableFormat
 from batchwire_server.sources.media import VIDEOS
-from batchwire_server.sources.proposals import NeedsKeys, location, one_or_all
+from batchwire_server.sources.proposals import NeedsKeys, place_keys
 from batchwire_server.state import State
 from batchwire_server.storage.locations import Location
 
@@ -44,8 +44,8 @@ class GuardedVideoFolder(VideoFolderFormat):
 def _with_other_folders(cause: str, evidence: Evidence) -> SetupError:
     if not (place := evidence.place):
         return SetupError(f"{cause}.")
-    keys = location(place) if isinstance(place, dict) else {"path": one_or_all(place)}
-    return NeedsKeys(f"{cause}. To read it as it is laid out", {"format": "video-folder", **keys})
+    keys = {"format": "video-folder", **place_keys(place)}
+    return NeedsKeys(f"{cause}. To read it as it is laid out", keys)
 
 
 def _table_of_videos(survey: Survey) -> Location | None:

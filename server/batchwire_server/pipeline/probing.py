@@ -13,6 +13,7 @@ from batchwire.transforms import Custom
 from batchwire.transforms._containers import functions_called
 from batchwire_server.core import errands
 from batchwire_server.core.arrays import Samples
+from batchwire_server.core.code_reading import refuse_without_modules
 from batchwire_server.core.failures import Fault, failed
 from batchwire_server.core.parallel import run_isolated
 from batchwire_server.core.user_code import UserError
@@ -38,10 +39,7 @@ def with_outlines(source: Source, recipe: Recipe, mean: NDArray[np.float32] | No
     """The recipe with what each of its Custom steps gives. `mean` is as for `make_plan`."""
     if not functions_called(build_transforms(recipe)):
         return recipe
-    if not source.code.modules:
-        raise Refused(
-            "Custom needs `modules` in the server's configuration, and this dataset has none"
-        )
+    refuse_without_modules(source.code)
     deciding = Recipe(recipe.options_json, recipe.transforms, recipe.kinds, recipe.fields)
     with _one_at_a_time((id(source), deciding)):
         known = _known.setdefault(source, {})

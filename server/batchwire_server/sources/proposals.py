@@ -50,6 +50,11 @@ def location(splits: Mapping[str, Sequence[Location]]) -> dict[str, Any]:
     return {"splits": {name: one_or_all(paths) for name, paths in splits.items()}}
 
 
+def place_keys(place: Sequence[Location] | Mapping[str, Sequence[Location]]) -> dict[str, Any]:
+    """The key `splits` or `path`, whichever says this."""
+    return location(place) if isinstance(place, Mapping) else {"path": one_or_all(place)}
+
+
 def toml(value: Any) -> str:
     if isinstance(value, str | Location):
         return '"' + "".join(map(_escaped, str(value))) + '"'

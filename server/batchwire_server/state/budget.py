@@ -58,6 +58,12 @@ class Budget:
         except OSError:
             return 0
 
+    @property
+    def size_on_empty_disk(self) -> int:
+        if self.given_size is not None:
+            return self.given_size
+        return shutil.disk_usage(self.folder).total // 2
+
     def grow(self, descriptor: int, by: int, need: Need, extra: int = 0) -> range:
         """Lengthens a file, by up to `extra` more if there is room. Gives the new part."""
         with self._total() as total:

@@ -4,7 +4,6 @@ import copy
 import json
 import logging
 import os
-import shutil
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
@@ -59,11 +58,8 @@ class State:
 
     @property
     def steady_size(self) -> int:
-        """`size` as on an empty disk. It bounds what cannot be rebuilt, which must outlast the
-        moments when other files fill the disk."""
-        if self._budget.given_size is not None:
-            return self._budget.given_size
-        return shutil.disk_usage(self.folder).total // 2
+        """Bounds what cannot be rebuilt, which must outlast the moments when the disk is full."""
+        return self._budget.size_on_empty_disk
 
     def view(self, snapshot: str = "") -> "State":
         """The same folder, for one opening of a dataset. Its entries are in use while it lives.

@@ -11,9 +11,9 @@ from batchwire_server.formats.image_folder import (
     Trees,
 )
 from batchwire_server.formats.layouts import folders, pairs, tables
-from batchwire_server.formats.layouts.survey import Evidence, PathsOrSplits, Survey
+from batchwire_server.formats.layouts.survey import Evidence, Survey
 from batchwire_server.sources.base import Format, Source
-from batchwire_server.sources.proposals import NeedsKeys, location, one_or_all
+from batchwire_server.sources.proposals import NeedsKeys, place_keys
 from batchwire_server.state import State
 from batchwire_server.storage.file_table import FileTable
 from batchwire_server.storage.locations import Location
@@ -66,7 +66,7 @@ class GuardedImageFolder(ImageFolderFormat):
         reader = self._reader(evidence)
         if not reader:
             raise SetupError(f"{cause}. {_OVERRULE}")
-        keys = {"format": reader.name, **_as_written(evidence.place), **evidence.keys}
+        keys = {"format": reader.name, **place_keys(evidence.place), **evidence.keys}
         names = {field.name for field in dataclasses.fields(reader.settings)}
         kept = {key: value for key, value in vars(settings).items() if key in names}
         its_settings = reader.settings(**kept, **evidence.keys)
@@ -88,10 +88,6 @@ class GuardedImageFolder(ImageFolderFormat):
             return readers[0]
         first = next(iter(place.values()))[0] if isinstance(place, dict) else place[0]
         return next((each for each in readers if each.recognises(first)), None)
-
-
-def _as_written(place: PathsOrSplits) -> dict[str, Any]:
-    return location(place) if isinstance(place, dict) else {"path": one_or_all(place)}
 
 
 def _merged(keys: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
