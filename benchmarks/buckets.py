@@ -3,7 +3,6 @@
 python benchmarks/buckets.py PHOTOS. It needs MinIO, from scripts/install_test_tools.sh.
 """
 
-import argparse
 import functools
 import io
 import statistics
@@ -22,7 +21,6 @@ import batchwire
 import object_store
 import rig
 from object_store import BUCKET, Minio, Relay
-from peers_sides import PEER_VARIABLES
 
 DELAY = 0.030
 PHOTOS, PER_SHARD = 6000, 250
@@ -90,7 +88,7 @@ class Race:
         with rig.Trainer(
             rig.frameworks_python(),
             "with_pytorch_bucket.py",
-            {**self._variables, **PEER_VARIABLES},
+            {**self._variables, **rig.PEER_VARIABLES},
             bucket=BUCKET,
             keys=self._scratch / f"{layout}.keys",
             workers=workers,
@@ -153,12 +151,11 @@ def opening(store: Minio, relay: Relay, scratch: Path, targets: rig.Targets) -> 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path)
+    parser = rig.parser(__doc__)
+    rig.add_photos(parser)
     parser.add_argument("--only", choices=("objects", "shards", "opening"), action="append")
     parser.add_argument("--cores", type=int, default=2)
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=4)
+    rig.add_runs(parser, 3, seconds=4)
     arguments = parser.parse_args()
     rig.pin(arguments.cores)
     parts, targets = arguments.only or ("objects", "shards", "opening"), rig.Targets()

@@ -3,7 +3,6 @@
 It runs in a mount namespace of its own, where the state folder is a small disk that it can fill.
 """
 
-import argparse
 import contextlib
 import itertools
 import json
@@ -217,7 +216,7 @@ def inexact_batches(images: Path, ranks: list[Rank]) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = rig.parser(__doc__)
     parser.add_argument("--faults", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-timing", action="store_true", help="check only that it is exact")

@@ -132,8 +132,8 @@ def shares(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) ->
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
+    parser = rig.parser(__doc__)
+    rig.add_photos(parser)
     parser.add_argument("--only", choices=["trainers", "shares"])
     parser.add_argument("--trainers", type=int, default=1000)
     parser.add_argument("--seconds", type=float, default=300)

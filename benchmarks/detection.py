@@ -7,7 +7,6 @@ import argparse
 import contextlib
 import itertools
 import json
-import re
 import statistics
 import sys
 import tempfile
@@ -24,7 +23,6 @@ from PIL import Image
 import batchwire
 import rig
 from batchwire import transforms as T
-from peers_sides import PEER_VARIABLES
 
 IMAGES, OBJECTS = 118_000, 860_000
 TIMED_IMAGES, SIDE, BATCH_SIZE = 2400, 640, 16
@@ -105,7 +103,9 @@ def compare(root: Path, arguments: argparse.Namespace, targets: rig.Targets) -> 
     python = arguments.peer_python or rig.frameworks_python()
     for name, has_masks in PIPELINES.items():
         settings: dict[str, Any] = {"batch_size": BATCH_SIZE, "side": SIDE, "masks": has_masks}
-        peer = partial(rig.Trainer, python, "detection_with_pytorch.py", PEER_VARIABLES, path=root)
+        peer = partial(
+            rig.Trainer, python, "detection_with_pytorch.py", rig.PEER_VARIABLES, path=root
+        )
         with contextlib.ExitStack() as stack:
             tried = {}
             for workers, first in itertools.product((2, 4), (False, True)):
@@ -159,8 +159,7 @@ def start(root: Path) -> Start:
         rig.uncached_server(root, "--state", root.parent / "state") as server,
     ):
         seconds, cpu_seconds = time.perf_counter() - began, rig.cpu_seconds(server.process)
-        status = Path(f"/proc/{server.process.pid}/status").read_text()
-        peak = max(int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e6, *memory, 0)
+        peak = max(rig.peak_megabytes(server.process), *memory, 0)
         steps, fields = [T.RandomResizedCrop(64)], ["image", "boxes", "labels", "masks"]
         with batchwire.Loader(
             server.url, root.name, batch_size=32, transforms=steps, fields=fields
@@ -192,10 +191,9 @@ def open_large(folder: Path, photos: Sequence[Photo], targets: rig.Targets) -> N
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2.5)
+    parser = rig.parser(__doc__)
+    rig.add_photos(parser)
+    rig.add_runs(parser, 5, seconds=2.5)
     parser.add_argument("--only", choices=("rates", "large"))
     parser.add_argument("--peer-python", type=Path, help="one that has PyTorch already")
     arguments = parser.parse_args()

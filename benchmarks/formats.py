@@ -1,6 +1,5 @@
 """Samples a second for every format, and how indexing and memory grow with the data."""
 
-import argparse
 import os
 import statistics
 import subprocess
@@ -184,8 +183,8 @@ def large_stores(folder: Path, targets: rig.Targets) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
+    parser = rig.parser(__doc__)
+    rig.add_photos(parser)
     parser.add_argument("--seconds", type=float, default=2)
     parser.add_argument("--only", choices=["rates", "folder", "stores"])
     arguments = parser.parse_args()

@@ -4,8 +4,6 @@ Each row names another path, a class out of 1,000, a split and a number. The pat
 linked folders to 10,000 files, so that the benchmark needs no ten million inodes.
 """
 
-import argparse
-import re
 import tempfile
 import time
 from pathlib import Path
@@ -53,8 +51,7 @@ def start(folder: Path, rows: int) -> tuple[float, float]:
         rig.server(folder / "table.toml", "--state", folder / f"state{rows}") as server,
     ):
         seconds = time.perf_counter() - began
-        status = Path(f"/proc/{server.process.pid}/status").read_text()
-        own_peak = int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e6
+        own_peak = rig.peak_megabytes(server.process)
         with batchwire.Loader(
             server.url, "table", batch_size=64, fields=["key", "label"]
         ) as loader:
@@ -66,7 +63,7 @@ def start(folder: Path, rows: int) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = rig.parser(__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000)
     rows = parser.parse_args().rows
     rig.pin(2)

@@ -1,6 +1,5 @@
 """`local:` beside a separate server: the time to the first batch, and the rate."""
 
-import argparse
 import os
 import statistics
 import subprocess
@@ -35,10 +34,9 @@ def seconds_to_first_batch(photos: Path) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2.5)
+    parser = rig.parser(__doc__)
+    rig.add_photos(parser)
+    rig.add_runs(parser, 5, seconds=2.5)
     arguments, targets = parser.parse_args(), rig.Targets()
     rig.pin(2)
     with tempfile.TemporaryDirectory() as folder:

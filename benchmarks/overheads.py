@@ -1,10 +1,7 @@
 """What timers with metrics, and TLS, cost on the photo benchmark."""
 
-import argparse
 import contextlib
 import statistics
-import subprocess
-import sys
 import tempfile
 import urllib.request
 from collections.abc import Callable
@@ -31,10 +28,9 @@ def scrape() -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
-    parser.add_argument("--runs", type=int, default=20)
-    parser.add_argument("--seconds", type=float, default=1.2)
+    parser = rig.parser(__doc__)
+    rig.add_photos(parser)
+    rig.add_runs(parser, 20, seconds=1.2)
     arguments = parser.parse_args()
     rig.pin(2)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
@@ -43,8 +39,7 @@ def main() -> None:
             servers.enter_context(rig.uncached_server(photos, "--state", folder, *options)).url
             for options in (["--no-timers"], ["--monitor", METRICS], ["--secure"])
         )
-        command = [sys.executable, "-m", "batchwire_server", "url", "--state", folder]
-        secure = subprocess.check_output([*command, "--host", secure], text=True)
+        secure = rig.command("url", "--state", folder, "--host", secure)
 
         def scraped() -> float:
             with rig.sampled(scrape):

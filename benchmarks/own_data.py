@@ -1,6 +1,5 @@
 """A user's torch Dataset, and shuffled WebDataset and Parquet photos, beside their baselines."""
 
-import argparse
 import contextlib
 import statistics
 import sys
@@ -18,10 +17,9 @@ NAMES = 4000
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=3)
+    parser = rig.parser(__doc__)
+    rig.add_photos(parser)
+    rig.add_runs(parser, 5, seconds=3)
     arguments = parser.parse_args()
     torch = rig.frameworks_python()
     rig.pin(2)

@@ -4,7 +4,6 @@ It installs each peer in an environment of its own, and with --write rewrites th
 chart of docs/performance.md. FFCV needs Debian's libopencv-dev, libturbojpeg0-dev and pkg-config.
 """
 
-import argparse
 import tempfile
 from pathlib import Path
 
@@ -14,10 +13,9 @@ from peers_sides import Contest
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2.5)
+    parser = rig.parser(__doc__)
+    rig.add_photos(parser)
+    rig.add_runs(parser, 5, seconds=2.5)
     parser.add_argument("--only", nargs="+", choices=Contest.GROUPS, default=Contest.GROUPS)
     parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()

@@ -22,28 +22,24 @@ from batchwire import transforms as T
 
 Side = Callable[[], float]
 
-# batchwire's server makes this change to glibc's allocator for itself, so the peers may too.
-TUNED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
-PEER_VARIABLES = {**TUNED_MALLOC, "NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "3"}
 PEERS = {
     "ffcv": ("torch==2.13.0", "ffcv==1.0.2", "numba", "pillow", "opencv-python-headless"),
     "dali": ("nvidia-dali-cuda120", "numpy"),
     "tensorflow": ("tensorflow-cpu",),
 }
-AUGMENT = "RandomResizedCrop(224), RandomHorizontalFlip()"
 TO_FLOATS = "Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), ChannelsFirst()"
 # trainers/with_pytorch.py has the same under these names.
 PIPELINES = {
     "bicubic": "RandomResizedCrop(224, interpolation='bicubic'), RandomHorizontalFlip()",
     "validation": "Resize(256), CenterCrop(224)",
-    "floats": f"{AUGMENT}, {TO_FLOATS}",
+    "floats": f"{rig.AUGMENT}, {TO_FLOATS}",
     "recipe": (
         "RandomResizedCrop(176), RandomHorizontalFlip(), "
         f"TrivialAugmentWide(interpolation='bilinear'), {TO_FLOATS}, RandomErasing(0.1)"
     ),
     "SimCLR": (
-        f"{AUGMENT}, RandomApply([ColorJitter(0.8, 0.8, 0.8, 0.2)], 0.8), RandomGrayscale(0.2), "
-        "RandomApply([GaussianBlur(23)], 0.5)"
+        f"{rig.AUGMENT}, RandomApply([ColorJitter(0.8, 0.8, 0.8, 0.2)], 0.8), "
+        "RandomGrayscale(0.2), RandomApply([GaussianBlur(23)], 0.5)"
     ),
 }
 MANY, FEW = 12_000, 2_400  # names for the photos; the few must fit the cache
@@ -113,7 +109,7 @@ class Contest:
         python = rig.environment(peer, *PEERS[peer]) if peer in PEERS else rig.frameworks_python()
         script = "with_tfdata.py" if peer == "tensorflow" else f"with_{peer}.py"
         start = partial(
-            rig.Trainer, python, script, PEER_VARIABLES, **{"batch_size": 64, **settings}
+            rig.Trainer, python, script, rig.PEER_VARIABLES, **{"batch_size": 64, **settings}
         )
         best, *others = workers
         if others:
@@ -293,7 +289,11 @@ class Contest:
         sides = self._ours("ready-made", self._server(path), "ready", pipeline="")
         for name, transport in (("TCP", "tcp"), ("Arrow Flight", "flight")):
             trainer = rig.Trainer(
-                sys.executable, "with_transport.py", TUNED_MALLOC, path=path, transport=transport
+                sys.executable,
+                "with_transport.py",
+                rig.TUNED_MALLOC,
+                path=path,
+                transport=transport,
             )
             sides |= self._side(name, self._started.enter_context(trainer))
         return sides

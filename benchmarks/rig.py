@@ -1,5 +1,6 @@
 """What the benchmarks share: environments, servers, alternated runs and the verdict."""
 
+import argparse
 import contextlib
 import functools
 import hashlib
@@ -21,6 +22,26 @@ import psutil
 
 HERE = Path(__file__).resolve().parent
 Result = TypeVar("Result")
+
+AUGMENT = "RandomResizedCrop(224), RandomHorizontalFlip()"
+# batchwire's server makes this change to glibc's allocator for itself, so the peers may too.
+TUNED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+PEER_VARIABLES = {**TUNED_MALLOC, "NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "3"}
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+
+
+def add_photos(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
+
+
+def add_runs(parser: argparse.ArgumentParser, runs: int, seconds: float) -> None:
+    parser.add_argument("--runs", type=int, default=runs, help="of each side, in turns")
+    parser.add_argument("--seconds", type=float, default=seconds, help="of each run")
 
 
 def pin(cores: int) -> None:
@@ -163,7 +184,15 @@ def megabytes(process: psutil.Process) -> float:
 
 def private_megabytes(process: psutil.Process) -> float:
     """Its anonymous memory. Mapped files and shared indexes belong to no one process."""
-    found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    return _status_megabytes(process, "RssAnon")
+
+
+def peak_megabytes(process: psutil.Process) -> float:
+    return _status_megabytes(process, "VmHWM")
+
+
+def _status_megabytes(process: psutil.Process, name: str) -> float:
+    found = re.search(rf"{name}:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
     assert found is not None
     return int(found[1]) * 1024 / 1e6
 

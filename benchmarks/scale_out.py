@@ -3,7 +3,6 @@
 Needs root, and Debian's iproute2, nftables, vde-switch and vde-wirefilter.
 """
 
-import argparse
 import contextlib
 import itertools
 import json
@@ -20,7 +19,6 @@ from typing import Any
 import rig
 from network import Host, Network
 
-AUGMENT = "RandomResizedCrop(224), RandomHorizontalFlip()"
 READ_SECONDS, PORT = 0.01, 50051
 
 
@@ -51,8 +49,7 @@ class Site:
 
     def _url(self, hosts: Sequence[Host]) -> str:
         listed = ",".join(host.address for host in hosts)
-        command = [sys.executable, "-m", "batchwire_server", "url", "--host", listed]
-        return subprocess.check_output([*command, "--state", self._folder], text=True).strip()
+        return rig.command("url", "--host", listed, "--state", self._folder)
 
     def _loop(self, url: str, host: Host | None = None, **settings: Any) -> rig.Trainer:
         """A plain `for` loop on a trainer's host."""
@@ -63,7 +60,7 @@ class Site:
 
     def _load(self, url: str, *options: object) -> "subprocess.Popen[bytes]":
         command = [Path(sys.executable).with_name("batchwire"), "load", url, "photos", "--json"]
-        common = ["--trainers", "1", "--transforms", AUGMENT, "--warm-up", "1"]
+        common = ["--trainers", "1", "--transforms", rig.AUGMENT, "--warm-up", "1"]
         words = [*self._trainer.prefix, *command, *common, *options]
         return subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE)
 
@@ -158,8 +155,8 @@ class Site:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
+    parser = rig.parser(__doc__)
+    rig.add_photos(parser)
     parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--only", choices=["links", "replicas"])
     arguments = parser.parse_args()

@@ -23,7 +23,7 @@ import psutil
 
 import rig
 
-PHOTO_BYTES, AUGMENT = 224 * 224 * 3, "RandomResizedCrop(224), RandomHorizontalFlip()"
+PHOTO_BYTES = 224 * 224 * 3
 MOST_MICROSECONDS, LEAST_GIGABITS = 5, 100
 HELD_PHOTOS, LEAST_GAINS = 200, {2: 1.9, 4: 3.6}
 
@@ -37,7 +37,7 @@ def loop(
 
 def load(url: str, trainers: int, batch_size: int, seconds: float) -> float:
     words = [Path(sys.executable).with_name("batchwire"), "load", url, "photos", "--json"]
-    words += ["--trainers", trainers, "--batch-size", batch_size, "--transforms", AUGMENT]
+    words += ["--trainers", trainers, "--batch-size", batch_size, "--transforms", rig.AUGMENT]
     result = subprocess.check_output(list(map(str, [*words, "--seconds", seconds, "--warm-up", 3])))
     return float(json.loads(result)["samples_per_second"])
 
@@ -129,14 +129,13 @@ def default(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) -
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = rig.parser(__doc__)
     commands = parser.add_subparsers(required=True)
     for run in (single, held, curve, default):
         own = commands.add_parser(run.__name__)
         own.set_defaults(run=run)
-        own.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
-        own.add_argument("--runs", type=int, default=5)
-        own.add_argument("--seconds", type=float, default=3)
+        rig.add_photos(own)
+        rig.add_runs(own, 5, seconds=3)
         if run is default:
             own.add_argument("other", type=Path, help="the other install's Python")
     arguments, targets = parser.parse_args(), rig.Targets()

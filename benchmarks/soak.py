@@ -1,6 +1,5 @@
 """Trainers coming and going for a long time: memory, threads and descriptors must stay flat."""
 
-import argparse
 import itertools
 import random
 import statistics
@@ -53,8 +52,8 @@ def measure(server: psutil.Process) -> dict[tuple[str, str], float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
+    parser = rig.parser(__doc__)
+    rig.add_photos(parser)
     parser.add_argument("--minutes", type=float, default=15)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -4,7 +4,6 @@ The DataLoader runs `WhisperFeatureExtractor`, and then torch code that skips th
 its best number of workers, and the target is checked against both.
 """
 
-import argparse
 import contextlib
 import functools
 import statistics
@@ -13,7 +12,6 @@ import tempfile
 from pathlib import Path
 
 import rig
-from peers_sides import TUNED_MALLOC
 
 METHODS = ("extractor", "by_hand")
 NAMES, BATCH_SIZE, TARGET = 2400, 16, 1.5
@@ -39,7 +37,7 @@ def link_recordings(corpus: Path, target: Path) -> Path:
 
 def peer(python: Path, method: str, corpus: Path, workers: int) -> rig.Trainer:
     settings = {"path": corpus, "method": method, "workers": workers, **TIMING}
-    return rig.Trainer(python, "with_pytorch_speech.py", TUNED_MALLOC, (), **settings)
+    return rig.Trainer(python, "with_pytorch_speech.py", rig.TUNED_MALLOC, (), **settings)
 
 
 def best_workers(python: Path, method: str, corpus: Path, counts: list[int], seconds: float) -> int:
@@ -51,10 +49,9 @@ def best_workers(python: Path, method: str, corpus: Path, counts: list[int], sec
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = rig.parser(__doc__)
     parser.add_argument("corpus", type=Path, help="LibriSpeech, or a part of it")
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=3)
+    rig.add_runs(parser, 5, seconds=3)
     parser.add_argument("--workers", nargs="+", type=int, default=[2, 4])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--python", type=Path, help="one that has PyTorch and Transformers")

@@ -185,7 +185,7 @@ def large(arguments: argparse.Namespace, folder: Path, targets: rig.Targets) -> 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = rig.parser(__doc__)
     commands = parser.add_subparsers(required=True)
     parsers = {
         each: commands.add_parser(each.__name__) for each in (tokenising, rows, waste, large)

@@ -4,7 +4,6 @@ Each reader gets a short trial, and the fastest then takes turns with batchwire 
 torchcodec needs FFmpeg's libraries: the system's, or conda-forge's if micromamba is installed.
 """
 
-import argparse
 import contextlib
 import functools
 import shutil
@@ -15,7 +14,6 @@ import tempfile
 from pathlib import Path
 
 import rig
-from peers_sides import TUNED_MALLOC
 
 READERS = ("torchcodec", "decord", "pyav", "opencv", "video_reader")
 PACKAGES = ("torchcodec==0.17.0", "decord==0.6.0", "video-reader-rs==0.4.5")
@@ -27,7 +25,7 @@ def variables_of(reader: str) -> dict[str, str]:
     """The readers lie in an environment of their own, and PyTorch in the frameworks' one."""
     environment = rig.environment("video", *PACKAGES).parent.parent
     packages = next(environment.glob("lib/*/site-packages"))
-    variables = {"PYTHONPATH": str(packages), **TUNED_MALLOC}
+    variables = {"PYTHONPATH": str(packages), **rig.TUNED_MALLOC}
     if reader == "video_reader":  # its wheel does not find all of its own libraries
         variables["LD_LIBRARY_PATH"] = str(packages / "video_reader_rs.libs")
     ffmpeg = environment.with_name("ffmpeg")
@@ -67,10 +65,9 @@ def fastest(readers: list[str], videos: Path, stride: int, seconds: float) -> tu
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = rig.parser(__doc__)
     parser.add_argument("videos", type=Path, help="videos in a folder per class")
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=3)
+    rig.add_runs(parser, 5, seconds=3)
     parser.add_argument("--readers", nargs="+", choices=READERS, default=READERS)
     parser.add_argument("--strides", nargs="+", type=int, default=STRIDES)
     arguments = parser.parse_args()

@@ -4,7 +4,6 @@ The DataLoader gets the best of Pillow or tensors, and of two or three workers. 
 uint8 for a GPU to normalise, and the server has no cache.
 """
 
-import argparse
 import contextlib
 import itertools
 import statistics
@@ -16,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import rig
-from peers_sides import TUNED_MALLOC
 
 NAMES, BATCH_SIZE, TARGET = 2000, 16, 3
 
@@ -45,17 +43,18 @@ def rates_of(sides: dict[str, rig.Trainer], seconds: float, runs: int) -> dict[s
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="JPEG photos in a folder per class")
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=4)
+    parser = rig.parser(__doc__)
+    rig.add_photos(parser)
+    rig.add_runs(parser, 5, seconds=4)
     parser.add_argument("--python", type=Path, help="one with torchvision; else one is installed")
     arguments = parser.parse_args()
     torch = arguments.python or rig.frameworks_python()
     rig.pin(2)
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as started:
         photos = rig.link_files(arguments.photos, Path(name, "photos"), NAMES)
-        start_peer = partial(rig.Trainer, torch, "with_pytorch_views.py", TUNED_MALLOC, path=photos)
+        start_peer = partial(
+            rig.Trainer, torch, "with_pytorch_views.py", rig.TUNED_MALLOC, path=photos
+        )
         peers = {
             f"DataLoader, {images}, {workers} workers": started.enter_context(
                 start_peer(images=images, workers=workers, batch_size=BATCH_SIZE, burst=workers)
