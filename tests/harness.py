@@ -152,6 +152,10 @@ def server_command(*arguments):
     return subprocess.check_output([*SERVER, *map(str, arguments)], text=True).strip()
 
 
+def secret_of(url):
+    return url.partition("//")[2].partition("@")[0]
+
+
 def tool(name):
     """A program from scripts/install_test_tools.sh."""
     found = shutil.which(name, path=f"{REPOSITORY}/.envs/tools/bin:{os.environ['PATH']}")
@@ -206,6 +210,11 @@ def write_images(root, counts, size=(12, 16), seed=0):
             seed += 1
             save(noise(*size, seed), root / name / f"{number:04}.png")
     return root
+
+
+def difference(ours, expected):
+    assert ours.shape == expected.shape
+    return np.abs(ours.astype(int) - expected)
 
 
 def digest(batch):

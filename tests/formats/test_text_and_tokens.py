@@ -17,7 +17,7 @@ from batchwire_server.errors import SetupError
 from batchwire_server.storage.stored import StoredFile
 from opening import configure, opened, sample
 from pasting import pasted, refused
-from writers import write
+from writers import npy, write
 
 PROSE = "It was the best of times, it was 1775; see cover.png or ask.\nThe end.\n\n" * 20
 TOKENS = np.arange(50_000, 50_040)
@@ -134,11 +134,6 @@ PACKINGS = {
 def test_packed_bytes_are_never_served(tmp_path, packing, keys):
     write(tmp_path / "a.txt", PACKINGS[packing](PROSE.encode()))
     assert packing in refused(configure(tmp_path, a={"path": "a.txt", **keys}))
-
-
-def npy(values):
-    np.save(buffer := io.BytesIO(), values)
-    return buffer.getvalue()
 
 
 def llmc(magic, version, dtype):

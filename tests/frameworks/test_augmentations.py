@@ -18,7 +18,7 @@ from batchwire._core.draws import Draws
 from batchwire.transforms._timm_config import parse_config
 from batchwire_server.transforms import operations, policies, timm_policy, warps
 from batchwire_server.transforms.auto_augment_pairs import PAIRS
-from harness import noise
+from harness import difference, noise
 from pipelines import apply
 
 PHOTO = np.asarray(
@@ -30,11 +30,6 @@ NEAREST = v2.InterpolationMode.NEAREST
 
 def theirs(transform, image):
     return transform(torch.tensor(image).movedim(-1, -3)).movedim(-3, -1).numpy()
-
-
-def difference(ours, expected):
-    assert ours.shape == expected.shape
-    return np.abs(ours.astype(int) - expected)
 
 
 @pytest.mark.parametrize(

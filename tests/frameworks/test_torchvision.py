@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 from batchwire import transforms as T
 from batchwire._tail.tail import Tail
 from batchwire_server.transforms import policies, warps
-from harness import digests, noise, run_python, sample_data
+from harness import difference, digests, noise, run_python, sample_data
 from pipelines import apply
 
 NEAREST, BILINEAR = v2.InterpolationMode.NEAREST, v2.InterpolationMode.BILINEAR
@@ -23,11 +23,6 @@ PHOTO = np.asarray(
 
 def theirs(transform, image=PHOTO):
     return transform(torch.tensor(image).permute(2, 0, 1)).permute(1, 2, 0).numpy()
-
-
-def difference(ours, expected):
-    assert ours.shape == expected.shape
-    return np.abs(ours.astype(int) - expected)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import writers
 from batchwire import transforms as T
-from harness import run_python, server_command, tool, write_images
+from harness import run_python, secret_of, server_command, tool, write_images
 
 MONITOR = ["--monitor", "127.0.0.1:0"]
 MARKUP = '<img src=x onerror="window.hacked=1">'
@@ -64,10 +64,6 @@ def training(loader, step_seconds):
         done.set()
         thread.join()
         loader.close()
-
-
-def secret_of(url):
-    return url.partition("//")[2].partition("@")[0]
 
 
 def assert_fits(page):

@@ -16,13 +16,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 import batchwire
 from batchwire_server.errors import SetupError
 from batchwire_server.service.keys import Keys
-from harness import REPOSITORY, digests, fetch, refusal, run_python, server_command
+from harness import REPOSITORY, digests, fetch, refusal, run_python, secret_of, server_command
 
 MONITOR = ["--monitor", "127.0.0.1:0"]
-
-
-def secret_of(url):
-    return url.partition("//")[2].partition("@")[0]
 
 
 def pets(url, **arguments):

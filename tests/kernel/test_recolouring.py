@@ -8,21 +8,14 @@ import pytest
 from PIL import Image
 
 from batchwire_server.kernels import recolouring
-from batchwire_server.kernels.library import instruction_set, library
 from harness import noise
 
-FASTEST = instruction_set()
+pytestmark = pytest.mark.usefixtures("each_instruction_set")
+
 LEVELS = [0, 1, 2, 63, 127, 128, 200, 254, 255]
 COLOURS = np.concatenate(
     [np.stack(np.meshgrid(*[LEVELS] * 3), -1).reshape(1, -1, 3), noise(1, 3000)], axis=1
 ).astype(np.uint8)
-
-
-@pytest.fixture(autouse=True, params=sorted({"portable", FASTEST}))
-def each_instruction_set(request):
-    assert library.bw_choose_instruction_set(request.param.encode())
-    yield
-    library.bw_choose_instruction_set(FASTEST.encode())
 
 
 @pytest.mark.parametrize(("factor", "offset"), [(0, 0), (0.37, 80.3), (1.7, -90.1), (1000, -2e5)])
