@@ -9,7 +9,8 @@ from PIL import Image, ImageOps, PngImagePlugin
 import batchwire
 from batchwire import transforms as T
 from batchwire_server.decoders import sizes
-from batchwire_server.decoders.images import decode_rgb, stored_orientation
+from batchwire_server.decoders.images import decode_rgb, is_image, stored_orientation
+from batchwire_server.decoders.opening import open_image
 from batchwire_server.errors import BadSample
 from harness import joined, noise, sample_data, write_images
 
@@ -29,6 +30,9 @@ def claiming(width, height, kind):
     data = bytearray(encoded(Image.new("RGB", (8, 8)), kind))
     if kind == "JPEG":
         struct.pack_into(">HH", data, data.index(b"\xff\xc0") + 5, height, width)
+    elif kind == "GIF":  # with a frame that is cleared afterwards, for which Pillow makes room
+        data = bytearray(encoded(Image.new("RGB", (8, 8)), kind, disposal=2))
+        struct.pack_into("<HH", data, data.index(b",\0\0\0\0") + 5, width, height)
     else:
         struct.pack_into(">II", data, 16, width, height)
         struct.pack_into(">I", data, 29, zlib.crc32(data[12:29]))
@@ -44,7 +48,8 @@ DAMAGED = {
     "empty": (b"", "empty"),
     "text": (b"<html>404</html>", "not an image.*<html>"),
     "huge": (claiming(60_000, 60_000, "JPEG"), "60,000 x 60,000"),
-    "hugepng": (claiming(60_000, 60_000, "PNG"), "60,000 x 60,000"),
+    "hugepng": (claiming(60_000, 60_000, "PNG"), "over the limit of 268,435,456"),
+    "hugegif": (claiming(60_000, 60_000, "GIF"), "over the limit of 268,435,456"),
 }
 
 
@@ -61,6 +66,16 @@ def test_a_bad_file_is_named_after_the_batches_before_it(serve, tmp_path):
             next(batches)
         assert joined(next(bystander) for _ in range(5)) == list(range(40))
     assert server.stats().batches_failed <= 2 * len(DAMAGED)  # the next epoch's may be prefetched
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_an_image_is_refused_as_it_is_opened_only_past_the_limit():
+    with open_image(claiming(1 << 14, 1 << 14, "PNG")) as image:
+        assert image.size == (1 << 14, 1 << 14)
+    for data in (claiming(1 << 14, (1 << 14) + 1, "PNG"), DAMAGED["hugegif"][0]):
+        assert is_image(data)
+        with pytest.raises(BadSample, match="over the limit"):
+            open_image(data)
 
 
 def test_harmless_bytes_in_a_jpeg_are_ignored():

@@ -1,6 +1,5 @@
 """Decoding image files. Content decides the format, not the name."""
 
-import io
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,7 +12,7 @@ from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 from batchwire_server.decoders import orientation as orientations
 from batchwire_server.decoders.baseline import Encoded, decode_whole, open_baseline
 from batchwire_server.decoders.jpeg_damage import find_damage
-from batchwire_server.decoders.opening import is_heic, open_image
+from batchwire_server.decoders.opening import TooManyPixels, is_heic, open_image
 from batchwire_server.decoders.rgb8 import has_no_fixed_range, what_is_cut
 from batchwire_server.decoders.sizes import bands, check_size
 from batchwire_server.errors import BadSample
@@ -64,7 +63,7 @@ def decode_like_opencv(data: bytes, channels: int | None, upright: bool = False)
     """Grey, BGR, or with None as stored, alpha included. OpenCV alone would let damage through."""
     checked = decode_rgb(data, upright)
     if channels is None and data.startswith(b"\xff\xd8"):
-        channels = 1 if Image.open(io.BytesIO(data)).mode == "L" else 3
+        channels = 1 if open_image(data).mode == "L" else 3
     if channels == 3:
         return np.asarray(cv2.cvtColor(checked, cv2.COLOR_RGB2BGR), np.uint8)
     mode = cv2.IMREAD_GRAYSCALE | (0 if upright else cv2.IMREAD_IGNORE_ORIENTATION)
@@ -80,6 +79,8 @@ def is_image(data: bytes) -> bool:
     try:
         with open_image(data):
             return True
+    except TooManyPixels:
+        return True
     except Exception:  # Pillow's parsers raise many kinds
         return False
 
@@ -96,6 +97,8 @@ def stored_orientation(data: bytes) -> tuple[int, tuple[int, int]]:
                 image.tag_v2[TiffImagePlugin.IMAGEWIDTH],
             )
             return orientations.valid(image.getexif().get(orientations.TAG)), size
+    except BadSample:
+        raise
     except Exception as error:  # Pillow's parsers raise many kinds
         raise BadSample(f"not an image: {error}") from None
 

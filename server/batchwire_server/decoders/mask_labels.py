@@ -1,7 +1,6 @@
 """From what a mask's file stores to a label for each pixel."""
 
 import contextlib
-import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from batchwire_server.decoders import orientation as orientations
+from batchwire_server.decoders.opening import open_image
 from batchwire_server.decoders.rgb8 import what_is_cut
 from batchwire_server.decoders.sizes import check_size
 from batchwire_server.errors import BadSample
@@ -31,7 +31,7 @@ class InAlpha(BadSample):
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
     try:
-        with Image.open(io.BytesIO(data), formats=MASK_FORMATS) as image:
+        with open_image(data, MASK_FORMATS) as image:
             check_size(*image.size)
             if image.format == "TIFF" and image.getexif().get(orientations.TAG, 1) != 1:
                 raise BadSample("a TIFF mask must be stored upright")

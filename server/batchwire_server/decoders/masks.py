@@ -1,17 +1,16 @@
 """Decoding a segmentation mask so that it lies on its image."""
 
-import io
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from batchwire_server.decoders import orientation as orientations
 from batchwire_server.decoders.images import ImageSettings, stored_orientation, turn_upright
 from batchwire_server.decoders.mask_labels import AS_STORED, MASK_FORMATS, Labelling
+from batchwire_server.decoders.opening import open_image
 from batchwire_server.decoders.sizes import check_size
 from batchwire_server.errors import BadSample
 
@@ -28,7 +27,7 @@ class MaskSettings(ImageSettings):
 
 def palette_colours(data: bytes) -> dict[int, str]:
     """The colour of each index that a sound mask uses; none if it has no palette."""
-    with Image.open(io.BytesIO(data), formats=MASK_FORMATS) as image:
+    with open_image(data, MASK_FORMATS) as image:
         if image.mode != "P":
             return {}
         palette = bytes(image.getpalette() or [])
@@ -39,7 +38,7 @@ def palette_colours(data: bytes) -> dict[int, str]:
 def looks_like_mask(data: bytes) -> bool:
     """Lossless, and made of flat regions in a few colours."""
     try:
-        with Image.open(io.BytesIO(data), formats=MASK_FORMATS) as image:
+        with open_image(data, MASK_FORMATS) as image:
             check_size(*image.size)
             if image.convert("RGBA").getcolors(_MOST_COLOURS) is None:
                 return False

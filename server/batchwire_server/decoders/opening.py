@@ -10,6 +10,7 @@ from types import ModuleType
 
 from PIL import Image, ImageFile
 
+from batchwire_server.core.limits import MAX_PIXELS
 from batchwire_server.errors import BadSample
 
 HEIC_EXTENSIONS = frozenset({".heic", ".heif", ".hif"})
@@ -22,9 +23,15 @@ NEEDS_HEIC = 'HEIC needs an extra. In a clone of batchwire, run: pip install ".[
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 
-Image.MAX_IMAGE_PIXELS = None  # check_size is the guard
-warnings.filterwarnings("ignore", module=r"PIL\.")  # about damaged metadata, which is ignored
+# Pillow refuses twice its setting. Its guard must stay on, as merely opening a GIF allocates.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
+warnings.filterwarnings("ignore", module=r"PIL\.")  # about sizes below that, and damaged metadata
 logging.getLogger("PIL").setLevel(logging.CRITICAL)  # it logs what it then raises
+
+
+class TooManyPixels(BadSample):
+    pass
 
 
 def can_read_heic() -> bool:
@@ -46,9 +53,12 @@ def heic_library() -> ModuleType:
     return library
 
 
-def open_image(data: bytes) -> ImageFile.ImageFile:
+def open_image(data: bytes, formats: tuple[str, ...] | None = None) -> ImageFile.ImageFile:
     """Its content decides the format. Pillow's parsers raise many kinds of errors."""
-    if is_heic(data):
+    if formats is None and is_heic(data):
         heic_library()
-        return Image.open(io.BytesIO(data), formats=["HEIF"])
-    return Image.open(io.BytesIO(data), formats=_FORMATS)
+        formats = ("HEIF",)
+    try:
+        return Image.open(io.BytesIO(data), formats=formats or _FORMATS)
+    except Image.DecompressionBombError:
+        raise TooManyPixels(f"the image is over the limit of {MAX_PIXELS:,} pixels") from None
