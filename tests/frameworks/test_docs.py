@@ -1,6 +1,7 @@
 """Every Python block of the docs runs, against the TOML blocks of its own page."""
 
 import ast
+import codeop
 import os
 import re
 import shutil
@@ -118,6 +119,18 @@ def test_the_examples_on_a_page_run(serve, examples, page, tmp_path):
     assert printed.endswith("finished\n")
     if shown := "".join(blocks(page, "output")):
         assert without_fractions(printed) == without_fractions(shown + "finished\n")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_the_first_examples_can_be_pasted_at_the_prompt(page):
+    """There, a loop must end in a blank line, and a blank line ends a definition."""
+    for block in blocks(REPOSITORY / page, "python"):
+        typed = []
+        for line in [*block.splitlines(), ""]:
+            typed.append(line)
+            if codeop.compile_command("\n".join(typed)):
+                typed = []
+        assert typed == []
 
 
 def test_each_message_under_troubleshooting_is_one_of_the_codes():
