@@ -22,6 +22,7 @@ import psutil
 
 HERE = Path(__file__).resolve().parent
 Result = TypeVar("Result")
+_QUIET_PERCENT, _MOST_QUIETING_SECONDS = 30, 5
 
 AUGMENT = "RandomResizedCrop(224), RandomHorizontalFlip()"
 # batchwire's server makes this change to glibc's allocator for itself, so the peers may too.
@@ -276,11 +277,21 @@ def cpu_seconds(*processes: psutil.Process) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
+def _wait_for_quiet() -> None:
+    """A slow side goes on prefetching for seconds, which the next side would pay for."""
+    cores, deadline = os.sched_getaffinity(0), time.monotonic() + _MOST_QUIETING_SECONDS
+    while time.monotonic() < deadline:
+        busy = psutil.cpu_percent(0.1, percpu=True)
+        if sum(busy[core] for core in cores) <= _QUIET_PERCENT:
+            return
+
+
 def alternate(sides: Mapping[str, Callable[[], Result]], runs: int) -> dict[str, list[Result]]:
     """Take turns, so that a noisy spell on the machine hits every side."""
     results: dict[str, list[Result]] = {name: [] for name in sides}
     for _ in range(runs):
         for name, side in sides.items():
+            _wait_for_quiet()
             results[name].append(side())
     return results
 
