@@ -3,12 +3,14 @@
 import itertools
 import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import batchwire
 from batchwire import transforms as T
+from batchwire._transport.call import Call
 from batchwire_server.core import resources
 from harness import (
     AUGMENT,
@@ -104,9 +106,13 @@ def test_a_second_server_is_refused_even_while_no_process_listens(three, data):
     assert len(list(pets(three))) == 13
 
 
+def held_to(bytes_a_second):
+    held = {"PYTHONPATH": str(REPOSITORY / "benchmarks/slowing"), "SEND_RATE": str(bytes_a_second)}
+    return {**os.environ, **held}
+
+
 def test_a_trainer_gets_more_streams_when_one_process_is_its_limit(server, serve, data):
-    held = {"PYTHONPATH": str(REPOSITORY / "benchmarks/slowing"), "SEND_RATE": "3e6"}
-    slow = serve(data / "pets", "--serving-processes", 3, env={**os.environ, **held})
+    slow = serve(data / "pets", "--serving-processes", 3, env=held_to(3e6))
     job = {"transforms": [T.CenterCrop(100)]}
     batches, taken = pets(slow, **job).forever(), []
     # Many at a time, since a trainer that pauses after each batch is fed by fewer streams.
@@ -116,6 +122,24 @@ def test_a_trainer_gets_more_streams_when_one_process_is_its_limit(server, serve
     )
     taken += digests(itertools.islice(batches, 30))
     assert taken == digests(itertools.islice(pets(server, **job).forever(), len(taken)))
+
+
+def test_a_late_batch_is_not_asked_of_the_same_server_again(serve, data, monkeypatch):
+    """It would cost the trainer another turn at the same workers."""
+    slow = serve(data / "pets", "--serving-processes", 2, env=held_to(6e5))
+    asked, ask = [], Call.ask
+    monkeypatch.setattr(Call, "ask", lambda call, span: asked.append(span) or ask(call, span))
+    batches = pets(slow, transforms=[T.CenterCrop(100)], prefetch=2).forever()
+
+    def has_two_streams():
+        for _ in range(8):
+            next(batches)
+            slow.process.send_signal(signal.SIGSTOP)  # so that the second opens late
+            threading.Timer(0.25, slow.process.send_signal, [signal.SIGCONT]).start()
+        return spread(slow) == [1, 1]
+
+    wait_until(has_two_streams, 60)
+    assert len(asked) == len(set(asked))
 
 
 def test_a_frozen_process_is_replaced_and_a_frozen_main_one_is_noticed(server, serve, data):

@@ -219,7 +219,9 @@ class Window:
 
     def _ask_again_if_stuck(self) -> None:
         head = self._slots[0]
-        others = [r for r in self._replicas if r.opened and r not in head.asked_of]
+        # Another lane leads to the same workers, where a second request would use up a turn.
+        asked = {replica.address for replica in head.asked_of}
+        others = [r for r in self._replicas if r.opened and r.address not in asked]
         other = _best_for(head, others)
         if other is None or not head.asked_of:
             return
