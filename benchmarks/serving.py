@@ -8,6 +8,7 @@ default  the default on two cores, beside another install of batchwire
 
 import argparse
 import contextlib
+import ctypes
 import functools
 import json
 import os
@@ -42,24 +43,26 @@ def load(url: str, trainers: int, batch_size: int, seconds: float) -> float:
     return float(json.loads(result)["samples_per_second"])
 
 
-def _cpu_seconds(processes: list[psutil.Process]) -> float:
-    """To the nanosecond, unlike the counts of clock ticks."""
-    threads = (t for each in processes for t in Path(f"/proc/{each.pid}/task").iterdir())
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+def _cpu_seconds(process: psutil.Process) -> float:
+    """To the nanosecond, unlike the counts of clock ticks, and with the threads that have ended."""
+    clock = ctypes.c_int()
+    if error := ctypes.CDLL(None).clock_getcpuclockid(process.pid, ctypes.byref(clock)):
+        raise OSError(error, os.strerror(error))
+    return time.clock_gettime(clock.value)
 
 
 def _costs(
-    trainer: rig.Trainer, processes: list[psutil.Process], arguments: argparse.Namespace
+    trainer: rig.Trainer, process: psutil.Process, arguments: argparse.Namespace
 ) -> list[float]:
-    """Microseconds a sample in each run, less what the processes take when they are idle."""
+    """Microseconds a sample in each run, less what the process takes when it is idle."""
     trainer.run(1)
-    before = _cpu_seconds(processes)
+    before = _cpu_seconds(process)
     time.sleep(2)
-    idle, costs = (_cpu_seconds(processes) - before) / 2, []
+    idle, costs = (_cpu_seconds(process) - before) / 2, []
     for _ in range(arguments.runs):
-        before, began = _cpu_seconds(processes), time.monotonic()
+        before, began = _cpu_seconds(process), time.monotonic()
         samples = trainer.run(arguments.seconds)["samples"]
-        used = _cpu_seconds(processes) - before - idle * (time.monotonic() - began)
+        used = _cpu_seconds(process) - before - idle * (time.monotonic() - began)
         costs.append(1e6 * used / samples)
     return costs
 
@@ -71,11 +74,11 @@ def single(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) ->
         url = rig.command("url", *state)
         for batch_size in (64, 256):
             with loop(url, batch_size) as trainer:
-                costs = _costs(trainer, [server.process], arguments)
+                costs = _costs(trainer, server.process, arguments)
             # On two cores it seldom runs, and finds the CPU's caches emptied each time. With no
             # pixels to make, it gets batches as often as on a large node.
             with loop(url, batch_size, pipeline="", fields=["label"]) as trainer:
-                busy = statistics.median(_costs(trainer, [server.process], arguments))
+                busy = statistics.median(_costs(trainer, server.process, arguments))
             main, spread = statistics.median(costs), f"{min(costs):.1f} to {max(costs):.1f}"
             print(f"Batches of {batch_size}. With labels alone, it takes {busy:.1f} µs a sample")
             what = f"the main process takes {main:.1f} µs ({spread}), under {MOST_MICROSECONDS}"
