@@ -125,11 +125,7 @@ class Contest:
         return self._peer(name, "ffcv", [2], path=path, converted=converted, mode=mode, **settings)
 
     def _past_first_epoch(self, server: rig.Server, dataset: str) -> rig.Server:
-        with batchwire.Loader(
-            server.url, dataset, batch_size=64, transforms=[T.RandomResizedCrop(1)]
-        ) as loader:
-            for _ in loader:
-                pass
+        rig.read_first_epoch(server.url, dataset)
         return server
 
     def _first_epoch(self) -> float:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import functools
 import hashlib
 import json
@@ -19,6 +20,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
+
+import batchwire
+from batchwire import transforms as T
 
 HERE = Path(__file__).resolve().parent
 Result = TypeVar("Result")
@@ -170,6 +174,14 @@ def command(*arguments: object) -> str:
     return subprocess.check_output(words, text=True).strip()
 
 
+def read_first_epoch(url: str, dataset: str) -> None:
+    """It goes through all of each file, and leaves the marks."""
+    steps = [T.RandomResizedCrop(1)]
+    with batchwire.Loader(url, dataset, batch_size=64, transforms=steps) as loader:
+        for _ in loader:
+            pass
+
+
 def digest(batch: Mapping[str, Any]) -> str:
     return hashlib.sha256(b"".join(array.tobytes() for array in batch.values())).hexdigest()
 
@@ -275,6 +287,14 @@ class Trainer:
 
 def cpu_seconds(*processes: psutil.Process) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def exact_cpu_seconds(process: psutil.Process) -> float:
+    """To the nanosecond, unlike the counts of clock ticks, and with the threads that have ended."""
+    clock = ctypes.c_int()
+    if error := ctypes.CDLL(None).clock_getcpuclockid(process.pid, ctypes.byref(clock)):
+        raise OSError(error, os.strerror(error))
+    return time.clock_gettime(clock.value)
 
 
 def _wait_for_quiet() -> None:

@@ -2,16 +2,13 @@
 
 single   the main process's CPU time a photo with TLS on, and the limit of a node that follows
 held     the rate with 1, 2 and 4 serving processes, each held to a fixed rate
-curve    the same at full speed, on all the cores of a large machine
 default  the default on two cores, beside another install of batchwire
 """
 
 import argparse
 import contextlib
-import ctypes
 import functools
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -43,26 +40,18 @@ def load(url: str, trainers: int, batch_size: int, seconds: float) -> float:
     return float(json.loads(result)["samples_per_second"])
 
 
-def _cpu_seconds(process: psutil.Process) -> float:
-    """To the nanosecond, unlike the counts of clock ticks, and with the threads that have ended."""
-    clock = ctypes.c_int()
-    if error := ctypes.CDLL(None).clock_getcpuclockid(process.pid, ctypes.byref(clock)):
-        raise OSError(error, os.strerror(error))
-    return time.clock_gettime(clock.value)
-
-
 def _costs(
     trainer: rig.Trainer, process: psutil.Process, arguments: argparse.Namespace
 ) -> list[float]:
     """Microseconds a sample in each run, less what the process takes when it is idle."""
     trainer.run(1)
-    before = _cpu_seconds(process)
+    before = rig.exact_cpu_seconds(process)
     time.sleep(2)
-    idle, costs = (_cpu_seconds(process) - before) / 2, []
+    idle, costs = (rig.exact_cpu_seconds(process) - before) / 2, []
     for _ in range(arguments.runs):
-        before, began = _cpu_seconds(process), time.monotonic()
+        before, began = rig.exact_cpu_seconds(process), time.monotonic()
         samples = trainer.run(arguments.seconds)["samples"]
-        used = _cpu_seconds(process) - before - idle * (time.monotonic() - began)
+        used = rig.exact_cpu_seconds(process) - before - idle * (time.monotonic() - began)
         costs.append(1e6 * used / samples)
     return costs
 
@@ -106,15 +95,6 @@ def held(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) -> N
             targets.check(f"{what}: {gain:.2f}×, at least {least}×", gain >= least)
 
 
-def curve(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) -> None:
-    cores = len(os.sched_getaffinity(0))
-    options = ["--state", photos.with_name("state"), "--serving-processes"]
-    for count in (each for each in (1, 2, 4, 8, 16) if each <= cores):
-        with rig.uncached_server(photos, *options, count) as server:
-            rate = load(server.url, cores, 256, 2 * arguments.seconds)
-        print(f"{count} serving processes on {cores} cores: {rate:,.0f} photos a second")
-
-
 def default(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) -> None:
     rig.pin(2)
     sides = {}
@@ -134,7 +114,7 @@ def default(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) -
 def main() -> None:
     parser = rig.parser(__doc__)
     commands = parser.add_subparsers(required=True)
-    for run in (single, held, curve, default):
+    for run in (single, held, default):
         own = commands.add_parser(run.__name__)
         own.set_defaults(run=run)
         rig.add_photos(own)

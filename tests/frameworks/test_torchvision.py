@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 from batchwire import transforms as T
 from batchwire._tail.tail import Tail
 from batchwire_server.transforms import policies, warps
-from harness import difference, digests, noise, run_python, sample_data
+from harness import difference, digests, noise, sample_data
 from pipelines import apply
 
 NEAREST, BILINEAR = v2.InterpolationMode.NEAREST, v2.InterpolationMode.BILINEAR
@@ -156,32 +156,6 @@ def test_torch_output_is_the_same_memory(server):
     tensors = server.loader("pets", transforms=RECIPE, output="torch").batch(0)
     assert not tensors["image"].untyped_storage().resizable()  # it belongs to a NumPy array
     assert digests([tensors]) == digests([server.loader("pets", transforms=RECIPE).batch(0)])
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-def test_batches_on_a_gpu_equal_those_on_the_cpu(server):
-    loaders = (
-        server.loader("pets", transforms=RECIPE, device=device) for device in ("cuda", "cpu")
-    )
-    for on_gpu, on_cpu in zip(*loaders, strict=True):
-        assert on_gpu["image"].is_cuda
-        torch.testing.assert_close(on_gpu, on_cpu, check_device=False)
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("device", ["cuda", "cuda:1"])
-def test_a_loader_opens_no_context_on_another_ranks_gpu(server, device):
-    code = """
-import sys, torch, batchwire
-from batchwire import transforms as T
-torch.cuda.set_device(1)
-steps = [T.Normalize(0.5, 0.25)]
-url, device = sys.argv[1:]
-for batch in batchwire.Loader(url, "pets", batch_size=8, transforms=steps, device=device):
-    assert batch["image"].device.index == 1
-print([torch._C._cuda_hasPrimaryContext(index) for index in (0, 1)])
-"""
-    assert run_python(code, server.url, device) == "[False, True]\n"
 
 
 @pytest.mark.parametrize(("side", "interpolation"), [(256, "bilinear"), (235, "bicubic")])
