@@ -38,7 +38,7 @@ test-frameworks: .envs/torch/.installed
 	.envs/torch/bin/pytest -n 2 tests/frameworks/test_*.py
 
 test-versions: $(VENV)/.dev
-	scripts/test_client_versions.sh
+	scripts/test_versions.sh
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """A small dataset in each format, and pipelines that reach each way of reading it."""
 
+import importlib.util
 import io
 
 import numpy as np
@@ -24,6 +25,8 @@ PIPELINES = {
     "documents": [[]],
 }
 """By dataset. Each is named for its format, except for Caffe's second kind of store."""
+if not importlib.util.find_spec("plyvel"):
+    del PIPELINES["leveldb"]
 
 CODE = """
 import numpy as np
@@ -86,7 +89,8 @@ def write_all(root, names=PIPELINES):
     _write_pictures(root)
     labels = np.arange(COUNT, dtype=np.uint8)
     writers.write_lmdb(root / "caffe", writers.datums(COUNT))
-    writers.write_leveldb(root / "leveldb", writers.datums(COUNT))
+    if "leveldb" in names:
+        writers.write_leveldb(root / "leveldb", writers.datums(COUNT))
     writers.write_raw(root / "raw/x_train.bin", noise(COUNT, 4) / 7, labels)
     write(root / "cifar/data_batch_1.bin", writers.cifar_records(COUNT).tobytes())
     writers.write_idx(root / "idx", "train", noise(COUNT, 8, channels=8), labels, packed=True)

@@ -38,8 +38,8 @@ def encoded(
     with av.open(file, "w", CONTAINERS[ending], container_options=muxing or {}) as container:
         usual = {"g": "12", "bf": "2"} if codec == "libx264" else {}
         stream = container.add_stream(codec, 25, usual | (options or {}))
-        stream.height, stream.width, stream.pix_fmt = *size, layout
-        stream.codec_context.thread_count = 1
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt, encoder.thread_count = *size, layout, 1
         if rotation or mirrored:
             stream.set_display_rotation(rotation, hflip=mirrored)
         for number, time in enumerate(range(count) if times is None else times):

@@ -10,8 +10,8 @@ import cv2
 import google_crc32c
 import lmdb
 import numpy as np
-import plyvel
 import pyarrow.parquet
+import pytest
 import soundfile
 from PIL import Image
 
@@ -84,7 +84,9 @@ def write_lmdb(path, records):
 
 
 def write_leveldb(path, records, **options):
-    with plyvel.DB(str(parent_made(path)), create_if_missing=True, **options) as store:
+    with pytest.importorskip("plyvel").DB(
+        str(parent_made(path)), create_if_missing=True, **options
+    ) as store:
         for key, value in records.items():
             store.put(key, value)
     return path

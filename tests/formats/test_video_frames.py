@@ -187,6 +187,13 @@ def test_a_mirrored_video_is_shown_as_its_tag_says(rotation, tmp_path):
     assert np.array_equal(clip_of(*indexed(path), [0, 1]), expected)
 
 
+def test_a_tag_that_is_not_utf8_does_no_harm(tmp_path):
+    data = encoded("avi", count=2, codec="mpeg4")
+    path = write(tmp_path / "b.avi", data.replace(b"Lavf", "Café".encode("latin-1")))
+    assert path.read_bytes() != data
+    assert np.array_equal(clip_of(*indexed(path), [0, 1]), plain(write(tmp_path / "a.avi", data)))
+
+
 @pytest.mark.parametrize("space", [1, 2, 4, 6, 7, 9])
 @pytest.mark.parametrize("colour_range", [1, 2])
 def test_colours_are_ffmpegs_and_the_same_on_every_cpu(space, colour_range):

@@ -31,10 +31,8 @@ from batchwire_server.sources.base import Pick
 from batchwire_server.sources.object_kinds import spelling_of
 from batchwire_server.transforms import implementation_of
 
-_DECODERS = [version(name) for name in ("batchwire", "pillow", "simplejpeg", "numpy")] + [
-    cv2.__version__,
-    str(KERNEL_VERSION),
-]
+_LIBRARIES = ("batchwire", "av", "numpy", "pillow", "simplejpeg", "soundfile", "soxr")
+_DECODERS = [*map(version, _LIBRARIES), cv2.__version__, str(KERNEL_VERSION)]
 
 
 class Prepared(NamedTuple):

@@ -91,6 +91,9 @@ def opened(window: Window) -> Iterator[tuple["InputContainer", "VideoStream"]]:
         raise BadSample(f"it is cut short: it has {window.size:,} of {size:,} bytes")
     window.seek(0)
     file: Any = window
+    # Titles are often not UTF-8. From 19 on, PyAV accepts them unasked, and has no such argument.
+    is_older = int(av.__version__.partition(".")[0]) < 19
+    any_metadata: dict[str, Any] = {"metadata_errors": "replace"} if is_older else {}
     try:
         # The kind is named, and no protocol allowed, since playlists could name any file or URL.
         with av.open(
@@ -99,7 +102,7 @@ def opened(window: Window) -> Iterator[tuple["InputContainer", "VideoStream"]]:
             format=kind,
             container_options={"protocol_whitelist": "none"},
             options={"max_pixels": DECODER_OPTIONS["max_pixels"]},
-            metadata_errors="replace",
+            **any_metadata,
         ) as container:
             cover = av.stream.Disposition.attached_pic
             streams = [each for each in container.streams.video if not each.disposition & cover]
