@@ -29,12 +29,12 @@ def rows(tmp_path_factory):
         yield running
 
 
-def run_same_script(server, folder, processes):
+def run_same_script(server, folder, processes, **more_variables):
     address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", str(processes), *address]
     script = Path(__file__).with_name("same_script.py")
     command = [sys.executable, *(launcher if processes > 1 else []), script, server.url, folder]
-    variables = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    variables = {**os.environ, "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", **more_variables}
     result = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-6000:]
     return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(processes)]
@@ -53,6 +53,15 @@ def test_schedules_steps_gathered_rows_and_weights_equal_a_dataloaders(rows, tmp
         assert loop["steps"][-1][2] > 0
         assert (len(trainer["predictions"]), trainer["log"][-1]["eval_rows"]) == (11, 11)
         assert results["trainer, resumed in mid-epoch"][1]["weights"] == trainer["weights"]
+
+
+def test_the_same_holds_before_transformers_let_a_subclass_resume(rows, tmp_path):
+    install = ["install", "--no-deps", "--target", tmp_path / "older", "transformers==5.24.0"]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
+    (results,) = run_same_script(rows, tmp_path, 1, PYTHONPATH=str(tmp_path / "older"))
+    assert "trainer, resumed in mid-epoch" in results
+    for name, (expected, found) in results.items():
+        assert found == expected, name
 
 
 def process(rank, of=2, **settings):

@@ -20,9 +20,12 @@ def run(script, url, dataset, folder, stop_at=None, examples=REPOSITORY / "examp
         address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
         launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", *address]
     command = [sys.executable, *launcher, examples / f"{script}.py", dataset, folder]
+    variables = {**os.environ, "BATCHWIRE_URL": url, "HF_HUB_OFFLINE": "1"}
+    if launcher:  # the two ranks cannot share a GPU
+        variables["CUDA_VISIBLE_DEVICES"] = ""
     result = subprocess.run(
         command + ["--stop-at", str(stop_at)] * bool(stop_at),
-        env={**os.environ, "BATCHWIRE_URL": url, "HF_HUB_OFFLINE": "1"},
+        env=variables,
         capture_output=True,
         text=True,
         cwd=folder.parent,

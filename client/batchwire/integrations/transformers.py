@@ -8,7 +8,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import accelerate
 import transformers
+import transformers.trainer
 
 from batchwire._core import checks as check
 from batchwire._core.errors import RequestError, ResumeError
@@ -129,6 +131,17 @@ class Trainer(transformers.Trainer):
         if "label" in inputs and "labels" not in inputs and "label" not in self.label_names:
             inputs["labels"] = inputs.pop("label")
         return inputs
+
+
+def _skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
+    if isinstance(dataloader, DataLoader):
+        return dataloader._without_first(num_batches)
+    return accelerate.skip_first_batches(dataloader, num_batches)
+
+
+# Before 5.25, Transformers resumes through this name, and gives a subclass no say.
+if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+    transformers.trainer.skip_first_batches = _skip_first_batches
 
 
 class _SameData(transformers.TrainerCallback):
