@@ -82,6 +82,7 @@ class World(Connection):
         self.calls, self.asked, self.bad_starts = [], Counter(), set()
         monkeypatch.setattr(window, "next_from", self._next_from)
         monkeypatch.setattr(window, "time", self)
+        monkeypatch.setattr(window, "awake_seconds", self.monotonic)
         monkeypatch.setattr(replica, "time", self)
         monkeypatch.setattr(feed, "Call", lambda _, address, *rest: Call(self, address, rest[-1]))
         self.feed = feed.Feed(self, pb.Job(), PREFETCH, None, Agreement())

@@ -3,6 +3,7 @@ import threading
 import pytest
 
 import batchwire
+from batchwire import transforms as T
 from harness import AUGMENT, digests, wait_until
 
 
@@ -56,13 +57,16 @@ def test_workers_never_outlive_the_server_even_when_hung(sabotaged, serve, data)
     assert len(list(pets(second))) == 13
 
 
-def test_heavy_samples_cannot_starve_light_ones(sabotaged, data):
-    server = sabotaged(data / "pets", data / "copies")
-    (server.orders / "pets.20").touch()
+def test_heavy_samples_cannot_starve_light_ones(serve, data):
+    server = serve(data / "pets", data / "copies", "--cache", 0)
     # With a short prefetch, a busy machine would leave the worker free for more heavy samples.
     copies = server.loader("copies", batch_size=50, steps_per_epoch=40, prefetch=64)
     assert len(copies) == 40
-    heavy = iter(pets(server, prefetch=64, batch_size=50, steps_per_epoch=1000))
+    # Work for the CPU, which is far more than a light sample's on any machine.
+    steps = [T.Resize(1600), T.GaussianBlur(23), T.Resize((8, 8))]
+    heavy = iter(
+        server.loader("pets", transforms=steps, prefetch=64, batch_size=50, steps_per_epoch=1000)
+    )
     next(heavy)
     before = server.stats().samples_computed
     light = sum(len(batch["image"]) for batch in copies)
