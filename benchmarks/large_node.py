@@ -1,18 +1,19 @@
-"""Uncached photos on all the cores of a large machine, by the number of serving processes.
+"""Photos on all the cores of a large machine, by the number of serving processes.
 
 The trainers run on the same cores, and so does a DataLoader with a worker for each.
 """
 
+import argparse
 import contextlib
 import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
@@ -20,42 +21,58 @@ import rig
 
 NAMES, BATCH_SIZE, TRAINERS = 12_000, 256, 8
 
-
-class Run(NamedTuple):
-    rate: float
-    microseconds: float
-    """Of the watched process's CPU time, for a photo."""
+Parts = Mapping[str, Sequence[psutil.Process]]
+Side = Callable[[], dict[str, float]]
 
 
-def run(trainers: Sequence[rig.Trainer], watched: psutil.Process, seconds: float) -> Run:
-    before = rig.exact_cpu_seconds(watched)
+def run(trainers: Sequence[rig.Trainer], parts: Parts, seconds: float) -> dict[str, float]:
+    """The rate, and each part's CPU time a photo in microseconds."""
+    parts = {**parts, "trainers": [trainer.process for trainer in trainers]}
+
+    def spent() -> list[float]:
+        return [sum(map(rig.exact_cpu_seconds, each)) for each in parts.values()]
+
+    before = spent()
     for trainer in trainers:
         trainer.begin(seconds)
     results = [trainer.finish() for trainer in trainers]
-    spent = rig.exact_cpu_seconds(watched) - before
-    return Run(
-        sum(result["rate"] for result in results),
-        1e6 * spent / sum(result["samples"] for result in results),
-    )
+    rig.wait_for_quiet()  # it has then made as many photos as were taken
+    photos = sum(result["samples"] for result in results)
+    costs = (1e6 * (now - was) / photos for now, was in zip(spent(), before, strict=True))
+    return dict(zip(parts, costs, strict=True), rate=sum(result["rate"] for result in results))
 
 
 def our_sides(
-    started: contextlib.ExitStack, photos: Path, count: int, is_secure: bool
-) -> dict[str, Callable[[float], Run]]:
+    started: contextlib.ExitStack, photos: Path, count: int, arguments: argparse.Namespace
+) -> dict[str, Side]:
     state = ["--state", photos.with_name("state")]
-    options = [*state, "--serving-processes", count, *(["--secure"] if is_secure else [])]
-    server = started.enter_context(rig.uncached_server(photos, *options))
-    url = rig.command("url", "--host", server.url, *state) if is_secure else server.url
+    options = [*state, "--serving-processes", count, "--cache", arguments.cache, "--secure"]
+    server = started.enter_context(rig.server(photos, *options))
+    url = rig.command("url", "--host", server.url, *state)
     rig.read_first_epoch(url, "photos")
     job: dict[str, Any] = {"url": url, "dataset": "photos", "batch_size": BATCH_SIZE}
     start = partial(rig.Trainer, sys.executable, "with_batchwire.py", **job)
     with ThreadPoolExecutor() as threads:
         starting = [threads.submit(start, seed=seed) for seed in range(1 + TRAINERS)]
-        trainers = [started.enter_context(each.result()) for each in starting]
-    return {
-        f"{count} serving, {TRAINERS} trainers": partial(run, trainers[1:], server.process),
-        f"{count} serving, one trainer": partial(run, trainers[:1], server.process),
+        alone, *several = (started.enter_context(each.result()) for each in starting)
+    parts = {
+        "workers": server.workers(),
+        "serving": server.serving_processes(),
+        "main": [server.process],
     }
+    return {
+        f"{count} serving, {TRAINERS} trainers": partial(run, several, parts, arguments.seconds),
+        f"{count} serving, one trainer": partial(run, [alone], parts, arguments.seconds),
+    }
+
+
+def peers_side(started: contextlib.ExitStack, photos: Path, cores: int, seconds: float) -> Side:
+    # Smaller batches than ours, or a run would see only three from each worker.
+    settings: dict[str, Any] = {"path": photos, "batch_size": 64, "workers": cores, "burst": cores}
+    peer = started.enter_context(
+        rig.Trainer(rig.frameworks_python(), "with_pytorch.py", rig.PEER_VARIABLES, **settings)
+    )
+    return partial(run, [peer], {"workers": peer.process.children()}, seconds)
 
 
 def main() -> None:
@@ -63,31 +80,21 @@ def main() -> None:
     rig.add_photos(parser)
     rig.add_runs(parser, 3, seconds=3)
     parser.add_argument("--serving-processes", type=int, nargs="+", default=[1, 2, 4, 8])
-    parser.add_argument("--secure", action="store_true")
-    arguments, cores = parser.parse_args(), len(os.sched_getaffinity(0))
-    rig.pin(cores)
+    parser.add_argument("--cache", default="0", help="of each server; 16G holds all the photos")
+    parser.add_argument("--cores", type=int, default=len(os.sched_getaffinity(0)))
+    arguments = parser.parse_args()
+    rig.pin(arguments.cores)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as started:
         photos = rig.link_files(arguments.photos, Path(folder, "photos"), NAMES, distinct=True)
-        sides: dict[str, Callable[[float], Run]] = {}
+        sides = {"DataLoader": peers_side(started, photos, arguments.cores, arguments.seconds)}
         for count in arguments.serving_processes:
-            sides |= our_sides(started, photos, count, arguments.secure)
-        # Smaller batches than ours, which come evenly and suit its cores' caches.
-        settings: dict[str, Any] = {
-            "path": photos,
-            "batch_size": 64,
-            "workers": cores,
-            "burst": cores,
-        }
-        peer = started.enter_context(
-            rig.Trainer(rig.frameworks_python(), "with_pytorch.py", rig.PEER_VARIABLES, **settings)
-        )
-        sides["DataLoader"] = partial(run, [peer], peer.process)
-        timed = {name: partial(side, arguments.seconds) for name, side in sides.items()}
-        results = rig.alternate(timed, arguments.runs)
+            sides |= our_sides(started, photos, count, arguments)
+        rig.alternate(sides, 1)  # in which streams are opened, and memory is first touched
+        results = rig.alternate(sides, arguments.runs)
     for name, runs in results.items():
-        rates, costs = zip(*runs, strict=True)
-        cost = f"its main process takes {statistics.median(costs):.1f} µs a photo"
-        print(f"{name:24} {rig.spread(rates)} photos a second; {cost}")
+        rates = [each.pop("rate") for each in runs]
+        costs = (f"{part} {statistics.median(each[part] for each in runs):.1f}" for part in runs[0])
+        print(f"{name:22} {rig.spread(rates)} photos a second. µs a photo: {', '.join(costs)}")
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ ROWS = [
     ("Four identical jobs", "identical jobs", "different jobs", "Four with different seeds", 2.5),
     ("Ready-made 10 MB batches", "ready-made", "TCP", "A bare TCP socket", 0.5),
     ("Ready-made 10 MB batches", "ready-made", "Arrow Flight", "Arrow Flight", 1),
-    ("5 ms added to every read", "slow storage", "uncached", "Itself without the delay", 0.8),
+    ("5 ms added to every read", "slow storage", "quick storage", "Itself without the delay", 0.8),
 ]
 CHARTED = {
     "uncached": "batchwire",

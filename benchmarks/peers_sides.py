@@ -46,7 +46,7 @@ MANY, FEW = 12_000, 2_400  # names for the photos; the few must fit the cache
 
 
 class Contest:
-    GROUPS = ("photos", "pipelines", "large", "cached", "small", "sharing", "wire")
+    GROUPS = ("photos", "pipelines", "large", "cached", "storage", "small", "sharing", "wire")
 
     def __init__(self, photos: Path, folder: Path, runs: int, seconds: float) -> None:
         self._photos, self._folder, self._runs, self._seconds = photos, folder, runs, seconds
@@ -148,8 +148,6 @@ class Contest:
         self.facts["marks"]["share"] = on_disk / sum(
             p.stat().st_size for p in self._many.glob("*/*")
         )
-        delay = rig.slow_storage(0.005)
-        slow = self._past_first_epoch(self._server(self._few, "--cache", 0, variables=delay), "few")
         decoding = rig.Trainer(sys.executable, "with_decoding_alone.py", path=self._photos)
         self.facts["epochs"] = self._pause_between_epochs(server)
         return {
@@ -159,7 +157,6 @@ class Contest:
             **self._peer("tf.data service", "tensorflow", (2, -1), path=self._many),
             **self._ffcv("FFCV, JPEG", self._few, "jpg"),
             **self._peer("DALI", "dali", path=self._many),
-            **self._ours("slow storage", slow, "few"),
             **self._side("decoding alone", self._started.enter_context(decoding)),
         }
 
@@ -251,6 +248,13 @@ class Contest:
             **self._ours("uncached, beside 30%", none, "few"),
             "disk tier": cold,
         }
+
+    def _storage_sides(self) -> dict[str, Side]:
+        sides: dict[str, Side] = {}
+        for name, delay in (("slow storage", 0.005), ("quick storage", 0)):
+            server = self._server(self._few, "--cache", 0, variables=rig.slow_storage(delay))
+            sides |= self._ours(name, self._past_first_epoch(server, "few"), "few")
+        return sides
 
     def _small_sides(self) -> dict[str, Side]:
         path = self._folder / "data_batch_1.bin"

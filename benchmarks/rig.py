@@ -297,7 +297,7 @@ def exact_cpu_seconds(process: psutil.Process) -> float:
     return time.clock_gettime(clock.value)
 
 
-def _wait_for_quiet() -> None:
+def wait_for_quiet() -> None:
     """A slow side goes on prefetching for seconds, which the next side would pay for."""
     cores, deadline = os.sched_getaffinity(0), time.monotonic() + _MOST_QUIETING_SECONDS
     while time.monotonic() < deadline:
@@ -311,7 +311,7 @@ def alternate(sides: Mapping[str, Callable[[], Result]], runs: int) -> dict[str,
     results: dict[str, list[Result]] = {name: [] for name in sides}
     for _ in range(runs):
         for name, side in sides.items():
-            _wait_for_quiet()
+            wait_for_quiet()
             results[name].append(side())
     return results
 

@@ -1,6 +1,6 @@
 """On a server's PYTHONPATH, this slows it down as these variables say.
 
-READ_DELAY    seconds are added to every opening of a photo
+READ_DELAY    seconds are added to every read of a worker
 READ_IN_TURN  a worker's reads also wait for each other, which holds it to a fixed rate
 SEND_RATE     each serving process is held to so many bytes a second
 """
@@ -13,22 +13,31 @@ import threading
 import time
 from typing import Any
 
+from batchwire_server.core.process import tune_process
+
 _DELAY = float(os.environ.get("READ_DELAY", 0))
 _turn = threading.Lock() if "READ_IN_TURN" in os.environ else contextlib.nullcontext()
 _SAVED_SECONDS = 0.02  # so that a late wake-up costs none of the rate
 _SERVING_PROCESS = "batchwire_server.service.serving_process"
+_WORKER = "batchwire_server.engine.worker"
 _free_at = 0.0
 
 
-def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open" and str(arguments[0]).endswith(".jpg"):
+def _delay_reads() -> None:
+    tune_process()
+    from batchwire_server.storage.local import LocalFiles
+
+    plain_read = LocalFiles.read
+
+    def read(*arguments: Any) -> bytes:
         with _turn:
             time.sleep(_DELAY)
+        return plain_read(*arguments)
+
+    LocalFiles.read = read  # type: ignore[method-assign, assignment]
 
 
 def _hold(rate: float) -> None:
-    from batchwire_server.core.process import tune_process
-
     tune_process()
     from batchwire_server.service.sending import GrpcCall
 
@@ -43,7 +52,7 @@ def _hold(rate: float) -> None:
     GrpcCall.write = write  # type: ignore[method-assign, assignment]
 
 
-if _DELAY:
-    sys.addaudithook(_on_event)
+if _DELAY and _WORKER in sys.orig_argv:
+    _delay_reads()
 if "SEND_RATE" in os.environ and {"serve", _SERVING_PROCESS} & {*sys.orig_argv}:
     _hold(float(os.environ["SEND_RATE"]))

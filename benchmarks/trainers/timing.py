@@ -37,9 +37,7 @@ def serve(open_batches: Callable[[], Iterable[Any]]) -> None:
     # after the two that were prefetched.
     burst = settings().get("burst", 1)
     for line in sys.stdin:
-        for _ in range(2 * burst if burst > 1 else 0):
-            next(batches)
-        total = 0
+        total = sum(len(next(batches)) for _ in range(2 * burst if burst > 1 else 0))
         for seconds in (_WARM_UP_SECONDS * _slowness(), float(line)):
             began, samples = time.perf_counter(), 0
             while (elapsed := time.perf_counter() - began) < seconds:
