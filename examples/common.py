@@ -24,7 +24,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("dataset")
     parser.add_argument("checkpoints", type=Path, help="a folder; a run resumes from what is there")
     parser.add_argument("--stop-at", type=int, help="save and stop after this step")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    arguments.checkpoints.mkdir(parents=True, exist_ok=True)
+    return arguments
 
 
 def train_and_validation(dataset: str) -> list[batchwire.Loader]:

@@ -14,7 +14,8 @@ RELEASE = "8861e63"
 
 
 def run(script, url, dataset, folder, stop_at=None, examples=REPOSITORY / "examples"):
-    folder.mkdir(exist_ok=True)
+    if examples != REPOSITORY / "examples":  # those of 0.1.0 need their folder made
+        folder.mkdir(exist_ok=True)
     launcher = []
     if script in ("language_model", "with_accelerate", "with_transformers"):
         address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
