@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from batchwire import transforms as T
-from batchwire_server.core import interpreter
 from harness import digests, run_python, wait_until
 from writers import write
 
@@ -25,17 +24,6 @@ from batchwire_server.core.parallel import run_isolated
 print(run_isolated(abs, -3, "testing"))
 """
     assert run_python(code, cwd=littered) == "3\n"
-
-
-@pytest.mark.parametrize("how", ["-c", "-m"])
-def test_what_stands_in_for_the_safe_flag_on_python_3_10(littered, tmp_path, how):
-    code = "import random, sys; print(__name__, sys.argv[1:])"
-    write(tmp_path / "installed/program.py", code)
-    command = [sys.executable, "-c", interpreter._WITHOUT_WORKING_DIRECTORY]
-    command += [how, code if how == "-c" else "program", "a", "b"]
-    variables = {**os.environ, "PYTHONPATH": str(tmp_path / "installed")}
-    output = subprocess.check_output(command, text=True, cwd=littered, env=variables)
-    assert output == "__main__ ['a', 'b']\n"
 
 
 def test_another_program_that_imports_the_package_keeps_its_path(tmp_path):
