@@ -102,11 +102,15 @@ def test_every_format_gives_the_same_samples_and_resumes(released_python, server
 
 def test_a_job_goes_on_across_versions_and_says_so_once(servers, caplog):
     url = ",".join(server.url for server in servers)
-    both = batchwire.Loader(url, "cifar", batch_size=5)
-    assert digests(islice(both.forever(), 90)) == digests(
-        islice(servers[1].loader("cifar", batch_size=5).forever(), 90)
-    )
-    assert len([text for text in caplog.messages if "0.1.0" in text]) == 1
+    both = batchwire.Loader(url, "cifar", batch_size=5).forever()
+    alone = servers[1].loader("cifar", batch_size=5).forever()
+
+    def warnings_after_more_batches():
+        assert digests(islice(both, 90)) == digests(islice(alone, 90))
+        return [text for text in caplog.messages if "0.1.0" in text]
+
+    harness.wait_until(warnings_after_more_batches)  # one server may be slow to open its stream
+    assert len(warnings_after_more_batches()) == 1
     with pytest.raises(batchwire.DataError, match="too old for kinds"):
         servers[0].loader("arrays", kinds={"y": "plain"}).batch(0)
 
