@@ -95,7 +95,7 @@ class Race:
             batch_size=BATCH,
             burst=workers,
         ) as trainer:
-            return float(trainer.run(self._seconds)["rate"])
+            return trainer.rate(self._seconds)
 
     def run(self, layout: str, runs: int, targets: rig.Targets) -> None:
         trials = {count: self.peer(layout, count) for count in PEER_WORKERS[layout]}

@@ -1,6 +1,6 @@
 """How fast ResNet-50 trains on one GPU, when the trainer and its loader share a few cores.
 
-batchwire has no cache. The DataLoader gets the better of a worker for each core, and one more.
+batchwire has no cache. The DataLoader is timed with a worker for each core, and with one more.
 """
 
 import contextlib
@@ -13,10 +13,6 @@ from typing import Any
 import rig
 
 NAMES, BATCH_SIZE = 12_000, 256
-
-
-def rate(trainer: rig.Trainer, seconds: float) -> float:
-    return float(trainer.run(seconds)["rate"])
 
 
 def compare(photos: Path, cores: int, runs: int, seconds: float) -> None:
@@ -45,7 +41,7 @@ def compare(photos: Path, cores: int, runs: int, seconds: float) -> None:
             },
         }
         sides = {
-            name: partial(rate, started.enter_context(start(**each)), seconds)
+            name: partial(started.enter_context(start(**each)).rate, seconds)
             for name, each in settings.items()
         }
         rates = rig.alternate(sides, runs)

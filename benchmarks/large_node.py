@@ -30,7 +30,7 @@ def run(trainers: Sequence[rig.Trainer], parts: Parts, seconds: float) -> dict[s
     parts = {**parts, "trainers": [trainer.process for trainer in trainers]}
 
     def spent() -> list[float]:
-        return [sum(map(rig.exact_cpu_seconds, each)) for each in parts.values()]
+        return [rig.cpu_seconds(*each) for each in parts.values()]
 
     before = spent()
     for trainer in trainers:

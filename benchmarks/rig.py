@@ -278,6 +278,9 @@ class Trainer:
         self.begin(seconds)
         return self.finish()
 
+    def rate(self, seconds: float) -> float:
+        return float(self.run(seconds)["rate"])
+
     def _answer(self) -> dict[str, Any]:
         for line in self.process.stdout:
             if line.startswith("{"):
@@ -285,16 +288,16 @@ class Trainer:
         raise RuntimeError("a trainer ended early; its own message is above")
 
 
-def cpu_seconds(*processes: psutil.Process) -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
-
-
-def exact_cpu_seconds(process: psutil.Process) -> float:
-    """To the nanosecond, unlike the counts of clock ticks, and with the threads that have ended."""
+def _cpu_clock(process: psutil.Process) -> int:
     clock = ctypes.c_int()
     if error := ctypes.CDLL(None).clock_getcpuclockid(process.pid, ctypes.byref(clock)):
         raise OSError(error, os.strerror(error))
-    return time.clock_gettime(clock.value)
+    return clock.value
+
+
+def cpu_seconds(*processes: psutil.Process) -> float:
+    """To the nanosecond, unlike the counts of clock ticks, and with the threads that have ended."""
+    return sum(time.clock_gettime(_cpu_clock(process)) for process in processes)
 
 
 def wait_for_quiet() -> None:

@@ -126,7 +126,7 @@ class Site:
 
             def rate(chosen: Sequence[Host]) -> float:
                 with self._loop(self._url(chosen), batch_size=4) as loop:
-                    return float(loop.run(2 * self._seconds)["rate"])
+                    return loop.rate(2 * self._seconds)
 
             one, two, four, mixed = map(rate, (hosts[:1], hosts[:2], hosts[:4], hosts[1:]))
             for count, rated, least in ((2, two, 1.8), (4, four, 3.4)):

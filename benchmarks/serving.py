@@ -45,13 +45,13 @@ def _costs(
 ) -> list[float]:
     """Microseconds a sample in each run, less what the process takes when it is idle."""
     trainer.run(1)
-    before = rig.exact_cpu_seconds(process)
+    before = rig.cpu_seconds(process)
     time.sleep(2)
-    idle, costs = (rig.exact_cpu_seconds(process) - before) / 2, []
+    idle, costs = (rig.cpu_seconds(process) - before) / 2, []
     for _ in range(arguments.runs):
-        before, began = rig.exact_cpu_seconds(process), time.monotonic()
+        before, began = rig.cpu_seconds(process), time.monotonic()
         samples = trainer.run(arguments.seconds)["samples"]
-        used = rig.exact_cpu_seconds(process) - before - idle * (time.monotonic() - began)
+        used = rig.cpu_seconds(process) - before - idle * (time.monotonic() - began)
         costs.append(1e6 * used / samples)
     return costs
 
@@ -87,7 +87,7 @@ def held(arguments: argparse.Namespace, photos: Path, targets: rig.Targets) -> N
             rates["16 trainers"][count] = load(server.url, 16, 4, 2 * arguments.seconds)
             with loop(server.url, 8) as trainer:
                 trainer.run(2)  # in which it opens its further streams
-                rates["one trainer"][count] = trainer.run(2 * arguments.seconds)["rate"]
+                rates["one trainer"][count] = trainer.rate(2 * arguments.seconds)
     for who, found in rates.items():
         for count, least in LEAST_GAINS.items():
             gain = found[count] / found[1]

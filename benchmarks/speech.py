@@ -43,7 +43,7 @@ def peer(python: Path, method: str, corpus: Path, workers: int) -> rig.Trainer:
 def best_workers(python: Path, method: str, corpus: Path, counts: list[int], seconds: float) -> int:
     def rate(workers: int) -> float:
         with peer(python, method, corpus, workers) as trainer:
-            return float(trainer.run(seconds)["rate"])
+            return trainer.rate(seconds)
 
     return max(counts, key=rate) if len(counts) > 1 else counts[0]
 

@@ -117,7 +117,7 @@ def rows(arguments: argparse.Namespace, folder: Path, targets: rig.Targets) -> N
 
     def rate_with(reader: str, workers: int) -> float:
         with side(reader, workers=workers) as trainer:
-            return float(trainer.run(arguments.seconds)["rate"])
+            return trainer.rate(arguments.seconds)
 
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(rig.uncached_server(tokens, "--state", folder / "state"))

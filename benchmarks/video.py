@@ -50,7 +50,7 @@ def fastest(readers: list[str], videos: Path, stride: int, seconds: float) -> tu
     def try_out(reader: str, workers: int) -> None:
         try:
             with peer(reader, videos, stride, workers) as trainer:
-                rates[reader, workers] = trainer.run(seconds)["rate"]
+                rates[reader, workers] = trainer.rate(seconds)
         except RuntimeError:
             print(f"  {reader} does not run here", flush=True)
         else:

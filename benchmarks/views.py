@@ -9,7 +9,6 @@ import itertools
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,10 +32,7 @@ PIPELINE = f"Views([{', '.join(LARGE + [view(96, (0.05, 0.4), 0.5)] * 8)}])"
 
 
 def rates_of(sides: dict[str, rig.Trainer], seconds: float, runs: int) -> dict[str, list[float]]:
-    def rate(trainer: rig.Trainer) -> Callable[[], float]:
-        return lambda: float(trainer.run(seconds)["rate"])
-
-    rates = rig.alternate({name: rate(trainer) for name, trainer in sides.items()}, runs)
+    rates = rig.alternate({name: partial(each.rate, seconds) for name, each in sides.items()}, runs)
     for name, each in rates.items():
         print(f"{name:32} {rig.spread(each)} photos a second", flush=True)
     return rates
