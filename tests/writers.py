@@ -83,10 +83,13 @@ def write_lmdb(path, records):
     return path
 
 
+def open_leveldb(path, **options):
+    plyvel = pytest.importorskip("plyvel")  # it has no wheels for Python 3.13 and later
+    return plyvel.DB(str(parent_made(path)), create_if_missing=True, **options)
+
+
 def write_leveldb(path, records, **options):
-    with pytest.importorskip("plyvel").DB(
-        str(parent_made(path)), create_if_missing=True, **options
-    ) as store:
+    with open_leveldb(path, **options) as store:
         for key, value in records.items():
             store.put(key, value)
     return path

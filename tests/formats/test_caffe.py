@@ -43,9 +43,7 @@ def test_stores_are_read_in_key_order_and_left_untouched(serve, tmp_path, write_
 def test_leveldb_agrees_with_the_real_library(tmp_path, compression, buffer_size):
     random = np.random.default_rng(0)
     options = {"compression": compression, "write_buffer_size": buffer_size}
-    with pytest.importorskip("plyvel").DB(
-        str(tmp_path / "db"), create_if_missing=True, **options
-    ) as store:
+    with writers.open_leveldb(tmp_path / "db", **options) as store:
         for round_number in range(60):
             with store.write_batch() as batch:
                 for key in random.integers(0, 500, 30):
