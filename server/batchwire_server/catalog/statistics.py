@@ -35,7 +35,7 @@ from batchwire_server.transforms import Values, implementation_of
 Array = NDArray[Any]
 
 _MOST_SAMPLES = 100_000
-_PIXELS_AT_ONCE = 1 << 20
+_PIXELS_AT_ONCE = 1 << 16
 _SAMPLES_PER_TASK = 256  # fixed, so that the sums do not depend on the number of processes
 
 log = logging.getLogger(__name__)
