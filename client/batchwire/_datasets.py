@@ -150,8 +150,13 @@ def describe(
         return _description(request.selection.dataset, responses)
 
     wait = Wait(connection)
+    heard: dict[str, Description] = {}
     while True:
-        answers, causes = connection.ask_each(ask, connection.addresses())
+        addresses = connection.addresses()
+        answers, causes = connection.ask_each(ask, addresses)
+        # A replica that is slow or restarting keeps its last answer: silence is not agreement.
+        heard |= answers
+        heard = {address: heard[address] for address in addresses if address in heard}
         # One with digests comes first, so that the job is guarded by them.
         found = sorted(answers.values(), key=lambda each: not each.dataset.content_digest)
         if saved and (fitting := [each for each in found if not each.version.differences(saved)]):
@@ -159,7 +164,7 @@ def describe(
         if not found:
             connection.give_up_if_due(causes, wait.seconds)
             wait.pause(causes[0])
-        elif disagreement := _disagreement(found[0], answers):
+        elif disagreement := _disagreement(found[0], heard):
             if wait.is_over:
                 raise DataError(f"{disagreement}. Make them equal, or leave one out of the URL.")
             wait.pause(disagreement)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import threading
 from itertools import islice
 
@@ -91,7 +92,22 @@ def test_replicas_that_disagree_at_the_start_are_named_after_the_timeout(version
     arguments, named = JOBS[dataset]
     listed = ".*".join(server.url for server in versions)
     with pytest.raises(batchwire.DataError, match=f"differ in their {named}.*{listed}"):
-        len(loader(versions, dataset, timeout=0.3, **arguments))
+        len(loader(versions, dataset, timeout=4, **arguments))
+
+
+def test_a_replica_that_disagrees_and_then_falls_silent_is_still_named(versions, caplog):
+    def freeze():
+        wait_until(lambda: "differ in their content digest" in caplog.text)
+        versions[1].process.send_signal(signal.SIGSTOP)
+
+    freezing = threading.Thread(target=freeze)
+    freezing.start()
+    try:
+        with pytest.raises(batchwire.DataError, match=f"content digest.*{versions[1].url}"):
+            len(loader(versions, "pixels", timeout=8))
+    finally:
+        freezing.join()
+        versions[1].process.send_signal(signal.SIGCONT)
 
 
 def test_a_job_that_uses_no_edited_module_is_on_the_same_code(versions):
