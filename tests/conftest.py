@@ -1,5 +1,6 @@
 import compileall
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -60,6 +61,18 @@ def pytest_sessionstart():
 @pytest.fixture(scope="session", autouse=True)
 def private_state_folder(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True)
+def same_priority_afterwards():
+    """Later tests' processes inherit it. At real-time priority they starve all other tests."""
+
+    def priority():
+        return (os.sched_getscheduler(0), os.nice(0)) if sys.platform == "linux" else None
+
+    before = priority()
+    yield
+    assert priority() == before
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import contextlib
 import platform
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -169,7 +170,9 @@ def test_clips_of_odd_files_are_those_of_a_plain_decode(case, tmp_path, monkeypa
 
 @pytest.mark.slow
 def test_clips_of_av1_are_those_of_a_plain_decode(tmp_path, monkeypatch):
-    data = encoded(codec="libsvtav1", size=(64, 64), options={"g": "9"})
+    # Run as root, SVT-AV1 gives its caller's thread real-time priority, and leaves it so.
+    with ThreadPoolExecutor(1) as apart:
+        data = apart.submit(encoded, codec="libsvtav1", size=(64, 64), options={"g": "9"}).result()
     assert len(check_clips(write(tmp_path / "a.mp4", data), monkeypatch).entries) > 1
 
 
