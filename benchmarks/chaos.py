@@ -35,14 +35,13 @@ RANKS, REPLICAS, PREFETCH, STEP_SECONDS = 8, 2, 2, 0.02
 # A rank has recovered once it has a batch that it asked for after the fault.
 STEPS_TO_RECOVER = PREFETCH * REPLICAS + 1
 IMAGES, OUTAGE_SECONDS, MOST_MEDIAN_SECONDS = 999, 0.2, 0.5
-_IN_NAMESPACE, _TIMEOUT = "BATCHWIRE_CHAOS_HAS_MOUNTS", "BATCHWIRE_CHAOS_TIMEOUT"
+_IN_NAMESPACE = "BATCHWIRE_CHAOS_HAS_MOUNTS"
 
 
 def loader(url: str, rank: int, prefetch: int = PREFETCH) -> batchwire.Loader:
     steps = [T.RandomResizedCrop(48), T.RandomHorizontalFlip()]
     place = {"rank": rank, "world_size": RANKS, "prefetch": prefetch, "batch_size": 4}
-    timeout = float(os.environ[_TIMEOUT])
-    return batchwire.Loader(url, "images", transforms=steps, timeout=timeout, **place)  # type: ignore[arg-type]
+    return batchwire.Loader(url, "images", transforms=steps, timeout=8, **place)  # type: ignore[arg-type]
 
 
 def train(url: str, rank: int, step: int, state: str | None, reports: Connection) -> None:
@@ -226,8 +225,6 @@ def main() -> None:
         os.environ[_IN_NAMESPACE] = "1"
         os.execvp("unshare", ["unshare", "--map-root-user", "--mount", sys.executable, *sys.argv])
     os.environ["GRPC_VERBOSITY"] = "ERROR"  # gRPC would log every dropped connection
-    # An untimed run may share its cores, and a server that is starved for seconds is no fault.
-    os.environ[_TIMEOUT] = "120" if arguments.no_timing else "8"
     recoveries = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         images = Path(folder, "images")

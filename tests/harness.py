@@ -181,12 +181,12 @@ def fetch(url, **headers):
         return response.status, response.read()
 
 
-def run_python(code, *arguments, prefix=(), timeout=60, **options):
+def run_python(code, *arguments, prefix=(), **options):
     result = subprocess.run(
         [*prefix, sys.executable, "-c", code, *map(str, arguments)],
         capture_output=True,
         text=True,
-        timeout=timeout,
+        timeout=60,
         **options,
     )
     assert result.returncode == 0, result.stderr

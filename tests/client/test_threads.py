@@ -64,10 +64,9 @@ def test_threads_that_share_an_iterator_get_each_batch_once(server, epochs):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs an interval timer")
 @pytest.mark.slow
-@pytest.mark.timeout(400)
 def test_interrupts_while_a_stream_opens_leave_no_thread_stream_or_hang(serve, data):
     server = serve(data / "pets")
-    assert run_python(INTERRUPTED, server.url, timeout=300).split() == ["True", "1"]
+    assert run_python(INTERRUPTED, server.url).split() == ["True", "1"]
     wait_until(lambda: server.stats().streams_open == 0)
 
 

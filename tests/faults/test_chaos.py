@@ -6,7 +6,7 @@ import pytest
 from harness import REPOSITORY, mount_namespace
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(300)
 def test_every_batch_is_exact_under_random_faults():
     mount_namespace()
     command = [sys.executable, REPOSITORY / "benchmarks/chaos.py", "--faults", "20", "--no-timing"]

@@ -65,7 +65,7 @@ def kubectl(tmp_path_factory):
         running([tool("etcd"), *etcd], cwd=folder),
         running([tool("kube-apiserver"), *api], cwd=folder),
     ):
-        wait_until(lambda: not call("get", "namespace/default", check=False).returncode, 300)
+        wait_until(lambda: not call("get", "namespace/default", check=False).returncode, 90)
         levels = [f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn")]
         call("label", "namespace/default", *levels)
         call("apply", "--validate=strict", "-k", REPOSITORY / "deploy/kubernetes")
