@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
@@ -45,10 +45,10 @@ def waiting_on_network(is_so: bool) -> Iterator[None]:
 
 
 def in_threads(
-    function: Callable[[Item], Result], items: Sequence[Item], at_once: int = _THREADS
+    function: Callable[[Item], Result], items: Iterable[Item], at_once: int = _THREADS
 ) -> Iterator[Result]:
     """The results, in order. No more than `at_once` are computed before they are taken."""
-    if len(items) < 2:
+    if isinstance(items, Sized) and len(items) < 2:
         yield from map(function, items)
         return
     jobs: queue.SimpleQueue[tuple[Future[Result], Item] | None] = queue.SimpleQueue()
@@ -61,15 +61,16 @@ def in_threads(
                 except BaseException as error:
                     job[0].set_exception(error)
 
-    # Daemons, unlike an executor's threads, so that a dead store cannot keep the server running.
-    count = min(at_once, len(items))
-    for _ in range(count):
-        threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
-    started: deque[Future[Result]] = deque()
+    count, started = 0, deque[Future[Result]]()
     try:
         for item in items:
             if len(started) == at_once:
                 yield started.popleft().result()
+            else:
+                # Daemons, unlike an executor's, so that a dead store cannot keep the server alive.
+                in_context = contextvars.copy_context().run
+                threading.Thread(target=in_context, args=[work], daemon=True).start()
+                count += 1
             started.append(Future())
             jobs.put((started[-1], item))
         while started:

@@ -30,7 +30,7 @@ from batchwire_server.storage.stored_arrays import StoredArray
 PIECE_BYTES = 32 << 20
 """Of text."""
 _ENDING = struct.Struct("<qII")  # documents, and the checksums of the tokens and of the lengths
-_SPARE_THREADS = 2  # some are parsing, or waiting to be written
+_PIECES_AT_ONCE = 2  # so that the CPUs have work while one is flushed, and the next is read
 
 Encode = Callable[[Batch], tuple[bytes, Indices]]
 
@@ -102,7 +102,7 @@ def tokenised(tokenizer: Tokenizer, state: State, all_bytes: int, shard: Shard) 
     """
     cpus = math.ceil(usable_cpus() * shard.size / max(1, all_bytes))
     encode = functools.partial(_encode, tokenizer, shard.label)
-    write_piece = functools.partial(_write, encode, cpus + _SPARE_THREADS)
+    write_piece = functools.partial(_write, encode, max(1, cpus))
     subject = fingerprint(shard.subject, tokenizer.digest, PIECE_BYTES)
     what = f"tokenising {shard.label}"
 
@@ -110,13 +110,14 @@ def tokenised(tokenizer: Tokenizer, state: State, all_bytes: int, shard: Shard) 
         file = copies.made("token ids", [subject, number], shard.stamp, what, write, state)
         return file._replace(origin=shard.file, part=f"{subject} {number}")
 
+    def make(numbered: tuple[int, list[Batch]]) -> StoredFile:
+        number, batches = numbered
+        return piece(number, functools.partial(write_piece, batches))
+
     def make_all() -> int:
-        count = 0
         with progress(what, "bytes", shard.size) as bar:
-            for batches in _in_pieces(shard.batches(lambda done: bar.update(done - bar.n))):
-                piece(count, functools.partial(write_piece, batches))
-                count += 1
-        return count
+            pieces = _in_pieces(shard.batches(lambda done: bar.update(done - bar.n)))
+            return len(list(in_threads(make, enumerate(pieces), _PIECES_AT_ONCE)))
 
     pieces_again = enumerate(_in_pieces(shard.batches(lambda done: None)))
 

@@ -4,11 +4,13 @@ import functools
 import importlib
 import json
 import logging
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -38,7 +40,11 @@ def from_extra(module: str) -> Any:
 
 @functools.lru_cache(2)
 def _built(definition: str) -> Any:
-    tokenizer = from_extra("tokenizers").Tokenizer.from_str(definition)
+    library = from_extra("tokenizers")
+    # Only 0.x reads the variable. The threads of 1.x would spin beside our own.
+    if os.environ.get("TOKENIZERS_PARALLELISM") == "false" and hasattr(library, "set_max_threads"):
+        library.set_max_threads(1)
+    tokenizer = library.Tokenizer.from_str(definition)
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
@@ -64,11 +70,16 @@ class Tokenizer:
         """All tokens end to end, and how many each text has. Other threads run meanwhile."""
         built = _built(self.definition)
         encode = getattr(built, "encode_batch_fast", built.encode_batch)
-        ids = list(map(_ids, encode(texts)))
-        end = np.array(self.end, self.dtype)
-        parts = [end[:0], *(part for own in ids for part in (own, end))]
-        tokens = np.concatenate(parts, dtype=self.dtype, casting="unsafe")
-        return tokens, np.array([len(own) + len(end) for own in ids], np.int64)
+        encodings = encode(texts)
+        counts = np.array(list(map(len, encodings)), np.int64)
+        lengths = counts + len(self.end)
+        starts, tokens = lengths.cumsum() - lengths, np.empty(lengths.sum(), self.dtype)
+        # One at a time, so that the library's 64-bit copy of the ids stays in the CPU's cache.
+        for encoding, start in zip(encodings, starts.tolist(), strict=True):
+            tokens[start : start + len(encoding)] = _ids(encoding)
+        if self.end:
+            tokens[starts + counts] = self.end[0]
+        return tokens, lengths
 
 
 def _on_hub(name: str) -> Finder:
@@ -137,9 +148,9 @@ def load(given: Location | str, end_token: str | None) -> Tokenizer:
     parts = _json_object(text, where) | {"truncation": None, "padding": None}
     if isinstance(model := parts.get("model"), dict) and model.get("dropout"):
         model["dropout"] = None
-    definition = json.dumps(parts)
     from_extra("tokenizers")
     try:
+        definition = msgspec.json.encode(parts).decode()
         built = _built(definition)
         vocabulary, around_nothing = dict(built.get_vocab()), built.encode("").ids
         own_end = around_nothing[-1:] if built.encode("a").ids[-1:] == around_nothing[-1:] else []
