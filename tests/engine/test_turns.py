@@ -5,6 +5,8 @@ import random
 
 import pytest
 
+from batchwire._core.blend import Blend
+from batchwire_server.engine.messages import Mix
 from batchwire_server.engine.streams import Team
 from simulated_engine import Engine, job
 
@@ -52,12 +54,18 @@ def test_a_team_with_two_batches_in_flight_waits_behind_no_queue(plan):
         assert 0.005 * large.samples > 9  # each batch is one run, so one worker is its own
 
 
-def test_jobs_that_differ_in_their_seeds_get_equal_rates_whatever_samples_they_draw(plan):
+def mixed_job(label, seed):
+    members = tuple(job(name, seed, draw_seed=seed) for name in ("web", "code"))
+    return job(label, seed, mix=Mix(members, Blend((1, 1), 0, (0, 0)), ()))
+
+
+@pytest.mark.parametrize("job_of", [job, mixed_job])
+def test_jobs_that_differ_in_their_seeds_get_equal_rates_whatever_samples_they_draw(plan, job_of):
     def cost_of(task):
         return random.Random(f"{task.job.sampling.seed} {task.start}").choice([0.005, 0.04]), 0
 
     with Engine(plan) as engine:
-        trainers = [engine.open(job("photos", seed), 1) for seed in range(40)]
+        trainers = [engine.open(job_of("photos", seed), 1) for seed in range(40)]
         engine.run(10, cost_of, lambda _: 2)
         counts = [trainer.samples for trainer in trainers]
         assert 20 <= max(counts) <= min(counts) + 4

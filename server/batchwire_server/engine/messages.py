@@ -45,6 +45,14 @@ class Job(NamedTuple):
         members = tuple(member._replace(caches=own) for member, own in pairs)
         return self._replace(timed=timed, mix=self.mix._replace(members=members))
 
+    def without_seeds(self) -> "Job":
+        """Equal for jobs that draw other samples of the same data, and do the same with them."""
+        job = self._replace(sampling=self.sampling._replace(seed=0), draw_seed=None)
+        if self.mix is None:
+            return job
+        members = tuple(member.without_seeds() for member in self.mix.members)
+        return job._replace(mix=self.mix._replace(members=members))
+
 
 class Mix(NamedTuple):
     members: tuple[Job, ...]

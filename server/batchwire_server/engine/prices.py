@@ -25,8 +25,7 @@ class Prices:
         self._of_stream: dict[Stream, _Price] = {}
 
     def open(self, stream: Stream) -> None:
-        job = stream.job
-        kind = stream.team, job._replace(sampling=job.sampling._replace(seed=0))
+        kind = stream.team, stream.job.without_seeds()
         price = self._of_stream[stream] = self._of_kind.setdefault(kind, _Price(kind))
         price.streams += 1
 
