@@ -14,8 +14,6 @@ RELEASE = "8861e63"
 
 
 def run(script, url, dataset, folder, stop_at=None, examples=REPOSITORY / "examples"):
-    if examples != REPOSITORY / "examples":  # those of 0.1.0 need their folder made
-        folder.mkdir(exist_ok=True)
     launcher = []
     if script in ("language_model", "with_accelerate", "with_transformers"):
         address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
@@ -112,6 +110,8 @@ def released(tmp_path_factory):
 @pytest.mark.parametrize(("script", "stop"), [("with_accelerate", 9), ("with_transformers", 6)])
 def test_released_examples_without_an_adapter_still_run(server, released, tmp_path, script, stop):
     expected = expected_steps(server, "pets", 2)
+    for name in ("whole", "parts"):  # they do not make their folders
+        (tmp_path / name).mkdir()
     check_resumed(script, server, "pets", tmp_path, expected, [stop], examples=released)
 
 
@@ -120,7 +120,8 @@ def test_the_other_released_examples_still_run(serve, server, released, tmp_path
     dataset = "pets"
     if script == "language_model":
         server, dataset = serve(write_text(tmp_path)), "text"
-    steps, weights, _ = run(script, server.url, dataset, tmp_path / "whole", examples=released)
+    (folder := tmp_path / "whole").mkdir()
+    steps, weights, _ = run(script, server.url, dataset, folder, examples=released)
     assert steps[0]
     assert len(weights) == 1
 
