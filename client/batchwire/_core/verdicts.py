@@ -16,7 +16,8 @@ _ADVICE: dict[Verdict, str] = {
     "the storage can take more reads at once, or add replicas with their own.",
     "server CPU": "Add cores or replicas, or make the pipeline cheaper.",
     "network": "Send less (smaller crops, uint8), raise prefetch on a long link, or add bandwidth. "
-    "If the link is not full, raise the server's --serving-processes.",
+    "If the link is not full, one end is short of CPU: add cores there, or raise the server's "
+    "--serving-processes.",
 }
 _TAIL_ADVICE = (
     "Its own CPU is busy converting pixels to floats; pass device= to do that on the GPU."
