@@ -24,7 +24,7 @@ _ON_PIXELS = {
     *("RandomInvert", "RandomEqualize", "RandomAutocontrast", "RandomSolarize", "RandomPosterize"),
     *("RandomAdjustSharpness", "RandAugment", "TrivialAugmentWide", "AutoAugment", "AugMix"),
     *("ScaleJitter", "RandomShortestSize", "RandomZoomOut", "RandomIoUCrop"),
-    *("SanitizeBoundingBoxes", "ClampBoundingBoxes", "ConvertBoundingBoxFormat"),
+    *("SanitizeBoundingBoxes", "ClampBoundingBoxes", "ConvertBoundingBoxFormat", "RGB"),
 }
 _ON_TENSORS = {"Normalize", "RandomErasing", "MixUp", "CutMix"}
 _TO_BYTES = ("PILToTensor", "ToImage")

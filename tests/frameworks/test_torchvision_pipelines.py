@@ -60,6 +60,8 @@ FIXED = {
     ),
     "Pillow out": (v2.Compose([v2.CenterCrop((20, 30)), v2.RandomInvert(1)]), 0),
     "grey": (v1.Compose([v1.Grayscale(), v1.ToTensor(), v1.Normalize((0.5,), (0.5,))]), 1e-5),
+    "RGB of colour": (v2.Compose([v2.RGB(), v2.CenterCrop(28), *FLOATS]), 1e-6),
+    "RGB of grey": (v2.Compose([v2.Grayscale(), v2.RGB(), *FLOATS, v2.Normalize(MEAN, STD)]), 1e-5),
     "v1 uneven padding": (
         v1.Compose([v1.RandomCrop((54, 64), (1, 2, 3, 4), fill=9), v1.ToTensor()]),
         1e-6,

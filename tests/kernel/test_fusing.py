@@ -8,7 +8,7 @@ import pytest
 import batchwire
 import jpegs
 from batchwire import transforms as T
-from harness import Server, noise, sample_data, save
+from harness import Server, digests, noise, sample_data, save
 from pipelines import apply, apply_to
 from writers import configure, picture, write
 
@@ -152,3 +152,12 @@ def test_crops_of_the_public_photos_equal_those_of_pillows_decoding(serve):
     for position, (key, image) in enumerate(zip(first["key"], first["image"], strict=True)):
         whole = jpegs.by_pillow((root / key).read_bytes())
         assert np.array_equal(image, apply(whole[None], crop, first_position=position)[0]), key
+
+
+def test_rgb_is_skipped_for_colour_photos_and_refused_for_bgr(servers):
+    crop = T.CenterCrop(6)
+    plain, with_rgb = (servers[0].loader("plain", transforms=t) for t in ([crop], [T.RGB(), crop]))
+    assert digests(with_rgb) == digests(plain)
+    assert with_rgb.stats().stage_seconds.keys() == plain.stats().stage_seconds.keys()
+    with pytest.raises(batchwire.RequestError, match=r"RGB .* these images are BGR"):
+        servers[0].loader("bgr", transforms=[T.RGB(), crop]).batch(0)

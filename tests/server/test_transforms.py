@@ -115,6 +115,13 @@ def test_grayscale_is_pillows():
     assert np.abs(apply(image[None], T.ToFloat(1), T.Grayscale())[0, ..., 0] - grey).max() <= 0.51
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_rgb_is_pillows(channels):
+    image = noise(9, 9, channels=channels)
+    expected = np.asarray(Image.fromarray(image.squeeze()).convert("RGB"))
+    assert np.array_equal(apply(image[None], T.RGB())[0], expected)
+
+
 @pytest.mark.parametrize("kind", ["image", "clip"])
 def test_a_group_gives_the_bytes_of_its_samples_one_by_one(kind):
     shape = (9, 20, 24, 3) if kind == "image" else (9, 2, 20, 24, 3)

@@ -56,10 +56,11 @@ from batchwire.transforms._policies import (
 )
 from batchwire.transforms._sequences import PadToLongest
 from batchwire.transforms._speech import LogMel, RandomAudioCrop, Resample, SpecAugment, Spectrogram
-from batchwire.transforms._values import ChannelsFirst, Grayscale, Normalize, ToFloat
+from batchwire.transforms._values import RGB, ChannelsFirst, Grayscale, Normalize, ToFloat
 from batchwire.transforms._video import InjectAction, ReshapePatch, ReverseTime
 
 __all__ = [
+    "RGB",
     "AugMix",
     "AutoAugment",
     "CaffeTransform",

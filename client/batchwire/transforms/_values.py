@@ -21,6 +21,11 @@ class Grayscale(Transform):
 
 
 @dataclass(frozen=True)
+class RGB(Transform):
+    """Repeat a grey image's one channel three times. An RGB image stays as it is."""
+
+
+@dataclass(frozen=True)
 class ToFloat(Transform):
     """Convert to float32 and multiply by `scale`."""
 

@@ -1,9 +1,10 @@
-"""Grey conversion, and the client's tail steps for when they do not end a pipeline."""
+"""Conversion to and from grey, and the client's tail steps for when they do not end a pipeline."""
 
 from dataclasses import replace
 
 from batchwire import transforms as T
 from batchwire._core.draws import Draws
+from batchwire._core.fields import Schema
 from batchwire._tail.conversion import conversions
 from batchwire._tail.mixing import Erasing
 from batchwire_server.core.arrays import Samples
@@ -12,14 +13,19 @@ from batchwire_server.transforms.base import Step, Values, implements
 from batchwire_server.transforms.stage import Stage, channels_last
 
 
-@implements(T.Grayscale, values=Values.CONVERTED)
-def grayscale(spec: T.Grayscale, before: Stage) -> Step:
-    fields = channels_last(before.pictures())
-    order = -1 if before.facts.bgr else 1
-    channels = spec.num_output_channels
+def _grey_or_colour(stage: Stage) -> Schema:
+    fields = channels_last(stage.pictures())
     for name, field in fields.items():
         if field.shape[-1] not in (1, 3):
             raise ValueError(f"it needs 1 or 3 channels, but {name!r} is {field}")
+    return fields
+
+
+@implements(T.Grayscale, values=Values.CONVERTED)
+def grayscale(spec: T.Grayscale, before: Stage) -> Step:
+    fields = _grey_or_colour(before)
+    order = -1 if before.facts.bgr else 1
+    channels = spec.num_output_channels
 
     def apply(samples: Samples, draws: Draws) -> Samples:
         greys = {name: to_grey(samples[name][..., ::order]) for name in fields if name in samples}
@@ -27,6 +33,21 @@ def grayscale(spec: T.Grayscale, before: Stage) -> Step:
 
     grey = {name: replace(f, shape=(*f.shape[:-1], channels)) for name, f in fields.items()}
     return Step(apply, before.with_fields(grey), fields).as_pure()
+
+
+@implements(T.RGB, values=Values.CONVERTED)
+def rgb(spec: T.RGB, before: Stage) -> Step:
+    """With no grey picture it changes no field. So it is skipped, and what follows can be fused."""
+    fields = _grey_or_colour(before)
+    grey = {name: field for name, field in fields.items() if field.shape[-1] == 1}
+    if before.facts.bgr and len(grey) < len(fields):
+        raise ValueError("these images are BGR, and it does not reorder channels")
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        return {name: samples[name].repeat(3, axis=-1) for name in grey if name in samples}
+
+    made = {name: replace(field, shape=(*field.shape[:-1], 3)) for name, field in grey.items()}
+    return Step(apply, before.with_fields(made), grey).as_pure()
 
 
 @implements(T.ToFloat, values=Values.CONVERTED)
