@@ -14,6 +14,7 @@ from batchwire import transforms as T
 from batchwire_server.decoders.images import decode_rgb
 from batchwire_server.decoders.native import decode_native
 from batchwire_server.decoders.rgb8 import _tiff_pages
+from batchwire_server.decoders.stored import decode_stored
 from batchwire_server.errors import BadSample
 from harness import Server, noise, sample_data, save
 from opening import configure, opened, sample
@@ -48,13 +49,15 @@ def heic(pixels):
 
 
 RGB, FRAMES = BANDS[0, ..., :3], [Image.fromarray(noise(10, 14, n)) for n in range(3)]
-PALETTED = FRAMES[0].quantize(8)
+PALETTED, GIF_FRAMES = FRAMES[0].quantize(8), [frame.quantize(8) for frame in FRAMES]
 STORED = {
     "interleaved": (tiff(BANDS[0], planarconfig="contig", compression="lzw"), BANDS[0]),
     "planes": (tiff(BANDS[0].transpose(2, 0, 1), planarconfig="separate", tile=(16, 16)), BANDS[0]),
     "big-endian": (tiff(BANDS[0], planarconfig="contig", byteorder=">", bigtiff=True), BANDS[0]),
     "floats": (tiff(HEIGHTS, compression="zlib", predictor=True), HEIGHTS[..., None]),
     "pages": (tiff(STACK), STACK[..., None]),
+    "packed pages": (tiff(STACK, compression="zlib"), STACK[..., None]),
+    "BigTIFF pages": (tiff(STACK, bigtiff=True), STACK[..., None]),
     "pages of planes": (tiff(BANDS.transpose(0, 3, 1, 2), planarconfig="separate"), BANDS),
     "turned": (tiff(STACK, extratags=[(274, "H", 1, 6)]), np.rot90(STACK, -1, (1, 2))[..., None]),
     "grey png": (by_opencv(RGB[..., 0], ".png"), RGB[..., :1]),
@@ -69,6 +72,12 @@ STORED = {
     ),
     "alpha": (by_pillow(Image.fromarray(noise(10, 14, 0, 4)), "PNG"), noise(10, 14, 0, 4)),
     "palette": (by_pillow(PALETTED, "PNG"), np.asarray(PALETTED.convert("RGB"))),
+    "tags last": (by_pillow(FRAMES[0], "TIFF", compression="tiff_lzw"), np.asarray(FRAMES[0])),
+    "animated gif": (
+        by_pillow(GIF_FRAMES[0], "GIF", save_all=True, append_images=GIF_FRAMES[1:]),
+        np.stack([frame.convert("RGB") for frame in GIF_FRAMES]),
+    ),
+    "tiled jp2": (by_pillow(FRAMES[0], "JPEG2000", tile_size=(8, 8)), np.asarray(FRAMES[0])),
     "animation": (
         by_pillow(FRAMES[0], "PNG", save_all=True, append_images=FRAMES[1:]),
         np.stack(FRAMES),
@@ -92,16 +101,25 @@ def test_without_the_key_they_are_refused_with_the_line_that_keeps_them(tmp_path
     assert np.array_equal(sample(pasted(refused(tmp_path))["train"], 0)["image"], STORED[kind][1])
 
 
-@pytest.mark.parametrize("kind", ["interleaved", "planes", "pages", "colour png", "12-bit pgm"])
+@pytest.mark.parametrize("kind", [kind for kind in STORED if len(STORED[kind][0]) < 10_000])
 def test_a_file_that_is_cut_anywhere_is_an_error_or_whole(kind):
     content, expected = STORED[kind]
     errors = 0
-    for size in range(0, len(content), 13):
+    for size in range(len(content)):
         try:
             assert np.array_equal(decode_native(content[:size]).squeeze(), expected.squeeze()), size
         except BadSample:
             errors += 1
-    assert errors > len(content) // 13 - 15
+    assert errors > len(content) - 15 * 13
+
+
+@pytest.mark.parametrize("decode", [decode_rgb, decode_stored])
+def test_a_jpeg_2000_that_is_cut_between_tiles_gets_no_black_ones(decode):
+    content, expected = STORED["tiled jp2"]
+    assert np.array_equal(decode(content), expected)
+    for size in range(len(content)):
+        with pytest.raises(BadSample):
+            decode(content[:size])
 
 
 def test_files_must_be_alike_also_past_those_that_are_probed(tmp_path):

@@ -12,7 +12,7 @@ from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 from batchwire_server.decoders import orientation as orientations
 from batchwire_server.decoders.baseline import Encoded, decode_whole, open_baseline
 from batchwire_server.decoders.jpeg_damage import find_damage
-from batchwire_server.decoders.opening import TooManyPixels, is_heic, open_image
+from batchwire_server.decoders.opening import TooManyPixels, check_has_end, is_heic, open_image
 from batchwire_server.decoders.rgb8 import has_no_fixed_range, what_is_cut
 from batchwire_server.decoders.sizes import bands, check_size
 from batchwire_server.errors import BadSample
@@ -149,6 +149,7 @@ def _decode_with_pillow(data: bytes) -> tuple[Pixels, int]:
     try:
         with open_image(data) as image:
             check_size(*image.size)
+            check_has_end(image, data)
             if not isinstance(image, TiffImagePlugin.TiffImageFile):
                 return _to_rgb(image, 16), orientations.of_image(image, data)
             # Pillow turns a TIFF upright as it loads, so turn it back.

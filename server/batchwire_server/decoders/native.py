@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageSequence
 
 from batchwire_server.decoders.images import stored_orientation, turn_upright
-from batchwire_server.decoders.opening import heic_library, is_heic, open_image
+from batchwire_server.decoders.opening import check_has_end, heic_library, is_heic, open_image
 from batchwire_server.decoders.rgb8 import is_tiff
 from batchwire_server.decoders.sizes import check_decoded_bytes
 from batchwire_server.decoders.stored import decode_stored
@@ -42,6 +42,9 @@ def _other_pages(data: bytes) -> NDArray[Any]:
             file = heic_library().open_heif(data, convert_hdr_to_8bit=False, hdr_to_16bit=False)
             return np.array(file)[None]
         with open_image(data) as image:
+            check_has_end(image, data)
+            if image.format == "GIF" and not data.rstrip(b"\0\r\n").endswith(b"\0;"):
+                raise BadSample("damaged image: it lacks a GIF's end, so frames may be missing")
             if image.format == "AVIF" and _avif_bits(data) > 8:
                 raise BadSample("an AVIF of more than 8 bits cannot be decoded without loss")
             if image.format in ("PPM", "JPEG2000") and image.mode != "1":

@@ -22,6 +22,7 @@ NEEDS_HEIC = 'HEIC needs an extra. In a clone of batchwire, run: pip install ".[
 # Pillow knows more, but some of those run other programs on the file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
+_J2K_DATA, _J2K_END = b"\xff\x93", b"\xff\xd9"  # markers of a JPEG 2000 codestream
 
 # Pillow refuses twice its setting. Its guard must stay on, as merely opening a GIF allocates.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -51,6 +52,12 @@ def heic_library() -> ModuleType:
     library = importlib.import_module("pillow_heif")
     library.register_heif_opener(decode_threads=1, thumbnails=False, depth_images=False)
     return library
+
+
+def check_has_end(image: Image.Image, data: bytes) -> None:
+    """Pillow gives black for the tiles that a JPEG 2000 lacks, if it is cut between two."""
+    if image.format == "JPEG2000" and not 0 <= data.find(_J2K_DATA) < data.rfind(_J2K_END):
+        raise BadSample("damaged image: it is cut short")
 
 
 def open_image(data: bytes, formats: tuple[str, ...] | None = None) -> ImageFile.ImageFile:

@@ -9,7 +9,7 @@ from PIL import TiffImagePlugin
 
 from batchwire_server.decoders import orientation as orientations
 from batchwire_server.decoders.images import decode_rgb
-from batchwire_server.decoders.opening import open_image
+from batchwire_server.decoders.opening import check_has_end, open_image
 from batchwire_server.decoders.rgb8 import has_16_bits, what_is_cut
 from batchwire_server.decoders.sizes import check_size
 from batchwire_server.errors import BadSample
@@ -22,6 +22,7 @@ def decode_stored(data: bytes) -> NDArray[Any]:
     try:
         with open_image(data) as image:
             check_size(*image.size)
+            check_has_end(image, data)
             if image.format in ("JPEG", "MPO"):  # Pillow would hide damage
                 pixels = decode_rgb(data, upright=False)
                 return pixels[..., 0] if image.mode == "L" else pixels

@@ -6,6 +6,8 @@ import importlib
 import io
 import logging
 import math
+import re
+import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,13 +19,17 @@ from batchwire_server.decoders.sizes import check_decoded_bytes, check_size
 from batchwire_server.errors import BadSample, SetupError
 
 MAX_PAGES = 1 << 16
+# The tags are those that decide the pixels, and whose values may lie elsewhere in the file.
+_DAMAGE = re.compile(
+    r"page offset|segments|corrupted|TiffTag (258|273|279|320|324|325|338|339|347) .*invalid"
+)
 
 
 class _Complaints(logging.Handler):
-    """tifffile logs a broken chain of pages or a missing strip, and gives what it has."""
+    """tifffile logs a broken chain of pages, or a missing strip or tag, and gives what it has."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if any(word in record.getMessage() for word in ("page offset", "segments", "corrupted")):
+        if _DAMAGE.search(record.getMessage()):
             raise BadSample(f"damaged TIFF: {record.getMessage().rpartition('> ')[2]}")
 
 
@@ -43,6 +49,13 @@ def _library() -> Any:
     return library
 
 
+def _ends_the_chain(data: bytes, layout: Any, start: int) -> bool:
+    """Whether the page at `start` links to no other. tifffile can take a cut for the end."""
+    (tags,) = struct.unpack_from(layout.tagnoformat, data, start)
+    link = start + layout.tagnosize + tags * layout.tagsize
+    return data[link : link + layout.offsetsize] == bytes(layout.offsetsize)
+
+
 @contextlib.contextmanager
 def _pages(data: bytes) -> Iterator[list[Any]]:
     """Less overviews and transparency masks."""
@@ -52,6 +65,8 @@ def _pages(data: bytes) -> Iterator[list[Any]]:
             if len(file.pages) > MAX_PAGES:
                 raise BadSample(f"it has more than {MAX_PAGES:,} pages")
             first, *others = (page.aspage() for page in file.pages)
+            if not _ends_the_chain(data, file.tiff, [first, *others][-1].offset):
+                raise BadSample(f"damaged TIFF: it is cut short at page {len(others) + 1:,}")
             pages = [first, *(page for page in others if not page.is_reduced and not page.is_mask)]
             if (file.imagej_metadata or {}).get("images", 0) > len(pages):
                 raise BadSample("its description counts more pages than it lists")
