@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import os
 import shutil
@@ -35,6 +36,22 @@ def test_a_second_start_neither_reads_nor_touches_a_copy(tmp_path):
     assert found_again(tmp_path) == path
     assert bytes_read() - read < MIB // 4
     assert status(path) == before
+
+
+def test_a_write_after_the_end_reaches_no_other_file(tmp_path):
+    targets = []
+
+    def write(target):
+        targets.append(target)
+        target.write(b"early")
+
+    State(tmp_path / "state").file("copy", ["a"], 0, "copying a", write)
+    others = [tmp_path / f"other{number}" for number in range(8)]
+    with contextlib.ExitStack() as stack, pytest.raises(OSError, match="discarded"):
+        for path in others:  # one of them gets the descriptor that the draft had
+            stack.enter_context(path.open("wb"))
+        targets[0].write(b"late")
+    assert [path.read_bytes() for path in others] == [b""] * 8
 
 
 @pytest.mark.parametrize("damage", ["cut", "edited", "edited with its time put back", "removed"])

@@ -1,6 +1,7 @@
 """A file of `cache/` while it is written. Its lock makes one server do the work for all."""
 
 import contextlib
+import errno
 import fcntl
 import io
 import logging
@@ -74,6 +75,8 @@ class Draft(io.RawIOBase):
 
     def discard(self) -> None:
         """Not `close`, which a library may call when it has finished writing."""
+        # A library's finalizer may still write, when the descriptor is another file's.
+        self.fault = self.fault or OSError(errno.EBADF, "the draft has been discarded")
         with contextlib.suppress(OSError):
             if is_at(self._descriptor, self._path):
                 try:
