@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Tests the client on the oldest Python and libraries that pyproject.toml allows, against the server
-# in .venv. Then tests both on the Dockerfile's Python, which gets newer libraries than .venv may.
+# in .venv, and the server on its own oldest. Then tests both on the Dockerfile's Python, which gets
+# newer libraries than .venv may.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 uv=.venv/bin/uv
@@ -18,6 +19,12 @@ $uv venv --quiet --clear --python 3.10 .envs/oldest
 BATCHWIRE_CLIENT_ONLY=1 $uv pip install --quiet --python .envs/oldest --resolution lowest-direct --editable .
 $uv pip install --quiet --python .envs/oldest --group client-tests
 BATCHWIRE_TEST_SERVER_PYTHON="$PWD/.venv/bin/python" test_in .envs/oldest tests/client
+
+$uv venv --quiet --clear --python 3.11 .envs/oldest-server
+$uv pip install --quiet --python .envs/oldest-server --resolution lowest-direct \
+    --editable ".[server,aws,heic,parquet,text,tiff]"
+$uv pip install --quiet --python .envs/oldest-server --group client-tests lmdb plyvel
+test_in .envs/oldest-server tests/formats/test_{conformance,containers,documents,native_pixels}.py
 
 $uv venv --quiet --clear --python "${NEWEST_PYTHON:-3.13}" .envs/newest
 $uv pip install --quiet --python .envs/newest --editable ".[server]" --group dev

@@ -108,12 +108,18 @@ def _value(name: str, scalar: Any, missing: Any) -> Any:
     return json.dumps(value, default=_as_text) if isinstance(value, list | dict) else str(value)
 
 
+@functools.cache
+def _dtype_of(kind: Any) -> Any:
+    """Older pyarrow's `to_pandas_dtype` needs pandas."""
+    return arrow().array([], kind).to_numpy(zero_copy_only=False).dtype
+
+
 def _numbers(name: str, scalar: Any, kind: Any, depth: int, missing: Any) -> Any:
     types = arrow().types
     if types.is_decimal(kind):
         dtype: Any = np.float64
     else:
-        dtype = np.int64 if name == "label" and types.is_integer(kind) else kind.to_pandas_dtype()
+        dtype = np.int64 if name == "label" and types.is_integer(kind) else _dtype_of(kind)
         if depth == 1 and not scalar.values.null_count and not types.is_boolean(kind):
             return np.from_dlpack(scalar.values)
     if missing is not None and depth:
