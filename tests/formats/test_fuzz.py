@@ -162,6 +162,7 @@ def checksums_pass(monkeypatch, request):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(SECONDS + 120)
 @pytest.mark.usefixtures("checksums_pass")
 @pytest.mark.parametrize("name", MAKERS)

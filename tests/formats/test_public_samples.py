@@ -12,6 +12,8 @@ from harness import Server, refusal, sample_data
 from opening import configure, read_all
 from writers import datum, write_chairs, write_lmdb
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def public(tmp_path_factory):
@@ -53,7 +55,6 @@ def public(tmp_path_factory):
         yield server
 
 
-@pytest.mark.slow
 def test_the_leveldb_equals_the_idx_files(public):
     store, idx = read_all(public, "mnist-test-leveldb"), read_all(public, "mnist")
     for name in ("image", "label"):
@@ -165,7 +166,6 @@ def test_flow(public):
     ]
 
 
-@pytest.mark.slow
 def test_kth(public):
     options = {"sequence_length": 1, "stride": 1, "image_width": 160}
     served = read_all(public, "kth", options=options, fields=["key", "frames"])

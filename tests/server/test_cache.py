@@ -60,6 +60,7 @@ def test_a_full_cache_keeps_what_it_has_until_no_job_uses_it(serve, folder):
     assert server.stats().cache_bytes <= 4096 + 30 * SAMPLE_BYTES
 
 
+@pytest.mark.slow
 def test_nothing_stale_is_served_from_either_tier(serve, folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "d")
     arguments = (copy, "--disk-cache", tmp_path / "disk", "--disk-cache-size", "1G")
