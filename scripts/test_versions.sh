@@ -24,7 +24,8 @@ $uv venv --quiet --clear --python 3.11 .envs/oldest-server
 $uv pip install --quiet --python .envs/oldest-server --resolution lowest-direct \
     --editable ".[server,aws,heic,parquet,text,tiff]"
 $uv pip install --quiet --python .envs/oldest-server --group client-tests lmdb plyvel
-test_in .envs/oldest-server tests/formats/test_{conformance,containers,documents,native_pixels}.py
+test_in .envs/oldest-server \
+    tests/formats/test_{conformance,containers,container_files,documents,native_pixels}.py
 
 $uv venv --quiet --clear --python "${NEWEST_PYTHON:-3.13}" .envs/newest
 $uv pip install --quiet --python .envs/newest --editable ".[server]" --group dev

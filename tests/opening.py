@@ -49,3 +49,7 @@ def reading_forbidden(ending=""):
         for name in ("read", "open"):
             patch.setattr(LocalFiles, name, guarded(getattr(LocalFiles, name)))
         yield
+
+
+def column(source, name):
+    return [np.asarray(sample(source, index)[name]).tolist() for index in range(len(source))]
