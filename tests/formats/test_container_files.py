@@ -71,7 +71,7 @@ def test_arrow_files_are_served_whole_or_refused(tmp_path, new):
     assert (column(source, "label"), column(source, "image")[0]) == ([2, 0], FRAMES[2].tolist())
     assert (source.classes, source.other_classes) == (["a", "b", "c"], {"fine": ["x", "y"]})
     content = path.read_bytes()
-    for size in range(0, len(content), 8):
+    for size in range(len(content)):
         assert "not a whole Arrow file" in refused(
             write(tmp_path / f"{size}.arrow", content[:size])
         )
