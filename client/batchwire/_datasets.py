@@ -237,6 +237,8 @@ class Description(NamedTuple):
     """The fields that the job asks for by name."""
     disputed_columns: Collection[str] = ()
     """The on-request columns that the job does not use, and in which the replicas differ."""
+    default_window: int = 0
+    """The `shuffle_window` of a job that gives none, or 0 unless the split is read by blocks."""
 
     @property
     def row_length(self) -> int:
@@ -368,4 +370,10 @@ def _description(responses: list[pb.DescribeDatasetResponse]) -> Description:
         on_request=list(split.on_request),
         column_digests=dict(split.column_digests),
     )
-    return Description(dataset, split.subset_samples, split.file_stamps, split.reader_revision)
+    return Description(
+        dataset,
+        split.subset_samples,
+        split.file_stamps,
+        split.reader_revision,
+        default_window=split.default_window,
+    )

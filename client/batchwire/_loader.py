@@ -75,6 +75,10 @@ class Loader:
             delivered as lists.
         shuffle: Whether to shuffle the samples. The default is True for the split `train`, and
             False for `val`, `valid`, `validation` and `test`. Other splits have no default.
+            `"blocks"` shuffles shards or row groups, and then the samples within a window of them.
+            It starts at once on data of any size, and reads each block whole.
+        shuffle_window: About how many stored samples `shuffle="blocks"` mixes at a time. The
+            default is about 32 blocks. The server holds two windows on its disk.
         seed: Decides the order of the samples and every random augmentation. The default is 0.
             All ranks must use the same seed.
         rank: This process's rank. By default it comes from torch.distributed, or from the
@@ -144,7 +148,8 @@ class Loader:
         kinds: Mapping[str, str] | None = None,
         as_tuple: bool = False,
         ragged: Sequence[str] = (),
-        shuffle: bool | None = None,
+        shuffle: bool | Literal["blocks"] | None = None,
+        shuffle_window: int | None = None,
         seed: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -212,6 +217,7 @@ class Loader:
             kinds=kinds,
             ragged=ragged,
             shuffle=shuffle,
+            shuffle_window=shuffle_window,
             seed=seed,
             bucket_by=bucket_by,
             batching=batching,

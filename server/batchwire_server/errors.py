@@ -14,6 +14,10 @@ class SetupError(Exception):
     """A problem for the operator to fix, such as a wrong configuration, data file or address."""
 
 
+class NoRoom(SetupError):
+    """The data needs more of the state folder, or more memory, than this server has."""
+
+
 class BadSample(Exception):
     """One sample's content is wrong. Reading it again would not help, unlike after an OSError."""
 

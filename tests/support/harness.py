@@ -126,6 +126,10 @@ class Server:
         """Return the server's serving processes."""
         return self._children("batchwire_server.service.serving_processes")
 
+    def block_helpers(self):
+        """Return the processes that load blocks for the server."""
+        return self._children("--multiprocessing-fork")
+
     def _children(self, module):
         found = []
         for child in psutil.Process(self.process.pid).children():

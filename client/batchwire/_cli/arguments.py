@@ -40,6 +40,14 @@ def add_job(parser: argparse.ArgumentParser) -> None:
     add("--where", metavar="CONDITION", help='such as "width >= 512"')
     add("--seed", type=int, default=0)
     add("--shuffle", action=argparse.BooleanOptionalAction)
+    add(
+        "--shuffle-blocks",
+        dest="shuffle",
+        action="store_const",
+        const="blocks",
+        help='as shuffle="blocks"',
+    )
+    add("--shuffle-window", type=int, metavar="SAMPLES", help="goes with --shuffle-blocks")
 
 
 def loader_settings(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -54,4 +62,5 @@ def loader_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         "transforms": parse_pipeline(arguments.transforms),
         "options": options,
         "where": arguments.where,
+        "shuffle_window": arguments.shuffle_window,
     }

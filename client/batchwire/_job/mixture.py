@@ -52,13 +52,15 @@ def mixed_dataset(name: str, split: str, samples: int, members: Sequence[Dataset
 
 
 def mixed_identity(
-    first: Identity, mix: Dataset, members: Sequence[JobMember], limit: int | None
+    first: Identity, mix: Dataset, members: Sequence[JobMember], spec: JobSpec
 ) -> Identity:
     """Return the checkpoint identity of a mix, based on the identity of its first member."""
     sampling = dict(first.sampling or {})
     sampling.pop("where", None)  # It is saved for each member.
-    if limit:  # The number of rows of a packed dataset may not reveal the limit.
+    if limit := spec.sampling.limit:  # The number of rows of a packed dataset may not reveal it.
         sampling["limit"] = limit
+    if spec.by_blocks:
+        sampling["shuffle_window"] = spec.shuffle_window  # With 0, each member has its default.
     return replace(
         first,
         sampling=sampling or None,

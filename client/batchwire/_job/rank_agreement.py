@@ -19,6 +19,7 @@ from batchwire._schedule import Schedule
 from batchwire._settings.ranks import rank_identity
 from batchwire._shared.exceptions import DataError, RequestError
 from batchwire._shared.message_text import printable, shorten
+from batchwire._shared.wire.block_digests import is_of_blocks
 from batchwire._shared.wire.file_stamps import were_partly_rewritten
 from batchwire._transport.launch_registration import Registration, propose_in_torch_store
 from batchwire._transport.network.connection import Connection
@@ -71,7 +72,7 @@ class RankAgreement:
         `after` is the digest of a listing that the ranks are leaving on purpose. It makes them
         agree afresh, instead of returning to the launch's earlier choice.
         """
-        key = ["listing", dataset.name, dataset.split, after]
+        key = ["listing", dataset.name, dataset.split, after, is_of_blocks(dataset.content_digest)]
         settled = self._registered(connection, given_rank).propose(connection, key, proposed)[0]
         return [*propose_in_torch_store([*key, str(connection)], settled), settled][0]
 

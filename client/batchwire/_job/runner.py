@@ -204,7 +204,7 @@ class JobRunner:
         identity = replace(identity, batches=self._batches(), carried=self.carried)
         if not self.is_mix:
             return identity
-        return mixed_identity(identity, self.dataset(), self.members, self.spec.sampling.limit)
+        return mixed_identity(identity, self.dataset(), self.members, self.spec)
 
     def save(self) -> dict[str, Any]:
         """Return the job's checkpoint, as plain JSON values."""

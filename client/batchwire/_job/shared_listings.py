@@ -16,19 +16,27 @@ from dataclasses import dataclass, field
 from batchwire._datasets import Dataset
 from batchwire._settings.sampling_spec import Ranges, SamplingSpec
 from batchwire._shared.exceptions import DataError, RequestError
+from batchwire._shared.wire.block_digests import is_of_blocks
 
 log = logging.getLogger("batchwire")
 
 
+def _differ(one: Dataset, other: Dataset) -> bool:
+    """Return whether two descriptions of a split are of different listings."""
+    if is_of_blocks(one.content_digest) != is_of_blocks(other.content_digest):
+        return len(one) != len(other)  # One listing has other digests when it is read by blocks.
+    return one.content_digest != other.content_digest
+
+
 @dataclass
 class _History:
-    """What this program has done with one split. Listings are known by their content digests."""
+    """What this program has done with one split."""
 
-    latest: str = ""
+    latest: Dataset | None = None
     """The listing that a loader was last bound to."""
-    for_subsets: str = ""
+    for_subsets: Dataset | None = None
     """The listing that subsets by position are taken from."""
-    read: dict[tuple[Ranges, int], str] = field(default_factory=dict)
+    read: dict[tuple[Ranges, int], Dataset] = field(default_factory=dict)
     """The listing that each subset by position was read from, by its ranges and seed."""
     readers: weakref.WeakKeyDictionary[object, SamplingSpec] = field(
         default_factory=weakref.WeakKeyDictionary
@@ -46,7 +54,8 @@ def _history(servers: str, dataset: Dataset) -> _History:
 def listing_to_read(servers: str, current: Dataset, sampling: SamplingSpec) -> str:
     """Return the content digest of the listing that a new loader should read."""
     earlier = _history(servers, current).for_subsets
-    return earlier if earlier and sampling.is_by_position else current.content_digest
+    is_kept = earlier is not None and sampling.is_by_position and _differ(earlier, current)
+    return earlier.content_digest if earlier and is_kept else current.content_digest
 
 
 def note_new_loader(servers: str, bound: Dataset, current: Dataset, sampling: SamplingSpec) -> None:
@@ -54,22 +63,23 @@ def note_new_loader(servers: str, bound: Dataset, current: Dataset, sampling: Sa
 
     Raises DataError if the loader has `indices` that were probably computed for another listing.
     """
-    history, digest = _history(servers, bound), bound.content_digest
-    if sampling.indices is not None and history.latest not in ("", digest):
+    history = _history(servers, bound)
+    if sampling.indices is not None and _differ(history.latest or bound, bound):
         raise DataError(
             f"{bound.name}/{bound.split} has changed since this program last made a Loader for it, "
             "so `indices` may now mean other samples. Use loader.replace(indices=...) to keep the "
             "earlier Loader's data. For the new data, work out the indices from a new Loader "
             "that has none."
         )
-    if sampling.is_by_position and digest == history.for_subsets != current.content_digest:
+    is_kept = history.for_subsets and not _differ(history.for_subsets, bound)
+    if sampling.is_by_position and is_kept and _differ(bound, current):
         log.warning(
             "%s/%s has changed, but this program's subsets by position keep its earlier %s samples",
             *(bound.name, bound.split, f"{len(bound):,}"),
         )
-    history.latest = digest
+    history.latest = bound
     if sampling.is_by_position:
-        history.for_subsets = digest
+        history.for_subsets = bound
 
 
 def note_loaded_state(servers: str, bound: Dataset, sampling: SamplingSpec, moves: bool) -> None:
@@ -78,9 +88,9 @@ def note_loaded_state(servers: str, bound: Dataset, sampling: SamplingSpec, move
     `moves` is True if the state was saved on another listing, and was loaded with strict=False.
     """
     history = _history(servers, bound)
-    history.latest = bound.content_digest
+    history.latest = bound
     if sampling.is_by_position:
-        history.for_subsets = bound.content_digest
+        history.for_subsets = bound
         if moves:
             history.read.clear()
 
@@ -93,8 +103,8 @@ def note_reading(servers: str, bound: Dataset, sampling: SamplingSpec) -> None:
     if not sampling.is_by_position:
         return
     history, own = _history(servers, bound), (sampling.subset, sampling.subset_seed)
-    for (shares, seed), digest in list(history.read.items()):
-        if seed == sampling.subset_seed and shares != own[0] and digest != bound.content_digest:
+    for (shares, seed), earlier in list(history.read.items()):
+        if seed == sampling.subset_seed and shares != own[0] and _differ(earlier, bound):
             raise DataError(
                 f"this program has read the subset {_shown(shares)} of {bound.name}/{bound.split} "
                 f"from other data than the subset {_shown(own[0])} would come from. By position, "
@@ -102,7 +112,7 @@ def note_reading(servers: str, bound: Dataset, sampling: SamplingSpec) -> None:
                 "Loader is first used, or save and load both loaders' states. Otherwise start the "
                 'program again, or use subset_by="key", which keeps each sample in its subset.'
             )
-    history.read[own] = bound.content_digest
+    history.read[own] = bound
 
 
 def _shown(ranges: Ranges) -> str:

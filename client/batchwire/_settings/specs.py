@@ -56,6 +56,9 @@ class JobSpec:
     ragged: tuple[str, ...]
     shuffle: bool | None
     """Whether to shuffle, or None to decide by the split's name."""
+    by_blocks: bool
+    shuffle_window: int
+    """The window of `by_blocks`, or 0 for the server's default."""
     seed: int
     has_given_seed: bool
     by_length: bool
@@ -78,7 +81,8 @@ class JobSpec:
         fields: Sequence[str] | None,
         kinds: Mapping[str, str] | None,
         ragged: Sequence[str],
-        shuffle: bool | None,
+        shuffle: bool | str | None,
+        shuffle_window: int | None,
         seed: int | None,
         bucket_by: str | None,
         batching: Batching | None,
@@ -93,6 +97,14 @@ class JobSpec:
             raise checks.wrong("bucket_by", '"length", or the name of a field', bucket_by)
         if batching is not None:
             _check_batching(batching, sampling, bucket_by)
+        if by_blocks := isinstance(shuffle, str) and shuffle == "blocks":
+            _check_blocks(sampling, batching)
+        elif isinstance(shuffle, str):
+            raise checks.wrong("shuffle", 'True, False or "blocks"', shuffle)
+        elif shuffle_window is not None:
+            raise ValueError('shuffle_window needs shuffle="blocks"')
+        if shuffle_window is not None:
+            shuffle_window = checks.integer("shuffle_window", shuffle_window, 1, 2**62)
         first_steps = batching._first_steps() if batching else ()
         replace_bad = checks.choice("on_error", on_error, ["raise", "replace"]) == "replace"
         return cls(
@@ -103,7 +115,9 @@ class JobSpec:
             fields=checks.names("fields", fields or ()),
             kinds=checks.names_by_name("kinds", {} if kinds is None else kinds),
             ragged=checks.names("ragged", ragged),
-            shuffle=None if shuffle is None else checks.flag("shuffle", shuffle),
+            shuffle=None if shuffle is None else by_blocks or checks.flag("shuffle", shuffle),
+            by_blocks=by_blocks,
+            shuffle_window=shuffle_window or 0,
             seed=0 if seed is None else checks.integer("seed", seed, 0, 2**64 - 1),
             has_given_seed=seed is not None,
             by_length=bool(bucket_by),
@@ -136,6 +150,15 @@ class JobSpec:
         names = (*self.fields, self.length_field, *columns, *outer, *texts, *tokenizers)
         return frozenset((*names, *(name.removeprefix("stored.") for name in names)))
 
+    @property
+    def reads_in_order(self) -> bool:
+        """True if the job is known to read plain samples in stored order."""
+        shuffle = (
+            _SHUFFLED_BY_DEFAULT.get(self.selection.split) if self.shuffle is None else self.shuffle
+        )
+        is_plain = self.selection.options_json in ("", "{}") and self.sampling.indices is None
+        return shuffle is False and is_plain and not self.batching
+
     def describe_request(self) -> pb.DescribeDatasetRequest:
         """Return the request that asks a server to describe this job's split."""
         return pb.DescribeDatasetRequest(
@@ -144,6 +167,8 @@ class JobSpec:
             pick=self.sampling.pick(),
             kinds=self.kinds if self.sampling.columns() else {},
             functions=functions_called(self.transforms),
+            shuffle_blocks=self.by_blocks,
+            in_order=self.reads_in_order,
         )
 
     def to_wire(
@@ -165,6 +190,8 @@ class JobSpec:
             kinds=self.kinds,
             ragged=self.ragged,
             shuffle=self.is_shuffled(whole_split.dataset.split),
+            shuffle_blocks=self.by_blocks,
+            shuffle_window=self.shuffle_window,
             seed=self.seed,
             buckets=pb.Buckets(**buckets, field=self.length_field) if buckets else None,
             draft=self.draft,
@@ -184,7 +211,7 @@ class JobSpec:
         """Return the request for one field of this job's samples."""
         sampling = replace(self.sampling, weights=None, repeats=1)
         spec = replace(self, sampling=sampling, transforms=(), fields=(name,), shuffle=False)
-        spec = replace(spec, batching=None)
+        spec = replace(spec, batching=None, by_blocks=False, shuffle_window=0)
         return spec.to_wire(whole_split._replace(used_fields=spec.used_fields), None)
 
     def identity(
@@ -194,6 +221,8 @@ class JobSpec:
         sampling = self.sampling.identity() or {}
         if self.length_field:
             sampling["bucket_by"] = self.length_field
+        if self.by_blocks and whole_split.default_window:
+            sampling["shuffle_window"] = self.shuffle_window or whole_split.default_window
         # The number of rows of a packed split does not reveal the limit.
         if whole_split.dataset.packed and self.sampling.limit:
             sampling["limit"] = self.sampling.limit
@@ -223,6 +252,14 @@ def _check_batching(batching: Any, sampling: SamplingSpec, bucket_by: str | None
     for name, is_given in (others | {"repeats": sampling.repeats > 1}).items():
         if is_given:
             raise ValueError(f"batching cannot go with {name}, as both decide what a batch holds")
+
+
+def _check_blocks(sampling: SamplingSpec, batching: Batching | None) -> None:
+    others = {"weights": sampling.weights, "indices": sampling.indices, "batching": batching}
+    for name in (name for name, value in others.items() if value is not None):
+        raise ValueError(
+            f'shuffle="blocks" cannot go with {name}, which takes samples from all over the data'
+        )
 
 
 def _checked_batch_size(batch_size: int | None, batching: Batching | None) -> int:

@@ -43,6 +43,8 @@ class Purpose(IntEnum):
     BATCH_ORDER = 10
     BUCKET_SAMPLES = 11
     PER_CLASS = 12
+    BLOCKS = 13
+    WINDOWS = 14
 
 
 def mix(words: Words) -> Words:

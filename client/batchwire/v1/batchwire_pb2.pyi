@@ -100,7 +100,7 @@ class Selection(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., split: _Optional[str] = ..., options_json: _Optional[str] = ...) -> None: ...
 
 class DescribeDatasetRequest(_message.Message):
-    __slots__ = ("selection", "functions", "limit", "subset", "fingerprint", "content_digest", "current_only", "position_subset", "column_digests", "pick", "kinds")
+    __slots__ = ("selection", "functions", "limit", "subset", "fingerprint", "content_digest", "current_only", "position_subset", "column_digests", "pick", "kinds", "shuffle_blocks", "in_order")
     class ColumnDigestsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -126,6 +126,8 @@ class DescribeDatasetRequest(_message.Message):
     COLUMN_DIGESTS_FIELD_NUMBER: _ClassVar[int]
     PICK_FIELD_NUMBER: _ClassVar[int]
     KINDS_FIELD_NUMBER: _ClassVar[int]
+    SHUFFLE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    IN_ORDER_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     functions: _containers.RepeatedScalarFieldContainer[str]
     limit: int
@@ -137,7 +139,9 @@ class DescribeDatasetRequest(_message.Message):
     column_digests: _containers.ScalarMap[str, str]
     pick: Pick
     kinds: _containers.ScalarMap[str, str]
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., functions: _Optional[_Iterable[str]] = ..., limit: _Optional[int] = ..., subset: _Optional[_Union[KeySubset, _Mapping]] = ..., fingerprint: _Optional[str] = ..., content_digest: _Optional[str] = ..., current_only: bool = ..., position_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., column_digests: _Optional[_Mapping[str, str]] = ..., pick: _Optional[_Union[Pick, _Mapping]] = ..., kinds: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    shuffle_blocks: bool
+    in_order: bool
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., functions: _Optional[_Iterable[str]] = ..., limit: _Optional[int] = ..., subset: _Optional[_Union[KeySubset, _Mapping]] = ..., fingerprint: _Optional[str] = ..., content_digest: _Optional[str] = ..., current_only: bool = ..., position_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., column_digests: _Optional[_Mapping[str, str]] = ..., pick: _Optional[_Union[Pick, _Mapping]] = ..., kinds: _Optional[_Mapping[str, str]] = ..., shuffle_blocks: bool = ..., in_order: bool = ...) -> None: ...
 
 class DescribeDatasetResponse(_message.Message):
     __slots__ = ("split", "classes", "other_classes", "class_ids", "problem")
@@ -162,7 +166,7 @@ class ClassNames(_message.Message):
     def __init__(self, field: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Split(_message.Message):
-    __slots__ = ("name", "format", "samples", "fingerprint", "fields", "content_digest", "code_digest", "subset_samples", "packed", "dataset", "file_stamps", "reader_revision", "on_request", "column_digests", "protocol_version")
+    __slots__ = ("name", "format", "samples", "fingerprint", "fields", "content_digest", "code_digest", "subset_samples", "packed", "dataset", "file_stamps", "reader_revision", "on_request", "column_digests", "protocol_version", "default_window")
     class ColumnDigestsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -185,6 +189,7 @@ class Split(_message.Message):
     ON_REQUEST_FIELD_NUMBER: _ClassVar[int]
     COLUMN_DIGESTS_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_WINDOW_FIELD_NUMBER: _ClassVar[int]
     name: str
     format: str
     samples: int
@@ -200,7 +205,8 @@ class Split(_message.Message):
     on_request: _containers.RepeatedScalarFieldContainer[str]
     column_digests: _containers.ScalarMap[str, str]
     protocol_version: int
-    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., samples: _Optional[int] = ..., fingerprint: _Optional[str] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., subset_samples: _Optional[int] = ..., packed: bool = ..., dataset: _Optional[str] = ..., file_stamps: _Optional[str] = ..., reader_revision: _Optional[int] = ..., on_request: _Optional[_Iterable[str]] = ..., column_digests: _Optional[_Mapping[str, str]] = ..., protocol_version: _Optional[int] = ...) -> None: ...
+    default_window: int
+    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., samples: _Optional[int] = ..., fingerprint: _Optional[str] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., subset_samples: _Optional[int] = ..., packed: bool = ..., dataset: _Optional[str] = ..., file_stamps: _Optional[str] = ..., reader_revision: _Optional[int] = ..., on_request: _Optional[_Iterable[str]] = ..., column_digests: _Optional[_Mapping[str, str]] = ..., protocol_version: _Optional[int] = ..., default_window: _Optional[int] = ...) -> None: ...
 
 class ReadColumnResponse(_message.Message):
     __slots__ = ("file_stamps", "header", "data")
@@ -342,7 +348,7 @@ class Waiting(_message.Message):
     def __init__(self, elapsed_seconds: _Optional[float] = ..., waited_seconds: _Optional[float] = ..., tail_seconds: _Optional[float] = ..., cpu_seconds: _Optional[float] = ..., queued_seconds: _Optional[float] = ..., outage_seconds: _Optional[float] = ..., is_resting: bool = ..., shares_machine: bool = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer", "subset", "weights", "repeats", "draft", "rank", "kinds", "content_digest", "code_digest", "key_subset", "position_subset", "mix", "program", "world_size", "indices", "column_digests", "pick", "batching", "carried")
+    __slots__ = ("selection", "transforms", "fields", "ragged", "shuffle", "seed", "limit", "fingerprint", "mark_real", "client_runs_tail", "buckets", "replace_bad", "trainer", "subset", "weights", "repeats", "draft", "rank", "kinds", "content_digest", "code_digest", "key_subset", "position_subset", "mix", "program", "world_size", "indices", "column_digests", "pick", "batching", "carried", "shuffle_blocks", "shuffle_window")
     class KindsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -388,6 +394,8 @@ class Job(_message.Message):
     PICK_FIELD_NUMBER: _ClassVar[int]
     BATCHING_FIELD_NUMBER: _ClassVar[int]
     CARRIED_FIELD_NUMBER: _ClassVar[int]
+    SHUFFLE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SHUFFLE_WINDOW_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     transforms: _containers.RepeatedCompositeFieldContainer[Transform]
     fields: _containers.RepeatedScalarFieldContainer[str]
@@ -419,7 +427,9 @@ class Job(_message.Message):
     pick: Pick
     batching: Batching
     carried: CarriedPass
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ..., subset: _Optional[_Union[Subset, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., repeats: _Optional[int] = ..., draft: bool = ..., rank: _Optional[int] = ..., kinds: _Optional[_Mapping[str, str]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., key_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., position_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., mix: _Optional[_Union[Mix, _Mapping]] = ..., program: _Optional[str] = ..., world_size: _Optional[int] = ..., indices: _Optional[_Union[Indices, _Mapping]] = ..., column_digests: _Optional[_Mapping[str, str]] = ..., pick: _Optional[_Union[Pick, _Mapping]] = ..., batching: _Optional[_Union[Batching, _Mapping]] = ..., carried: _Optional[_Union[CarriedPass, _Mapping]] = ...) -> None: ...
+    shuffle_blocks: bool
+    shuffle_window: int
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., transforms: _Optional[_Iterable[_Union[Transform, _Mapping]]] = ..., fields: _Optional[_Iterable[str]] = ..., ragged: _Optional[_Iterable[str]] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., limit: _Optional[int] = ..., fingerprint: _Optional[str] = ..., mark_real: bool = ..., client_runs_tail: bool = ..., buckets: _Optional[_Union[Buckets, _Mapping]] = ..., replace_bad: bool = ..., trainer: _Optional[str] = ..., subset: _Optional[_Union[Subset, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., repeats: _Optional[int] = ..., draft: bool = ..., rank: _Optional[int] = ..., kinds: _Optional[_Mapping[str, str]] = ..., content_digest: _Optional[str] = ..., code_digest: _Optional[str] = ..., key_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., position_subset: _Optional[_Union[KeySubset, _Mapping]] = ..., mix: _Optional[_Union[Mix, _Mapping]] = ..., program: _Optional[str] = ..., world_size: _Optional[int] = ..., indices: _Optional[_Union[Indices, _Mapping]] = ..., column_digests: _Optional[_Mapping[str, str]] = ..., pick: _Optional[_Union[Pick, _Mapping]] = ..., batching: _Optional[_Union[Batching, _Mapping]] = ..., carried: _Optional[_Union[CarriedPass, _Mapping]] = ..., shuffle_blocks: bool = ..., shuffle_window: _Optional[int] = ...) -> None: ...
 
 class CarriedPass(_message.Message):
     __slots__ = ("row_length", "pass_rows", "position", "offset", "start")

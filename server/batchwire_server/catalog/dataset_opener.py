@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from batchwire._shared.message_text import unknown_name
 from batchwire_server.catalog.config import DatasetConfig, keys_of, with_keys
 from batchwire_server.catalog.identity.split_identity import Identity, data_files, identify
+from batchwire_server.catalog.opening import Opening, open_splits
 from batchwire_server.catalog.path_expansion import expanded, ignored_by, warn_of_unmatched_patterns
 from batchwire_server.catalog.startup_probe import common_fault, refuse_if_faulty
 from batchwire_server.discovery.refusals import Refusal
@@ -22,6 +23,7 @@ from batchwire_server.discovery.resolver import InvalidKeys, Resolution, merged,
 from batchwire_server.discovery.survey import Survey
 from batchwire_server.errors import BadSample, SetupError, cannot_read
 from batchwire_server.formats import common
+from batchwire_server.runtime import work_parts
 from batchwire_server.runtime.processes.parallel import waiting_on_network
 from batchwire_server.runtime.processes.process_settings import return_freed_memory
 from batchwire_server.runtime.user_code import code_digests
@@ -33,6 +35,9 @@ from batchwire_server.sources.layout.held_out_check import check_train
 from batchwire_server.state import State
 from batchwire_server.storage import files, listing_cache
 from batchwire_server.storage.listing_cache import Answers, Checkable
+
+_MAX_SEEK_INDEXED = 8
+"""In multiples of the state folder's budget. A seek index takes about 3% of its JPEG."""
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +52,7 @@ class Reading(NamedTuple):
     sources: dict[str, Source]
     seen: listing_cache.ListingCache
     """The listing cache, with only those storage answers that this configuration asked for."""
+    opening: Opening
 
     @property
     def keys(self) -> dict[str, Any]:
@@ -78,6 +84,7 @@ class OpenedDataset(NamedTuple):
     """The storage's answers during indexing, which a snapshot saves."""
     unnamed_files: dict[str, Sequence[Stored]]
     """For each split whose source does not name its files, all the files at the split's paths."""
+    opening: Opening
 
 
 class Replay(NamedTuple):
@@ -88,10 +95,12 @@ class Replay(NamedTuple):
     identities: Mapping[str, Identity]
     has_config: bool = False
     """True if the configuration is complete. Otherwise discovery runs again on the old listings."""
+    opening: Opening | None = None
+    """How to open the dataset. None lets its size decide."""
 
 
 @contextlib.contextmanager
-def _blamed_on(config: DatasetConfig) -> Iterator[None]:
+def blamed_on(config: DatasetConfig) -> Iterator[None]:
     """Turn a BadSample or OSError in the block into a SetupError that names the dataset's path.
 
     For a remote dataset, the block's parallel work also runs in threads.
@@ -122,38 +131,45 @@ def _copy_of(answers: Answers) -> Answers:
     return Answers(**{name: copy.copy(each) for name, each in vars(answers).items()})
 
 
-def _read(config: DatasetConfig, state: State, answers: Answers) -> Reading:
+def _read(
+    config: DatasetConfig, state: State, answers: Answers, opening: Opening | None
+) -> Reading:
     """Index the dataset with the format that its configuration names."""
     with (
-        _blamed_on(config),
+        blamed_on(config),
         listing_cache.fresh_cache(_copy_of(answers), ignored_by(config)) as seen,
     ):
         found = expanded(config)
         files.require(found.all_paths)
-        if found.splits:
-            sources = config.format.open(found.splits, config.settings, state)
-        else:
-            sources = config.format.open_paths(found.paths, config.settings, state)
-            if not (config.common.split_column or getattr(config.settings, "split_column", None)):
-                find = functools.partial(config.format.splits_at, found.paths, config.settings)
-                check_train(sources.get("train"), found.paths, find)
-        sources = common.apply(sources, config.common, config.settings, bool(config.splits), state)
+        sources, opening = open_splits(found, state, opening)
+        by_column = config.common.split_column or getattr(config.settings, "split_column", None)
+        if not found.splits and not by_column:
+            find = functools.partial(config.format.splits_at, found.paths, config.settings)
+            check_train(sources.get("train"), found.paths, find)
+        # One part of `prepare` has only some of the blocks, which the common keys would refuse.
+        if not (opening.by_blocks and work_parts.is_divided()):
+            sources = common.apply(
+                sources, config.common, config.settings, bool(config.splits), state
+            )
     for name, source in sources.items():
         if not len(source) and not source.takes_options:
             paths = config.splits.get(name, config.paths)
             raise SetupError(f"split {name!r} has no samples in {', '.join(map(str, paths))}")
-    _check_declared_names(config, sources.values())
-    return Reading(config, sources, seen)
+    if not opening.only:
+        _check_declared_names(config, sources.values())
+    return Reading(config, sources, seen, opening)
 
 
-def _discovered(config: DatasetConfig, state: State, answers: Answers) -> Resolution[Reading]:
+def _discovered(
+    config: DatasetConfig, state: State, answers: Answers, opening: Opening | None
+) -> Resolution[Reading]:
     """Let discovery try candidate configurations, and return the one that it accepts."""
     ignored = listing_cache.current().ignored
     try:
         matched = expanded(config)
     except NeedsKeys as refusal:
         sorted_out = _discovered(
-            with_keys(config, merged(config.given, refusal.keys)), state, answers
+            with_keys(config, merged(config.given, refusal.keys)), state, answers, opening
         )
         raise Refusal(config.name, "", [sorted_out.proposal(refusal.advice)]) from None
     place = matched.splits or matched.paths
@@ -169,27 +185,32 @@ def _discovered(config: DatasetConfig, state: State, answers: Answers) -> Resolu
         if ignored:
             kept = ignored.starting_at(ignored_by(replace(chosen, ignore=config.ignore)).root)
             chosen = replace(chosen, ignore=tuple(dict.fromkeys([*kept, *chosen.ignore])))
-        return _read(chosen, state, answers)
+        return _read(chosen, state, answers, opening)
 
     given = {key: value for key, value in config.given.items() if key != "ignore"}
     return resolve(config.name, Survey(place, given, state), read)
 
 
 def resolved(
-    config: DatasetConfig, state: State, answers: Answers | None = None
+    config: DatasetConfig,
+    state: State,
+    answers: Answers | None = None,
+    opening: Opening | None = None,
 ) -> Resolution[Reading]:
     """Index a dataset, and let discovery work out what its configuration leaves open.
 
     If `answers` from a snapshot are given, they replace the storage's current listings.
     """
     if not config.all_paths:
-        return Resolution(_read(config, state, Answers()), ["the configuration names the format"])
+        return Resolution(
+            _read(config, state, Answers(), opening), ["the configuration names the format"]
+        )
     answers = answers or Answers()
-    with listing_cache.fresh_cache(), _blamed_on(config):
+    with listing_cache.fresh_cache(), blamed_on(config):
         ignored = ignored_by(config)
         try:
             with listing_cache.fresh_cache(_copy_of(answers), ignored):
-                found = _discovered(config, state, answers)
+                found = _discovered(config, state, answers, opening)
         except InvalidKeys as error:
             raise SetupError(f"[datasets.{config.name}]: {error}") from None
         warn_of_unmatched_patterns(config.name, ignored)
@@ -213,14 +234,16 @@ def open_dataset(
     cannot be served.
     """
     steps = steps or code_digests.read_modules(config.code)
-    snapshot, answers, known, has_config = replay or Replay("", Answers(), {})
+    snapshot, answers, known, has_config, opening = replay or Replay("", Answers(), {})
     state = state.view(snapshot)
     with listing_cache.fresh_cache():
-        config, sources, seen = (
-            _read(config, state, answers) if has_config else resolved(config, state, answers).opened
+        config, sources, seen, opening = (
+            _read(config, state, answers, opening)
+            if has_config
+            else resolved(config, state, answers, opening).opened
         )
         return_freed_memory()
-        with listing_cache.fresh_cache(seen.answers, seen.ignored), _blamed_on(config):
+        with listing_cache.fresh_cache(seen.answers, seen.ignored), blamed_on(config):
             data = {name: data_files(config, name, source) for name, source in sources.items()}
             identities = {
                 name: identify(config, name, each, data[name], seen.indexed, state, known.get(name))
@@ -230,16 +253,18 @@ def open_dataset(
         source.code = code_digests.joined(source.code, steps)
         source.is_remote = any(each.is_remote for each in source.files)
         place, label = identities[name].place, f"{config.name}/{name}"
-        if source.is_remote:
+        if source.waits_for_samples:
             source.kept = state.kept(place, label)
-        if source.main_picture:
+        # The seek index of vast data would crowd the blocks out, and would rarely be read again.
+        is_vast = opening.by_blocks and source.stored_bytes > _MAX_SEEK_INDEXED * state.size
+        if source.main_picture and not is_vast:
             source.seek_index = state.seek_index(place, label)
-        if not replay:
+        if not snapshot:
             probe = functools.partial(common_fault, label, source)
-            with _blamed_on(config):
+            with blamed_on(config):
                 fault = state.remember_value("probe", [place], identities[name].local, probe)
             refuse_if_faulty(label, fault)
     unnamed = {name: data[name] for name, source in sources.items() if not source.files}
     return OpenedDataset(
-        config, sources, identities, seen.indexed, steps, state, seen.answers, unnamed
+        config, sources, identities, seen.indexed, steps, state, seen.answers, unnamed, opening
     )

@@ -14,20 +14,24 @@ from collections.abc import Callable
 from pathlib import Path
 
 from batchwire._shared.message_text import shorten, unknown_name
+from batchwire._shared.wire.block_digests import is_of_blocks
 from batchwire_server.catalog.config import DatasetConfig
 from batchwire_server.catalog.dataset_opener import OpenedDataset, open_dataset
 from batchwire_server.catalog.identity.file_digests import FileDigests
 from batchwire_server.catalog.identity.snapshot_loader import ExpectedData, SnapshotLoader
 from batchwire_server.catalog.jobs.batch_tables import BatchTables
+from batchwire_server.catalog.jobs.block_tables import BlockTables
 from batchwire_server.catalog.jobs.statistics import Statistics
 from batchwire_server.catalog.jobs.subsets import Subsets
 from batchwire_server.catalog.jobs.weights import WeightTables
+from batchwire_server.catalog.other_openings import OtherOpenings
 from batchwire_server.catalog.served_split import IndexedFiles, ServedSplit, ServedSplits
 from batchwire_server.catalog.whole_columns import WholeColumns
 from batchwire_server.engine.memory.shared_objects import SharedObjects
 from batchwire_server.errors import NotFound, OtherData, SetupError, Unavailable, chain_of
 from batchwire_server.runtime.blocking_calls import in_thread
 from batchwire_server.sources import Source
+from batchwire_server.sources.blocks.block_format import BlockFormat
 from batchwire_server.sources.derived_source import base_of
 from batchwire_server.state import State
 from batchwire_server.storage.base import FileTouched
@@ -68,6 +72,7 @@ class Catalog:
         )
         self._recheck_times: deque[float] = deque(maxlen=_MAX_RECHECKS)
         self.earlier = SnapshotLoader(state, self._share)
+        self.others = OtherOpenings(state, self.earlier.snapshots, self._share)
 
     def prepare(self, config: DatasetConfig) -> ServedSplits:
         """Index a dataset, save its snapshot and return its splits. Call this off the event loop.
@@ -79,6 +84,8 @@ class Catalog:
         config = opened.config
         snapshot = self.earlier.snapshots.save(config, opened)
         served = self.datasets.get(config.name, {})
+        for split in served.values():  # A file that states the counts may have been corrected.
+            self.others.forget(split, by_blocks=True)
         before = {n: (s.config, s.identity, s.source.code.key) for n, s in served.items()}
         now = {n: (config, opened.identities[n], s.code.key) for n, s in opened.sources.items()}
         return served if now == before else self._share(config, opened, snapshot)
@@ -118,9 +125,12 @@ class Catalog:
                 weights=WeightTables(columns, objects),
                 subsets=Subsets(columns, objects),
                 batches=BatchTables(columns, objects),
+                blocks=BlockTables(objects),
                 columns=columns,
                 file_digests=FileDigests(label, source, data, identity, state),
                 snapshot=snapshot,
+                opening=opened.opening,
+                answers=opened.answers if isinstance(config.format, BlockFormat) else None,
             )
         return splits
 
@@ -153,6 +163,22 @@ class Catalog:
             raise NotFound(f"{dataset}: {unknown_name('split', split or 'train', splits)}")
         return splits[split or "train"]
 
+    async def find_version(self, current: ServedSplit, wanted: ExpectedData) -> ServedSplit:
+        """Return the opening and listing of a split that has the expected data, or else `current`.
+
+        Raise as `SnapshotLoader.find` and `OtherOpenings.get` do.
+        """
+        failure = None
+        if digest := wanted.content_digest or wanted.fingerprint:
+            try:
+                current = await self.others.get(current, is_of_blocks(digest))
+            except SetupError as error:
+                failure = error  # An earlier listing may still open.
+        found = await self.earlier.find(current, wanted)
+        if failure and found is current:
+            raise failure
+        return found
+
     def check_still_served(self, split: ServedSplit, may_see: Callable[[str], bool]) -> None:
         """Raise a subclass of Refused if the streams on this split must end after a reload.
 
@@ -179,7 +205,7 @@ class Catalog:
         now = self.datasets.get(split.config.name, {}).get(split.name)
         if now and now.identity.content != split.identity.content:
             with contextlib.suppress(SetupError):
-                now = await self.earlier.find(now, ExpectedData.of(split))
+                now = await self.find_version(now, ExpectedData.of(split))
         if now and now is not split and _is_same_data(now, split):
             raise Unavailable(f"{split.label} was indexed again")
 
@@ -209,8 +235,10 @@ class Catalog:
         """Replace the split's dataset by a fresh index, if all its splits hold the same bytes."""
         config = split.config
         served = self.datasets.get(config.name, {})
-        if served.get(split.name) is not split:
+        if (now := served.get(split.name)) is not split:
             self.earlier.forget()
+            if now:
+                self.others.forget(now, split.opening.by_blocks)
             return
         try:
             opened = await self._open_once_settled(split)

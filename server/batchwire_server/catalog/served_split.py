@@ -10,14 +10,16 @@ from batchwire_server.catalog.config import DatasetConfig
 from batchwire_server.catalog.identity.file_digests import FileDigests
 from batchwire_server.catalog.identity.split_identity import Identity
 from batchwire_server.catalog.jobs.batch_tables import BatchTables
+from batchwire_server.catalog.jobs.block_tables import BlockTables
 from batchwire_server.catalog.jobs.statistics import Statistics
 from batchwire_server.catalog.jobs.subsets import Subsets
 from batchwire_server.catalog.jobs.weights import WeightTables
+from batchwire_server.catalog.opening import Opening
 from batchwire_server.catalog.whole_columns import WholeColumns
 from batchwire_server.engine.memory.shared_objects import Handle
 from batchwire_server.runtime.user_code.code_versions import Code
 from batchwire_server.sources import Source
-from batchwire_server.storage.listing_cache import Checkable
+from batchwire_server.storage.listing_cache import Answers, Checkable
 
 _CLASSES_SHOWN = 5
 _CHECKING_SHARE = 0.1
@@ -64,10 +66,15 @@ class ServedSplit:
     weights: WeightTables
     subsets: Subsets
     batches: BatchTables
+    blocks: BlockTables
     columns: WholeColumns
     file_digests: FileDigests
     snapshot: Path | None
     """The snapshot file that records this listing, or None if the dataset has no paths."""
+
+    opening: Opening
+    answers: Answers | None
+    """The listings that the split was opened from, if it can also be opened in another way."""
 
     @property
     def format(self) -> str:

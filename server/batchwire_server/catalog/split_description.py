@@ -14,6 +14,7 @@ from batchwire_server.catalog.served_split import ServedSplit
 from batchwire_server.pipeline.recipe import Recipe, apply_options, with_all_fields
 from batchwire_server.runtime.user_code.code_digests import code_digest
 from batchwire_server.sources import Source
+from batchwire_server.sources.blocks.block_source import blocks_of
 from batchwire_server.sources.compat import accepted_fingerprints
 from batchwire_server.sources.selection.picked_rows import naming
 
@@ -47,6 +48,8 @@ def describe(split: ServedSplit, request: pb.DescribeDatasetRequest) -> tuple[pb
         column_digests=split.identity.columns,
     )
     described.subset_samples = chosen.subset.size
+    if blocks := blocks_of(split.source):
+        described.default_window = blocks.table.default_window
     return described, source
 
 

@@ -60,7 +60,8 @@ def common_fault(label: str, source: Source) -> str:
     which has already had a trial.
     """
     is_decoded = source.cacheable or source.main_picture
-    if not is_decoded or source.runs_user_code or len(source) < _MIN_BAD:
+    # Blocks have been probed already, and samples from all over would each cost a whole one.
+    if not is_decoded or source.runs_user_code or source.samples_at_hand or len(source) < _MIN_BAD:
         return ""
     return run_where_safe(_common_fault, source, f"trying samples of {label}")
 

@@ -14,10 +14,14 @@ from batchwire_server.errors import Refused
 from batchwire_server.pipeline.sampling import Subset
 from batchwire_server.runtime.arrays import Indices, fingerprint
 from batchwire_server.sources import Source
+from batchwire_server.sources.blocks.block_filter import filter_blocks
+from batchwire_server.sources.blocks.block_source import BlockSource
 from batchwire_server.sources.columns.column_scan import ReadColumn, read_column
+from batchwire_server.sources.selection.bit_table import bit_table
 from batchwire_server.sources.selection.measures import is_sequence, length_of, own_values
+from batchwire_server.sources.selection.pick import Pick
 from batchwire_server.sources.selection.sample_columns import SampleColumns
-from batchwire_server.state import State
+from batchwire_server.state import Arrays, State
 
 
 def _is_number(field: Field) -> bool:
@@ -67,6 +71,17 @@ class WholeColumns:
         `count` is passed on to `read_column`.
         """
         return read_column(source, name, self._state, count=count, version=self._version)
+
+    def filtered(self, source: BlockSource, pick: Pick) -> Indices:
+        """Return the bit table of the samples that `pick.where` keeps, which is computed once."""
+        place, stamp = self._version
+        subject = [place, pick.where, pick.skips_bad, repr(source.schema)]
+
+        def compute() -> Arrays:
+            return {"table": bit_table(filter_blocks(source.without_fillers(), pick))}
+
+        stamps = [stamp, fingerprint(repr(source.table.details))]
+        return self._state.remember("filter", subject, stamps, compute)["table"]
 
     def remember(self, kind: str, about: Sequence[object], compute: Callable[[], Any]) -> Any:
         """Return a JSON value about the split's samples, which is computed once for its data."""

@@ -12,6 +12,7 @@ from batchwire_server.commands import (
     demo,
     health,
     inspect,
+    prepare,
     reload,
     serve,
     serve_local,
@@ -28,6 +29,7 @@ _COMMANDS = {
     "reload": (reload.define, "make the running server load new datasets and tokens"),
     "inspect": (inspect.define, "show what would be served, and why"),
     "check": (check.define, "read every sample, and list the bad ones"),
+    "prepare": (prepare.define, "do the one-time work on large data, in parts if you like"),
     "health": (health.define, "exit with status 0 if a server is serving"),
     "demo": (demo.define, "train a small model on generated images"),
 }

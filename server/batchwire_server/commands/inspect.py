@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from batchwire._shared.fields import Field
-from batchwire._shared.message_text import print_table, printable, shorten, unknown_name
+from batchwire._shared.message_text import byte_size, print_table, printable, shorten, unknown_name
 from batchwire_server.catalog import config
 from batchwire_server.catalog.config import DatasetConfig
 from batchwire_server.catalog.dataset_opener import resolved
@@ -23,6 +23,7 @@ from batchwire_server.runtime import progress_bar
 from batchwire_server.runtime.processes.parallel import run_isolated, waiting_on_network
 from batchwire_server.service.preview.contact_sheet import DrawOptions, contact_sheet
 from batchwire_server.sources import Source
+from batchwire_server.sources.blocks.block_source import blocks_of
 from batchwire_server.sources.columns.column_scan import scan
 from batchwire_server.sources.config_proposals import configuration_table
 from batchwire_server.state import State
@@ -115,8 +116,17 @@ def count_labels(source: Source, name: str) -> Counter[int]:
     return counts
 
 
-def _print_classes(sources: Sources, limit: int | None) -> None:
-    named = {n: c for source in sources.values() for n, c in _labelled_fields(source).items()}
+def _blocks(split: str, source: Source) -> list[str]:
+    blocks = blocks_of(source)
+    assert blocks
+    table = blocks.table
+    size, window = byte_size(int(table.sizes.mean())), table.default_window
+    return [split, f"{len(table):,} of about {size}", f"shuffle_window={window} by default"]
+
+
+def _print_classes(sources: Sources, limit: int | None, may_count: bool) -> None:
+    counted = sources.values() if may_count else ()
+    named = {n: c for source in counted for n, c in _labelled_fields(source).items()}
     for name, classes in named.items():
         counts = {s: count_labels(each, name) for s, each in sources.items() if name in each.schema}
         labels = sorted(set(range(len(classes))).union(*counts.values()) - {UNREADABLE})
@@ -140,7 +150,8 @@ def _draw(encoding: str, source: Source) -> bytes:
     """Return a contact sheet of samples from all over the split, before any transform."""
     source.set_up()
     samples = []
-    for index in np.unique(np.linspace(0, len(source) - 1, _SAMPLES_DRAWN, dtype=np.int64)):
+    last = min(len(source), source.samples_at_hand or len(source)) - 1
+    for index in np.unique(np.linspace(0, last, _SAMPLES_DRAWN, dtype=np.int64)):
         with contextlib.suppress(BadSample):
             values = source.read(np.array([index]), source.schema)
             samples.append({"key": source.key(index), **{n: values[n][0] for n in source.schema}})
@@ -155,7 +166,7 @@ def _draw(encoding: str, source: Source) -> bytes:
 def _report(dataset: DatasetConfig, state: State, arguments: argparse.Namespace) -> None:
     with _noting() as notes, listing_cache.fresh_cache(), waiting_on_network(dataset.is_remote):
         found = resolved(dataset, state)
-        dataset, sources, _ = found.opened
+        dataset, sources, _, opening = found.opened
         for split, source in sources.items():
             source.is_remote = any(each.is_remote for each in source.files)
             label = f"{dataset.name}/{split}"
@@ -170,7 +181,12 @@ def _report(dataset: DatasetConfig, state: State, arguments: argparse.Namespace)
         _section("Why", [[reason] for reason in reasons if reason])
         _section("Splits", [[name, f"{len(each):,} samples"] for name, each in sources.items()])
         _section("Fields", _fields(sources))
-        _print_classes(sources, None if arguments.all_classes else _CLASSES_SHOWN)
+        _section(
+            "Blocks", [_blocks(name, each) for name, each in sources.items() if opening.by_blocks]
+        )
+        _print_classes(
+            sources, None if arguments.all_classes else _CLASSES_SHOWN, not opening.by_blocks
+        )
         unused = found.left_out
         _section("Passed over", [[f"{each.count:,} {each.kind}", each.example] for each in unused])
         _section("Notes", [[message] for message in notes.messages])

@@ -18,6 +18,7 @@ from batchwire_server.catalog.datasets import Catalog
 from batchwire_server.catalog.served_split import summary
 from batchwire_server.commands.reloader import Reloader
 from batchwire_server.commands.server_registry import RunningServer, registered, this_machine
+from batchwire_server.engine.blocks.block_keeper import BlockKeeper
 from batchwire_server.engine.cache.sample_cache import SampleCache
 from batchwire_server.engine.memory.batch_store import BatchStore
 from batchwire_server.engine.memory.shared_objects import SharedObjects
@@ -51,6 +52,7 @@ from batchwire_server.service.store_sharing import StoreSharing
 from batchwire_server.state import State
 
 _WIRE_SHARE = 8  # An eighth of the memory budget is for gRPC's own buffers.
+_MAX_BLOCK_HELPERS = 16
 _SECONDS_BEFORE_CLEANING = 600
 
 log = logging.getLogger(__name__)
@@ -103,7 +105,9 @@ class Server:
             ServingProcesses(count, shared) if count > 1 else InProcess(shared)
         )
         self._sharing = StoreSharing(store, self._scheduler.flags)
+        self._blocks = BlockKeeper(min(options.workers, _MAX_BLOCK_HELPERS))
         context = ServerContext(
+            blocks=self._blocks,
             catalog=self._catalog,
             scheduler=self._scheduler,
             cache=options.caches,
@@ -166,6 +170,7 @@ class Server:
             self._streams.drain()
             self._handlers.launches.drain()
             await asyncio.gather(*(each.stop() for each in (self._serving, self._probes) if each))
+            self._blocks.stop()
             await asyncio.gather(self._monitor.stop(), self._pool.stop())
 
     def _check_before_indexing(self) -> None:

@@ -115,7 +115,7 @@ def _probes(
 
     readable = [name for name in source.schema if name not in source.unservable]
     probes, cause = [], None
-    for index in probe_indices(len(source)):
+    for index in probe_indices(min(len(source), source.samples_at_hand or len(source))):
         info = SampleInfo(index, source.key)
         try:
             read = functools.partial(trial_sample, source, index, steps=())

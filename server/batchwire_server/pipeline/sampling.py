@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 from batchwire._shared.draws import Purpose, Words, hash_of, unit
 from batchwire._shared.wire.span import positions_in
 from batchwire_server.pipeline import order
+from batchwire_server.pipeline.block_order import BlockOrder, Window, Windows
 from batchwire_server.pipeline.bucket_order import Batching, BucketOrder
 from batchwire_server.pipeline.length_groups import Kept, LengthGroups, LengthOrder
 from batchwire_server.runtime.arrays import Indices
+from batchwire_server.sources.selection.bit_table import select
 
 # Repeats come this far apart, so that MixUp never pairs a sample with itself.
 _REPEAT_SPACING = 16
@@ -39,10 +41,13 @@ class Subset(NamedTuple):
     It never crosses a pipe. The process that uses the subset fills it in.
     """
 
+    is_bit_table: bool = False
+    """True if `picked` is a table from `bit_table`, and not a list."""
+
     def indices(self, numbers: Indices) -> Indices:
         """Convert numbers within the subset to indices of samples in the split."""
         if self.picked is not None:
-            return self.picked[numbers]
+            return select(self.picked, numbers) if self.is_bit_table else self.picked[numbers]
         if self.seed is None:
             return numbers
         keys = np.broadcast_to(hash_of(self.seed, Purpose.SUBSET), len(numbers))
@@ -60,7 +65,30 @@ class Sampling(NamedTuple):
     batching: Batching | None = None
     """If set, `subset.picked` has the samples sorted into buckets, and `runs` says how."""
     runs: Indices | None = None
-    """The table of runs for `BucketOrder`. Like `Subset.picked`, it never crosses a pipe."""
+    """The table for `BucketOrder` or `BlockOrder`. Like `Subset.picked`, it is not sent."""
+    windows: Windows | None = None
+    """Set if the split is read by blocks."""
+
+    @property
+    def block_order(self) -> BlockOrder:
+        assert self.windows
+        assert self.runs is not None
+        return BlockOrder(self.windows, self.seed, self.shuffle, self.runs)
+
+    def windows_in(self, ranges: Sequence[tuple[int, int]]) -> list[Window]:
+        """Return the windows from which (start, count) ranges of positions take their samples."""
+        if (
+            self.buckets
+        ):  # A sample may come from anywhere in the positions that are sorted with it.
+            reach, size = self.buckets.window, self.subset.size
+            origins = [0 if self.buckets.across_passes else at - at % size for at, _ in ranges]
+            ranges = [
+                (end, 1)
+                for (at, count), origin in zip(ranges, origins, strict=True)
+                for first in range(at - (at - origin) % reach, at + count, reach)
+                for end in (first, first + reach - 1)
+            ]
+        return self.block_order.windows_at(self._without_repeats(positions_in(ranges)))
 
     @property
     def _bucket_order(self) -> BucketOrder:
@@ -85,22 +113,23 @@ class Sampling(NamedTuple):
         `cumulative` is the running sum of the weights of the subset's samples. If it is given,
         samples are drawn with replacement.
         """
-        size = np.uint64(self.subset.size)
-        if self.repeats > 1:
-            places = positions % size
-            rounds = places // np.uint64(self.repeats * _REPEAT_SPACING)
-            positions = (
-                positions
-                - places
-                + rounds * np.uint64(_REPEAT_SPACING)
-                + places % np.uint64(_REPEAT_SPACING)
-            )
+        positions = self._without_repeats(positions)
+        if self.windows:
+            return self.subset.indices(self.block_order.numbers(positions))
         if cumulative is None:
             return self.subset.indices(
-                order.sample_indices(positions, int(size), self.seed, self.shuffle)
+                order.sample_indices(positions, self.subset.size, self.seed, self.shuffle)
             )
         draws = unit(hash_of(self.seed, Purpose.WEIGHTS, positions))
         return self.subset.indices(cumulative.searchsorted(draws * cumulative[-1], "right"))
+
+    def _without_repeats(self, positions: Words) -> Words:
+        """Return the positions that these samples would have if none were repeated."""
+        if self.repeats == 1:
+            return positions
+        places, spacing = positions % np.uint64(self.subset.size), np.uint64(_REPEAT_SPACING)
+        rounds = places // np.uint64(self.repeats * _REPEAT_SPACING)
+        return positions - places + rounds * spacing + places % spacing
 
     def indices_in(
         self,
@@ -133,6 +162,21 @@ class Sampling(NamedTuple):
         """Return the samples to try, in order, if the sample at this position is bad."""
         if self.batching:
             numbers = self._bucket_order.substitutes(position)
+        elif self.windows:
+            numbers = self.block_order.substitutes(self._window_at(position), position)
         else:
             numbers = order.substitutes(position, self.subset.size, self.seed)
         return list(self.subset.indices(numbers).tolist())
+
+    def spread_around(self, position: int, count: int) -> list[int]:
+        """Return up to `count` evenly spaced samples of those that could be at this position."""
+        if self.windows:
+            numbers = self.block_order.spread_in(self._window_at(position), count)
+        else:
+            count = min(count, size := self.subset.size)
+            numbers = np.array([number * size // count for number in range(count)])
+        return list(self.subset.indices(numbers).tolist())
+
+    def _window_at(self, position: int) -> Window:
+        positions = self._without_repeats(np.array([position], np.uint64))
+        return self.block_order.windows_at(positions)[0]

@@ -20,6 +20,19 @@ def stack(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     return arrays[0][None] if len(arrays) == 1 else np.stack(arrays)
 
 
+def merged(parts: Sequence[tuple[Any, Any]]) -> Any:
+    """Merge one field's values from several groups of rows, given the places of each group."""
+    if len(parts) == 1:
+        return parts[0][1]
+    order = np.argsort(np.concatenate([rows for rows, _ in parts]))
+    groups = [values for _, values in parts]
+    if all(
+        isinstance(each, np.ndarray) and each.shape[1:] == groups[0].shape[1:] for each in groups
+    ):
+        return np.concatenate(groups)[order]
+    return list(map([value for each in groups for value in each].__getitem__, order.tolist()))
+
+
 class Widened(NamedTuple):
     """Wraps an array of narrow integers, so that `fingerprint` hashes its values as int64."""
 

@@ -6,10 +6,14 @@ from dataclasses import dataclass, field
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.datasets import Catalog
 from batchwire_server.catalog.identity.snapshot_loader import ExpectedData
+from batchwire_server.catalog.jobs.job_builder import PreparedJob
 from batchwire_server.catalog.served_split import ServedSplit
+from batchwire_server.engine.blocks.block_gate import BlockGate
+from batchwire_server.engine.blocks.block_keeper import BlockKeeper
 from batchwire_server.engine.cache.sample_cache import SampleCache
 from batchwire_server.engine.scheduler.scheduler import Scheduler
-from batchwire_server.errors import OtherData, SetupError
+from batchwire_server.engine.scheduler.stream import Stream
+from batchwire_server.errors import NoRoom, OtherData, Refused, SetupError
 from batchwire_server.runtime.setup_tasks import run_setup_task
 from batchwire_server.service.auth.access import Access, Grant
 from batchwire_server.service.rpc.call import Call
@@ -30,6 +34,7 @@ class ServerContext:
     catalog: Catalog
     scheduler: Scheduler
     cache: SampleCache
+    blocks: BlockKeeper
     serving: Supervisor
     access: Access
     sharing: StoreSharing
@@ -45,6 +50,11 @@ class ServerContext:
     def grant(self, call: Call) -> Grant:
         """Return what the call's token permits, or raise as `Access.grant` does."""
         return self.access.grant(call.token)
+
+    def gate(self, stream: Stream, prepared: PreparedJob) -> BlockGate:
+        """Return the gate through which a stream's requests reach the scheduler."""
+        members = [(each.plan.source, each.sampling) for each in prepared.members]
+        return BlockGate(self.blocks, self.scheduler, stream, members)
 
     def find(
         self, asked: pb.Job | pb.DescribeDatasetRequest | pb.DigestFilesRequest, call: Call
@@ -69,18 +79,34 @@ class ServerContext:
             await self.catalog.recheck(split)
             raise
 
+    async def opened_for(self, split: ServedSplit, by_blocks: bool, in_order: bool) -> ServedSplit:
+        """Return the opening of a split that a new job needs.
+
+        A job that reads `in_order` gets the same batches from both. It takes the blocks only if
+        there is no room for the full index.
+        """
+        try:
+            return await self.catalog.others.get(split, by_blocks)
+        except NoRoom as error:
+            if in_order and split.opening.by_blocks:
+                return split
+            raise Refused(str(error)) from None
+
     async def find_job_listing(self, split: ServedSplit, job: pb.Job) -> ServedSplit:
         """Return the listing of the split that the job began on, which may be an earlier one.
 
         Raises OtherData if the server can no longer serve that listing.
         """
         try:
-            split = await self.catalog.earlier.find(split, expected_data(job))
+            split = await self.catalog.find_version(split, expected_data(job))
         except SetupError as error:
             raise OtherData(
                 f"this server holds other data for {split.label}, and can no longer serve "
                 f"what the job began on: {error}"
             ) from None
+        if job.shuffle_blocks or not (job.fingerprint or job.content_digest):
+            in_order = not (job.shuffle or job.HasField("indices") or job.HasField("batching"))
+            split = await self.opened_for(split, job.shuffle_blocks, in_order)
         if not job.fingerprint:
             await self.check_index_is_fresh(split)
         return split

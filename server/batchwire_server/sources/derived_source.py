@@ -210,6 +210,14 @@ def indices_in_base(source: Source, indices: Indices) -> Indices:
     return indices_in_base(source._base, source._in_base(indices))
 
 
+def starts_in(source: Source, starts: Indices) -> Indices:
+    """Translate the starts of consecutive ranges of `base_of(source)` into the source's indices."""
+    if not isinstance(source, Derived):
+        return starts
+    assert not (np.diff(source._rows) < 0).any(), "the rows of a derived source must ascend"
+    return source._rows.searchsorted(starts_in(source._base, starts))
+
+
 def base_of(source: Source) -> Source:
     """Return the source that a format built, below any derived sources."""
     return base_of(source._base) if isinstance(source, Derived) else source

@@ -219,6 +219,9 @@ class Reading(ABC):
     main_picture = ""
     """The image field that `read_encoded` may leave undecoded. Empty if there is none."""
 
+    samples_at_hand = 0
+    """If not 0, only so many samples at the start are cheap to read, and trials keep to those."""
+
     @abstractmethod
     def read(self, indices: Indices, fields: Collection[str]) -> Samples:
         """Read these fields of the samples at `indices`. See `Source.read`."""
@@ -320,3 +323,9 @@ class ReadContext:
     """The tokenizers that Tokenize may use, by name. A single one has the name ""."""
     code = Code()
     """The user code that `Custom` steps may call."""
+    samples_at_hand: int
+
+    @property
+    def waits_for_samples(self) -> bool:
+        """True if each sample takes a request of its own, so that many should be read at once."""
+        return self.is_remote and not self.samples_at_hand

@@ -12,12 +12,12 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from batchwire._shared.message_text import byte_size
 from batchwire_server.state.claims import claimed
-from batchwire_server.state.entries import BLOCK_BYTES, Entry, cost, sweep, whole_blocks
+from batchwire_server.state.entries import BLOCK_BYTES, Entry, cost, files_of, sweep, whole_blocks
 from batchwire_server.state.locks import folder_lock
 
 _UNUSED_SECONDS = 30 * 86400
@@ -105,6 +105,17 @@ class Budget:
             with contextlib.suppress(FileNotFoundError):
                 total.size -= cost(path.lstat())
             os.replace(pending, path)
+
+    def remove(self, names: Collection[str]) -> None:
+        """Remove these entries, except those that some server uses."""
+        found = files_of(self.cache, names)
+        with self._total() as total:
+            in_use = claimed(self.folder)
+            for path in (path for name, path in found if name not in in_use):
+                with contextlib.suppress(FileNotFoundError):
+                    size = cost(path.lstat())
+                    path.unlink()
+                    total.size -= size
 
     def clean(self) -> None:
         """Remove superseded and long unused entries, and then whatever exceeds the budget."""

@@ -11,6 +11,7 @@ import os
 import threading
 import uuid
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -34,6 +35,7 @@ class Claims:
         self._has_begun = path is not None
         self._names: set[str] = set()
         self._lock = threading.Lock()
+        self._release: Callable[[], object] = lambda: None
 
     def __reduce__(self) -> tuple[Any, ...]:
         with contextlib.suppress(OSError):
@@ -52,6 +54,12 @@ class Claims:
                 file.write(f"\n{name}".encode())
             self._names.add(name)
 
+    def end(self) -> list[str]:
+        """End all claims now, and return their names. Nothing may be added afterwards."""
+        names = _names_in(self._path)
+        self._release()
+        return names
+
     def _begin(self) -> None:
         """Create and lock the claims file, unless that has been done."""
         with self._lock:
@@ -59,8 +67,18 @@ class Claims:
                 return
             with folder_lock(self._folder):
                 holder = _hold_lock(self._path)
-                weakref.finalize(self, _release, self._folder, self._path, holder)
+                self._release = weakref.finalize(self, _release, self._folder, self._path, holder)
             self._has_begun = True
+
+
+class NoClaims(Claims):
+    """Stands in for `Claims` where the entries may be evicted at any time."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NoClaims, (self._folder,)
+
+    def add(self, name: str) -> None:
+        """Do nothing."""
 
 
 def _hold_lock(path: Path) -> memoryview | IO[bytes]:

@@ -18,7 +18,7 @@ from typing import IO, cast
 import msgspec
 
 from batchwire._shared.message_text import byte_size
-from batchwire_server.errors import SetupError
+from batchwire_server.errors import NoRoom, SetupError
 from batchwire_server.state.budget import Budget, Need, OverBudget
 from batchwire_server.state.claims import Claims
 from batchwire_server.state.pending_file import PendingFile
@@ -43,7 +43,9 @@ class _Record(msgspec.Struct):
 class DerivedFile:
     """Finds, verifies or creates one derived file, for `State.file`."""
 
-    def __init__(self, budget: Budget, claims: Claims, name: str, what: str) -> None:
+    def __init__(self, budget: Budget, claims: Claims, name: str, what: str, lasts: bool) -> None:
+        """`lasts` is false for a file that is soon removed, which is neither logged nor synced."""
+        self._lasts = lasts
         self._budget, self._claims, self._name, self._what = budget, claims, name, what
         self._record_path = budget.cache / f"{name}.json"
 
@@ -83,7 +85,8 @@ class DerivedFile:
 
     def _make(self, write: Callable[[IO[bytes]], None]) -> tuple[int, bool]:
         """Write the file. Return its checksum, and whether it was synced to disk."""
-        log.info("%s into %s", self._what, self._budget.folder)
+        level = logging.INFO if self._lasts else logging.DEBUG
+        log.log(level, "%s into %s", self._what, self._budget.folder)
         with self._folder_faults():
             pending = PendingFile(self._budget, f"{self._name}.bin", Need.FILE, self._what)
         with pending:
@@ -99,7 +102,7 @@ class DerivedFile:
                 # An identical file that exists is not replaced, as a replica may be reading it.
                 if self._verify(pending.checksum, pending.size):
                     return pending.checksum, True
-                sync = pending.size >= _MIN_SYNCED_BYTES
+                sync = self._lasts and pending.size >= _MIN_SYNCED_BYTES
                 pending.publish(self._path(pending.checksum), MODIFIED, sync)
                 return pending.checksum, sync
 
@@ -153,7 +156,7 @@ class DerivedFile:
             yield
         except OverBudget as error:
             stopped = f" It was stopped after {byte_size(written)}." if written else ""
-            raise SetupError(
+            raise NoRoom(
                 f"{self._what}: {error.strerror}, beside what is in use in {folder}.{stopped} "
                 "Raise --state-size."
             ) from None

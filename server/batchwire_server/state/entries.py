@@ -15,7 +15,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -102,6 +102,12 @@ class Entry:
                 if self.is_blob_cache:
                     os.truncate(path, 0)
                 path.unlink()
+
+
+def files_of(cache: Path, names: Collection[str]) -> list[tuple[str, Path]]:
+    """Return the finished files of these entries, each after its entry's name."""
+    matches = filter(None, map(_ENTRY.fullmatch, os.listdir(cache)))
+    return [(m[1], cache / m[0]) for m in matches if m[1] in names and not m[0].endswith(".part")]
 
 
 def sweep(cache: Path) -> tuple[list[Entry], int]:

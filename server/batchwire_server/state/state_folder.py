@@ -4,6 +4,7 @@ It offers three kinds of storage: `remember` for arrays such as an index, `file`
 such as an unpacked archive, and `kept` and `seek_index` for blob caches of many small values.
 """
 
+import contextlib
 import copy
 import json
 import logging
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 
 from batchwire_server.state.blob_cache import BlobCache
 from batchwire_server.state.budget import Budget, Need, OverBudget
-from batchwire_server.state.claims import Claims
+from batchwire_server.state.claims import Claims, NoClaims
 from batchwire_server.state.derived_files import DerivedFile
 from batchwire_server.state.entries import BLOB_CACHE_KIND, digest, entry_name
 from batchwire_server.state.pending_file import PendingFile
@@ -59,7 +60,7 @@ class State:
         keep_fetched: bool = True,
     ) -> None:
         self.folder = folder
-        self._rebuild, self._keep_fetched = rebuild, keep_fetched
+        self._rebuild, self.keeps_fetched, self._lasts = rebuild, keep_fetched, True
         self._run, self._snapshot = uuid.uuid4().hex, ""
         self._budget, self._claims = Budget(folder, size), Claims(folder)
         self._warned_causes: set[str] = set()
@@ -78,6 +79,11 @@ class State:
         """
         return self._budget.size_on_empty_disk
 
+    @property
+    def has_failed_to_store(self) -> bool:
+        """True if this process has computed something that it could not keep."""
+        return bool(self._warned_causes)
+
     def view(self, snapshot: str = "") -> "State":
         """Return a new handle on the same folder, for one opening of a dataset.
 
@@ -89,6 +95,22 @@ class State:
         view._snapshot = snapshot
         view._claims = Claims(self.folder)
         return view
+
+    def transient(self, is_held: bool) -> "State":
+        """Return a new handle for entries that are needed only briefly, such as blocks.
+
+        If `is_held`, they stay in use until `release`. Otherwise they may be evicted at any time.
+        """
+        view = copy.copy(self)
+        view._claims, view._lasts = (Claims if is_held else NoClaims)(self.folder), False
+        return view
+
+    def release(self, remove: Callable[[str], bool] | None = None) -> None:
+        """Stop using this handle's entries, and remove unused ones whose kind passes `remove`."""
+        with contextlib.suppress(OSError):
+            names = self._claims.end()
+            if removed := {name for name in names if remove and remove(name.partition(".")[0])}:
+                self._budget.remove(removed)
 
     def claim(self, name: str) -> None:
         """Mark a file outside `cache/`, such as a snapshot, as in use while this object lives."""
@@ -180,7 +202,8 @@ class State:
         such as "unpacking /data/x.gz". Errors raised by `write` itself propagate, while a failure
         of the state folder raises SetupError.
         """
-        derived = DerivedFile(self._budget, self._claims, entry_name(kind, subject, stamp), what)
+        name = entry_name(kind, subject, stamp)
+        derived = DerivedFile(self._budget, self._claims, name, what, self._lasts)
         return derived.get(write, self._run, self._rebuild)
 
     def kept(self, place: str, label: str = "") -> BlobCache:
@@ -188,7 +211,7 @@ class State:
 
         `place` identifies where the split's data is, and `label` names the split in the log.
         """
-        if not self._keep_fetched:
+        if not self.keeps_fetched:
             return BlobCache(None)
         return self._store(place, label or place, "fetched")
 

@@ -24,6 +24,9 @@ from batchwire_server.storage.local_files import DERIVED
 from batchwire_server.storage.locations import Location, resolved
 from batchwire_server.storage.stored_file import ByteRange, StoredFile
 
+COPY_KIND = "copy"
+"""The kind of entry in the state folder that `derived_from` makes."""
+
 _BLOCK_BYTES, _BLOCKS_AT_ONCE = 8 << 20, 8
 
 
@@ -52,7 +55,7 @@ def derived_from(
     log, such as "unpacking".
     """
     subject = [resolved(file.path), part]
-    copy = derived_file("copy", subject, file.stamp, f"{doing} {file.path}", write, state)
+    copy = derived_file(COPY_KIND, subject, file.stamp, f"{doing} {file.path}", write, state)
     return copy._replace(origin=file.original, part=part)
 
 
@@ -129,6 +132,15 @@ def _decompressed(state: State, compressed: tuple[StoredFile, str]) -> StoredFil
             raise SetupError(f"{file.path} is cut short or damaged: {error}") from None
 
     return derived_from(file, "decompressed", state, unpack, "unpacking")
+
+
+def uncompressed(
+    file: StoredFile, state: State, is_plain: Callable[[bytes], bool] | None = None
+) -> StoredFile:
+    """Like `decompressed`, for one file. A remote file is decompressed as it arrives."""
+    look = functools.partial(_compression, is_plain, file)
+    compression = state.remember_value("compression", [file.subject], file.stamp, look)
+    return _decompressed(state, (file, compression)) if compression else file
 
 
 def decompressed(

@@ -125,6 +125,11 @@ def _map(file: StoredFile) -> NDArray[np.uint8]:
         return np.frombuffer(map_file(opened.fileno(), file.size), np.uint8)
 
 
+def forget_mappings() -> None:
+    """Unmap the files that nothing uses. A removed file keeps its disk space while it is mapped."""
+    _map.cache_clear()
+
+
 class ByteRange(NamedTuple):
     """A range of `size` bytes at `offset` in one version of a file."""
 

@@ -133,7 +133,7 @@ def _run(arguments: argparse.Namespace) -> None:
     load = Load(
         settings={
             **loader_settings(arguments),
-            "shuffle": arguments.shuffle is not False,
+            "shuffle": True if arguments.shuffle is None else arguments.shuffle,
             "transport": arguments.transport,
         },
         jobs=arguments.jobs,

@@ -6,7 +6,7 @@ a server ignores request fields that it does not know, and would then send the w
 
 from batchwire._shared.exceptions import DataError
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 """Raise this when the client starts to rely on a new part of the protocol."""
 
 

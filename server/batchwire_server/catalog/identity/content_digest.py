@@ -14,10 +14,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from batchwire._shared.draws import hash_of
+from batchwire._shared.wire.block_digests import of_blocks
 from batchwire_server.errors import BadSample
 from batchwire_server.runtime.arrays import Indices, PartIndex, fingerprint
 from batchwire_server.runtime.processes.parallel import in_ranges, parallel_map
 from batchwire_server.sources.base import RecordStore, Source, Stored
+from batchwire_server.sources.blocks.block_source import blocks_of
 from batchwire_server.sources.compat import accepted_fingerprints
 from batchwire_server.storage.bulk_reads import read_ranges
 from batchwire_server.storage.file_table import FileTable
@@ -173,4 +175,5 @@ def content_digest(source: Source, data: Sequence[Stored], label: str) -> tuple[
     else:
         samples, whole = _digest_of_files(data, False, seed, what)
     labels, _ = _digest_of_files(source.label_files, True, seed, what)
-    return fingerprint(names_and_labels, samples, labels), whole
+    digest = fingerprint(names_and_labels, samples, labels)
+    return of_blocks(digest) if blocks_of(source) else digest, whole

@@ -88,7 +88,9 @@ class _Opening:
 
 def _replay_of(snapshot: Snapshot) -> Replay:
     has_config = snapshot.config is not None
-    return Replay(snapshot.file.stem, snapshot.answers(), snapshot.identities, has_config)
+    return Replay(
+        snapshot.file.stem, snapshot.answers(), snapshot.identities, has_config, snapshot.opening
+    )
 
 
 class SnapshotLoader:
@@ -111,7 +113,9 @@ class SnapshotLoader:
 
         Return None if there is no such snapshot, or if the files that it lists have changed too.
         """
-        used = (each for each in self.snapshots.of(written) if each.is_used)
+        used = (
+            each for each in self.snapshots.of(written) if each.is_used and not each.opening.only
+        )
         found = ((each, config) for each in used if (config := each.config_for(written)))
         for snapshot, config in itertools.islice(found, _MAX_TRIED):
             with contextlib.suppress(SetupError):

@@ -24,6 +24,7 @@ from batchwire._shared.message_text import byte_size
 from batchwire_server.catalog.config import UNKNOWN, DatasetConfig, keys_of, plain, with_keys
 from batchwire_server.catalog.dataset_opener import OpenedDataset
 from batchwire_server.catalog.identity.split_identity import Identity
+from batchwire_server.catalog.opening import Opening
 from batchwire_server.errors import SetupError
 from batchwire_server.formats import FORMATS, added_formats
 from batchwire_server.runtime.arrays import fingerprint
@@ -62,6 +63,7 @@ class Snapshot:
     """The names of those keys that the user wrote, as opposed to those that discovery added."""
     written_places: list[str]
     """The resolved paths that the configuration named."""
+    opening: Opening
 
     @property
     def is_used(self) -> bool:
@@ -165,6 +167,7 @@ class Snapshots:
         header = {
             "version": FORMAT_VERSION,
             "config": keys,
+            "opening": opened.opening._asdict(),
             "written_keys": list(written.given),
             "written_places": list(map(resolved, written.all_paths)),
             "paths": list(map(resolved, config.paths)),
@@ -287,8 +290,15 @@ def _read_header(file: Path, quietly: bool = False) -> Snapshot | None:
         identities = {name: Identity(**each) for name, each in header["identities"].items()}
         places = [*header["paths"], *(path for each in header["splits"].values() for path in each)]
         written = header.get("written_keys", []), header.get("written_places", places)
+        opening = Opening(**header.get("opening", {}))
         return Snapshot(
-            file, places, identities, header["fingerprints"], header.get("config"), *written
+            file,
+            places,
+            identities,
+            header["fingerprints"],
+            header.get("config"),
+            *written,
+            opening,
         )
     except _DAMAGE as error:
         if not quietly:

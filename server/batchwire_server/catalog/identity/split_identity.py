@@ -15,6 +15,7 @@ from batchwire_server.catalog.path_expansion import expanded
 from batchwire_server.runtime.arrays import fingerprint
 from batchwire_server.runtime.validation import changed_keys
 from batchwire_server.sources.base import Source, Stored
+from batchwire_server.sources.blocks.block_source import blocks_of
 from batchwire_server.state import State
 from batchwire_server.storage import files
 from batchwire_server.storage.file_table import FileTable
@@ -105,6 +106,7 @@ def identify(
     watched = [*data, *source.label_files]
     where = list(map(resolved, paths))
     others = [*config.ignore, *map(repr, changed_keys(config.common).items())]
+    others += ["blocks"] if blocks_of(source) else []
     place = fingerprint(config.format.name, where, split, repr(config.settings), *others)
     stamps = [source.fingerprint, source.stamp, [each.stamp for each in watched]]
     of_files, label = fingerprint(place, stamps), f"{config.name}/{split}"

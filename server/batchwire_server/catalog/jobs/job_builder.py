@@ -123,7 +123,7 @@ def _job_of(members: Sequence[Member], splits: Sequence[ServedSplit], wanted: pb
         tuple(members),
         wanted.seed,
         replace_bad=wanted.replace_bad,
-        reads_far_ahead=any(split.source.is_remote for split in splits),
+        reads_far_ahead=any(split.source.waits_for_samples for split in splits),
     )
 
 

@@ -18,6 +18,7 @@ from batchwire.transforms._containers import functions_called, walk
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.identity.snapshots import mark_as_used
 from batchwire_server.catalog.jobs.batch_tables import BatchTable
+from batchwire_server.catalog.jobs.block_tables import check_suits_blocks
 from batchwire_server.catalog.jobs.shared_arrays import SharedArray
 from batchwire_server.catalog.jobs.statistics import Statistics, needs_statistics
 from batchwire_server.catalog.jobs.subsets import Chosen, pick_in
@@ -69,6 +70,8 @@ class PreparedMember(NamedTuple):
     """The shared arrays that `member` refers to. They must be held for as long as the job runs."""
     notes: list[str]
     """The warnings to send to the trainer when its stream opens."""
+    sampling: Sampling
+    """The member's sampling with its `runs`, for use in this process."""
 
 
 def check_same_data(split: ServedSplit, source: Source, job: pb.Job) -> None:
@@ -138,17 +141,18 @@ def prepare_member(
     check_same_data(split, apply_options(split.source, recipe.options_json, recipe.pick), wanted)
     code = _checked_code_digest(split, specs, wanted)
     mark_as_used(split.snapshot)
+    check_suits_blocks(wanted, split.opening.by_blocks)
     is_measured = any(map(needs_statistics, specs))
     if is_measured and not may_measure:
         raise Refused("in a mix, Normalize needs its mean and std, as they differ between datasets")
     if is_measured:
-        recipe = _statistics(split).fill_in_normalize(split.source, recipe)
+        recipe = _statistics(split, wanted).fill_in_normalize(split.source, recipe)
     handle = mean = None
     needs_mean = any(implementation_of(spec).needs_mean_image(spec) for _, spec in walk(specs))
     if needs_mean and split.source.mean is None:
         if not may_measure:
             raise Refused("in a mix, no mean image is computed; give each dataset one to subtract")
-        handle, mean = _statistics(split).mean_image()
+        handle, mean = _statistics(split, wanted).mean_image()
     recipe = with_output_schemas(split.source, recipe, mean)
     plan = make_plan(split.source, recipe, mean)
     # Columns that are served only on request can be used without being named in `fields`.
@@ -167,6 +171,10 @@ def prepare_member(
     if wanted.HasField("batching"):
         picked, runs, batching = _batch_table(split, whole, chosen, wanted)
         sampling = sampling._replace(batching=batching)
+    if split.opening.by_blocks:
+        with naming(split.label):
+            windows, runs = split.blocks.get(whole, chosen, wanted)
+        sampling = sampling._replace(windows=windows)
     member = Member(
         split.label,
         split.handle,
@@ -183,7 +191,10 @@ def prepare_member(
     tables = [each for each in (weights, picked, lengths, runs) if each]
     notes = plan.notes
     if plan.tokenizers:
-        tried = chosen.filled_in.indices(tried_numbers(chosen.subset.size))
+        if whole.samples_at_hand:
+            tried = tried_numbers(min(whole.samples_at_hand, len(whole)))
+        else:
+            tried = chosen.filled_in.indices(tried_numbers(chosen.subset.size))
         about = [
             whole.fingerprint,
             chosen.key,
@@ -193,7 +204,8 @@ def prepare_member(
         notes += split.columns.remember(
             "truncation", about, lambda: list(truncation_notes(whole, specs, tried))
         )
-    return PreparedMember(member, plan, statistics, code, tables, notes)
+    sampling = sampling._replace(runs=runs.values if runs else None)
+    return PreparedMember(member, plan, statistics, code, tables, notes, sampling)
 
 
 def _steps_of(wanted: pb.Job) -> tuple[tuple[str, str], ...]:
@@ -279,7 +291,12 @@ def _carried_order(wanted: pb.Job) -> CarriedOrder | None:
     return CarriedOrder(carried, wanted.seed, wanted.shuffle)
 
 
-def _statistics(split: ServedSplit) -> Statistics:
+def _statistics(split: ServedSplit, wanted: pb.Job) -> Statistics:
+    if wanted.shuffle_blocks and split.statistics and split.statistics.fetches_too_much:
+        raise Refused(
+            f"a mean of {split.config.name} would be measured on samples from every block, which "
+            "are more than --state-size holds; pass the values to the transform yourself"
+        )
     if split.statistics is None:
         raise Refused(
             f"{split.config.name} has no split 'train' to compute a mean from; pass the values "

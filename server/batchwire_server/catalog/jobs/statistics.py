@@ -41,6 +41,7 @@ from batchwire_server.runtime.processes.parallel import (
 )
 from batchwire_server.runtime.setup_tasks import OneAtATime
 from batchwire_server.sources import Source
+from batchwire_server.sources.blocks.block_source import blocks_of
 from batchwire_server.state import Arrays, State
 from batchwire_server.transforms import Values, implementation_of
 
@@ -106,7 +107,7 @@ def _pixels(source: Source, recipe: Recipe, indices: Indices) -> Iterator[tuple[
         except BadSample:
             return None  # The bad sample is reported when a trainer reaches it.
 
-    chosen, spread = indices.tolist(), in_threads if source.is_remote else map
+    chosen, spread = indices.tolist(), in_threads if source.waits_for_samples else map
     for index, samples in zip(chosen, spread(sample_at, chosen), strict=True):
         if samples is None:
             continue
@@ -161,6 +162,12 @@ class Statistics:
         self._one_at_a_time = OneAtATime()
         self._mean: tuple[Handle, NDArray[np.float32]] | None = None
         self._known: dict[Recipe, tuple[Array, Array]] = {}
+
+    @property
+    def fetches_too_much(self) -> bool:
+        """True if measuring would load more blocks than the state folder holds."""
+        blocks = blocks_of(self._source)
+        return bool(blocks and blocks.copy_bytes(of_remote=True).sum() > self._state.size)
 
     def mean_image(self) -> tuple[Handle, NDArray[np.float32]]:
         """Return the mean of all images, with the handle by which workers find it."""

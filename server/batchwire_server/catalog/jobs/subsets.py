@@ -15,8 +15,10 @@ from batchwire_server.errors import OverLimit, Refused
 from batchwire_server.pipeline.sampling import Subset
 from batchwire_server.runtime.arrays import Indices, fingerprint
 from batchwire_server.sources import Source
+from batchwire_server.sources.blocks.block_source import BlockSource, blocks_of
+from batchwire_server.sources.selection.bit_table import bit_table, select, size_of
 from batchwire_server.sources.selection.pick import Pick
-from batchwire_server.sources.selection.picked_rows import picked_rows
+from batchwire_server.sources.selection.picked_rows import naming, picked_rows
 
 
 def pick_in(asked: pb.Job | pb.DescribeDatasetRequest) -> Pick:
@@ -87,8 +89,12 @@ class Subsets:
         if source.picks_itself:  # It has already applied the pick to its documents or rows.
             return Chosen(Subset(len(source), len(source)))
         among = min(len(source), pick.limit or len(source))
+        key = fingerprint(source.fingerprint, pick, repr(source.schema) * pick.uses_columns)
+        if blocks_of(source) and (pick.where or pick.ranges):
+            table = self._arrays.get(key, lambda: self._bit_table(source, pick))
+            size = size_of(table.values)
+            return Chosen(Subset(size, len(source), is_bit_table=True), table, key)
         if pick.uses_columns or pick.by_key or len(pick.ranges) > 1:
-            key = fingerprint(source.fingerprint, pick, repr(source.schema) * pick.uses_columns)
             table = self._arrays.get(key, lambda: picked_rows(self._columns.of(source), pick))
             return Chosen(
                 Subset(len(table.values), len(source) if pick.where else among), table, key
@@ -97,6 +103,19 @@ class Subsets:
             return Chosen(Subset(among, among))
         (ranks,) = pick.rank_ranges(among)
         return Chosen(Subset(len(ranks), among, ranks.start, pick.seed))
+
+    def _bit_table(self, source: Source, pick: Pick) -> Indices:
+        """Return the samples that a pick selects from blocks, in stored order."""
+        rows = None
+        if pick.where and isinstance(source, BlockSource):
+            with naming("where"):
+                table = self._columns.filtered(source, pick)
+            if not pick.ranges and not pick.limit:
+                return table
+            rows = select(table, np.arange(min(size_of(table), pick.limit or len(source))))
+        is_picked = np.zeros(len(source), bool)
+        is_picked[picked_rows(self._columns.of(source), pick, rows)] = True
+        return bit_table([is_picked])
 
     def listed(self, source: Source, upload: Chunks) -> Chosen:
         """Check the sample indices that a trainer uploaded, and return those samples."""
@@ -126,8 +145,8 @@ class Subsets:
             if not (chosen := self.picked(source, pick)).subset.size:
                 raise Refused("the subset must pick some sample")
             return chosen
-        if pick.by_key or wanted.HasField("pick"):
-            raise Refused("pick and key_subset cannot go with subset")
+        if pick.by_key or wanted.HasField("pick") or blocks_of(source):
+            raise Refused("pick, key_subset and blocks cannot go with subset")
         given, among = wanted.subset, min(len(source), pick.limit or len(source))
         if not 0 < given.count <= among - given.start:
             raise Refused(f"the subset must be a range of 1 to {among:,} samples")

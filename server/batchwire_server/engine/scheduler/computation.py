@@ -60,6 +60,12 @@ class Result(NamedTuple):
     times: StageTimes
     blocked_seconds: float = 0
 
+    def with_wait(self, seconds: float) -> Result:
+        """Add a wait for the batch's data, before any task began, to its time of reading."""
+        times: StageTimes = {"read": [seconds, 0]}
+        add_times(times, self.times)
+        return self._replace(times=times, blocked_seconds=self.blocked_seconds + seconds)
+
 
 @dataclass(eq=False)
 class ScheduledTask(Generic[Subscriber]):

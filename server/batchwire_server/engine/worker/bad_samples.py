@@ -6,13 +6,10 @@ The substitutes depend only on the seed and the position, so every worker picks 
 import functools
 from collections.abc import Callable
 
-import numpy as np
-
 from batchwire_server.engine.worker.member_samples import MemberSamples
 from batchwire_server.errors import BadSample
 from batchwire_server.pipeline.apply_steps import trial_sample
 from batchwire_server.pipeline.planner import Plan
-from batchwire_server.pipeline.sampling import Subset
 from batchwire_server.runtime.user_code.registry import UserError
 from batchwire_server.sources import Source
 
@@ -26,9 +23,11 @@ def replace_sample(
 
     Returns False if most of the dataset is bad, or if all the substitutes are.
     """
-    if _is_mostly_bad(plan.source, _evenly_spaced(samples.sampling.subset), plan.read):
+    position = int(samples.positions[row])
+    probed = samples.sampling.spread_around(position, _SAMPLES_PROBED)
+    if _is_mostly_bad(plan.source, tuple(probed), plan.read):
         return False
-    for index in samples.sampling.substitutes(int(samples.positions[row])):
+    for index in samples.sampling.substitutes(position):
         samples.indices[row] = index
         try:
             make(slice(row, row + 1))
@@ -36,12 +35,6 @@ def replace_sample(
             continue
         return True
     return False
-
-
-def _evenly_spaced(subset: Subset) -> tuple[int, ...]:
-    count = min(subset.size, _SAMPLES_PROBED)
-    numbers = np.array([number * subset.size // count for number in range(count)])
-    return tuple(subset.indices(numbers).tolist())
 
 
 @functools.lru_cache(64)

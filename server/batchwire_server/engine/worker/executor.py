@@ -88,7 +88,9 @@ class Executor:
         samples_of = functools.partial(
             MemberSamples, source=plan.source, shared=self._shared, windows=self._windows
         )
-        return Reader(task, plan, samples_of(task), caches, upcoming, samples_of)
+        samples = samples_of(task)
+        samples.open_blocks(task.ranges)
+        return Reader(task, plan, samples, caches, upcoming, samples_of)
 
     def _make_mixed_plan(
         self, members: tuple[tuple[str, Handle, Recipe], ...], fields: tuple[str, ...]

@@ -14,6 +14,7 @@ from batchwire_server.pipeline.length_groups import SortedWindows
 from batchwire_server.runtime.arrays import Indices
 from batchwire_server.runtime.user_code.sample_info import SampleInfo
 from batchwire_server.sources import Source
+from batchwire_server.sources.blocks.block_source import blocks_of
 
 Rows = slice | list[int]
 
@@ -54,6 +55,13 @@ class MemberSamples:
         self.indices = self.sampling.indices_in(
             task.ranges, lengths, weights, functools.partial(windows.get, member)
         )
+
+    def open_blocks(self, ranges: list[tuple[int, int]]) -> None:
+        """Open the windows of these ranges, if the split is read by blocks."""
+        if (windows := self.sampling.windows) and (source := blocks_of(self._source)):
+            for window in self.sampling.windows_in(ranges):
+                numbers = self.sampling.block_order.blocks_in(window)
+                source.open_window(numbers, windows.checks_side_tables)
 
     def reorder(self, rows: Indices) -> None:
         """Put the rows into the given order."""

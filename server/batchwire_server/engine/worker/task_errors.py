@@ -8,7 +8,7 @@ import errno
 
 from batchwire_server.engine.worker.batch_writer import UnequalShapes
 from batchwire_server.engine.worker.task_samples import TaskSamples
-from batchwire_server.errors import BadSample, chain_of
+from batchwire_server.errors import BadSample, NoRoom, SetupError, chain_of
 from batchwire_server.pipeline.apply_steps import StepCrashed
 from batchwire_server.runtime.failures import Failed, Fault, failed
 from batchwire_server.runtime.user_code.registry import UserError
@@ -60,7 +60,9 @@ def failure_of(error: Exception, where: str) -> Failed:
         is_missing = error.errno in (errno.ENOENT, errno.EACCES, None)
         patience = _MISSING_SECONDS if is_missing else _FAULT_SECONDS
         return failed(Fault.STORAGE, message)._replace(patience=patience)
-    if isinstance(error, BadSample | ShapeError):
+    if isinstance(error, NoRoom):  # Another job may soon release its blocks.
+        return failed(Fault.STORAGE, message)._replace(patience=_UNKNOWN_SECONDS)
+    if isinstance(error, BadSample | ShapeError | SetupError):  # A SetupError is a bad block's.
         return failed(Fault.BAD_SAMPLE, message)
     return failed(Fault.CODE, f"{where}: {type(error).__name__}: {error}", error)
 

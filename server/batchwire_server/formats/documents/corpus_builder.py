@@ -19,6 +19,7 @@ from batchwire_server.formats.documents import token_cache
 from batchwire_server.formats.documents.document_metadata import DocumentMetadata
 from batchwire_server.formats.documents.document_splits import USUAL_COLUMN, rows_by_split
 from batchwire_server.formats.documents.token_cache import Encoder, Piece, Shard
+from batchwire_server.runtime import work_parts
 from batchwire_server.runtime.arrays import fingerprint
 from batchwire_server.runtime.processes.parallel import parallel_map
 from batchwire_server.sources.base import Splits
@@ -94,12 +95,18 @@ class TokenisedSplit(NamedTuple):
     """A warning for trainers about the documents that were skipped, or "" if there are none."""
 
 
+def _pieces(
+    shards: Sequence[Shard], place: Location, encoder: Encoder, state: State
+) -> list[list[Piece]]:
+    tokenise = functools.partial(token_cache.tokenised, encoder, state, sum(s.size for s in shards))
+    return list(parallel_map(tokenise, shards, f"tokenising {place}", "files"))
+
+
 def _tokenised(
     parts: Sequence[Part], place: Location, encoder: Encoder, state: State
 ) -> list[Part]:
     shards = [shard for part in parts for shard in part.shards]
-    tokenise = functools.partial(token_cache.tokenised, encoder, state, sum(s.size for s in shards))
-    by_shard = iter(list(parallel_map(tokenise, shards, f"tokenising {place}", "files")))
+    by_shard = iter(_pieces(shards, place, encoder, state))
     parts = [
         part._replace(pieces=[*itertools.chain(*itertools.islice(by_shard, len(part.shards)))])
         for part in parts
@@ -208,12 +215,12 @@ def tokenised_splits(
     state: State,
 ) -> dict[str, TokenisedSplit]:
     """Tokenise the parts at each split's paths, and divide them by `settings.split_column`."""
-    parts = {
-        name: _tokenised(
-            [part for path in paths for part in parts_at(path)], paths[0], encoder, state
-        )
-        for name, paths in splits.items()
-    }
+    parts = {n: [part for path in paths for part in parts_at(path)] for n, paths in splits.items()}
+    if work_parts.is_divided():
+        shards = [shard for own in parts.values() for part in own for shard in part.shards]
+        _pieces(work_parts.own(shards), next(iter(splits.values()))[0], encoder, state)
+        raise work_parts.PartDone
+    parts = {name: _tokenised(own, splits[name][0], encoder, state) for name, own in parts.items()}
     if settings.split_column != "":
         parts = _divided(parts, settings.split_column, settings.bad_documents == "skip", state)
     return {name: _joined(own, encoder, text_field, state) for name, own in parts.items()}

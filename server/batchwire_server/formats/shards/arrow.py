@@ -11,6 +11,8 @@ import msgspec
 
 from batchwire_server.errors import SetupError
 from batchwire_server.formats.shards.parquet import ParquetFormat
+from batchwire_server.formats.shards.row_blocks import ArrowBlocks
+from batchwire_server.formats.shards.row_settings import RowSettings
 from batchwire_server.sources.base import Splits
 from batchwire_server.storage import files
 from batchwire_server.storage.containers.row_readers import ArrowReader
@@ -48,7 +50,11 @@ class ArrowFormat(ParquetFormat):
 
     name = "arrow"
     endings = (".arrow", ".arrows", ".feather", ".ipc")
+
     reader = ArrowReader
+
+    def block_reader(self, settings: RowSettings) -> ArrowBlocks:
+        return ArrowBlocks(settings)
 
     def is_shard(self, name: str) -> bool:
         """Skip `cache-` files, in which Hugging Face keeps the results of `map` and `filter`."""

@@ -4,10 +4,11 @@ A folder's `index.json` decides which shards the folder has, and in which order.
 the start of each shard, which holds the offsets of its samples, and a few probes.
 """
 
+import copy
 import posixpath
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,10 +18,16 @@ from batchwire_server.formats.shards.webdataset_parts import part_of
 from batchwire_server.runtime.arrays import PartIndex, fingerprint
 from batchwire_server.runtime.processes.parallel import in_threads
 from batchwire_server.sources.base import Splits
+from batchwire_server.sources.blocks.block_format import ContainerFormat
+from batchwire_server.sources.blocks.block_reader import (
+    BlockReader,
+    Loaded,
+    Statements,
+)
+from batchwire_server.sources.blocks.block_table import Block, Counted, Extent
 from batchwire_server.sources.containers.container_probe import Survey
 from batchwire_server.sources.containers.container_settings import ContainerSettings
 from batchwire_server.sources.containers.container_source import ContainerSource
-from batchwire_server.sources.layout.sharded_format import ContainerFormat
 from batchwire_server.state import Arrays, State
 from batchwire_server.storage import files
 from batchwire_server.storage.bulk_reads import probes
@@ -34,6 +41,7 @@ from batchwire_server.storage.containers.mds import (
     uncompressed,
 )
 from batchwire_server.storage.containers.mds_values import PICTURES, PaletteIndices, read_sample
+from batchwire_server.storage.local_copies import local
 from batchwire_server.storage.locations import Location, paths_within
 from batchwire_server.storage.stored_file import ByteRange, StoredFile
 
@@ -42,27 +50,54 @@ _UNPACKED_AT_ONCE = 4
 """The number of shards that are decompressed side by side. Each is held in memory whole."""
 
 
+class _Listed(NamedTuple):
+    """What is known about a shard from its index."""
+
+    entry: Entry
+    name: str
+    """The name with which the keys of its samples begin."""
+
+
+def _listed(stored: Sequence[StoredFile]) -> list[_Listed]:
+    entries = list(_entries_of([file.path for file in stored]))
+    # The folders of a merged dataset reuse the same file names, so a key includes its folder.
+    paths = [
+        str(file.path.parent / posixpath.basename(entry.raw_data.basename))
+        for file, entry in zip(stored, entries, strict=True)
+    ]
+    if twice := [path for path, count in Counter(paths).items() if count > 1]:
+        raise SetupError(f"{twice[0]} is named twice, perhaps once in its compressed form")
+    return list(map(_Listed, entries, paths_within(paths)))
+
+
+def _stated(listed: Sequence[_Listed]) -> str:
+    return fingerprint(repr([(entry.samples, entry.columns) for entry, _ in listed]))
+
+
 class MdsShards(ContainerSource):
     """One split of uncompressed MDS shards."""
 
     def __init__(
-        self, stored: Sequence[StoredFile], entries: Sequence[Entry], index: Arrays
+        self, stored: Sequence[StoredFile], listed: Sequence[_Listed], offsets: Any
     ) -> None:
-        self._files, self._offsets = stored, index["offsets"]
-        self._parts = PartIndex([entry.samples for entry in entries])
-        shared: dict[Columns, Columns] = {}
-        self._columns = [shared.setdefault(each.columns, each.columns) for each in entries]
-        # The folders of a merged dataset reuse the same file names, so a key includes its folder.
-        paths = [
-            str(file.path.parent / posixpath.basename(entry.raw_data.basename))
-            for file, entry in zip(stored, entries, strict=True)
-        ]
-        if twice := [path for path, count in Counter(paths).items() if count > 1]:
-            raise SetupError(f"{twice[0]} is named twice, perhaps once in its compressed form")
-        self._names = paths_within(paths)
+        self._index(stored, listed, offsets)
         self._inside: dict[str, str] = {}
         """Maps a field inside a column of JSON, such as `meta.label`, to that column."""
         self._pictures = []
+
+    def over(
+        self, stored: Sequence[StoredFile], listed: Sequence[_Listed], offsets: Any
+    ) -> "MdsShards":
+        """Return a source with this one's fields, which reads other shards."""
+        other = copy.copy(self)
+        other._index(stored, listed, offsets)
+        return other
+
+    def _index(self, stored: Sequence[StoredFile], listed: Sequence[_Listed], offsets: Any) -> None:
+        self._files, self._offsets, self._names = stored, offsets, [each.name for each in listed]
+        self._parts = PartIndex([entry.samples for entry, _ in listed])
+        shared: dict[Columns, Columns] = {}
+        self._columns = [shared.setdefault(entry.columns, entry.columns) for entry, _ in listed]
 
     def surveys(self, wanted: Collection[str]) -> dict[str, Survey]:
         """Return what the index says about each column, and about the wanted values inside JSON."""
@@ -146,6 +181,55 @@ def _entries_of(paths: Sequence[Location]) -> Iterator[Entry]:
         yield known[path]
 
 
+class MdsBlocks(BlockReader[MdsShards]):
+    """The blocks of MDS, which are its shards. A block's detail is its `_Listed`."""
+
+    index_bytes = 4
+
+    def is_unpacked(self, name: str) -> bool:
+        return not name.lower().endswith(".mds")
+
+    def details(self, files: Sequence[StoredFile]) -> Sequence[Any]:
+        return _listed(files)
+
+    def statements(self, files: Sequence[StoredFile], details: Sequence[Any]) -> Statements:
+        def counted(number: int) -> Counted:
+            entry = details[number].entry
+            extent = Extent(entry.samples, files[number].size)
+            return Counted([extent], fingerprint(repr(entry.columns)), INDEX)
+
+        return Statements(lambda numbers: {n: counted(n) for n in numbers}, stamp=_stated(details))
+
+    def count(self, file: StoredFile, state: State) -> Counted:
+        """Check a shard that is said to be empty. All other counts are taken from the index."""
+        ((entry, _),) = _listed([file])
+        sample_offsets(uncompressed(file, entry, state), entry)
+        return Counted([Extent(entry.samples, file.size)])
+
+    def load(
+        self, block: Block, state: State, fields: Collection[str] = (), in_place: bool = False
+    ) -> Loaded:
+        file = uncompressed(block.file, block.detail.entry, state)
+        file = file if in_place else local(file, state)
+        return Loaded(block, file, sample_offsets(file, block.detail.entry))
+
+    def describe(self, loaded: Sequence[Loaded], state: State) -> MdsShards:
+        stored, listed, offsets = _parts_of(loaded)
+        source, settings = MdsShards(stored, listed, offsets), self.settings
+        surveys = source.surveys(settings.fields)
+        source.describe(stored, surveys, settings, state, read_as=[_stated(listed)])
+        source.set_fingerprints()
+        return source
+
+    def joined(self, probed: MdsShards, loaded: Sequence[Loaded]) -> MdsShards:
+        return probed.over(*_parts_of(loaded))
+
+
+def _parts_of(loaded: Sequence[Loaded]) -> tuple[list[StoredFile], list[_Listed], Any]:
+    offsets = np.concatenate([each.index for each in loaded])
+    return [each.file for each in loaded], [each.block.detail for each in loaded], offsets
+
+
 class MdsFormat(ContainerFormat):
     """The format of MDS shards, which may be compressed."""
 
@@ -185,15 +269,20 @@ class MdsFormat(ContainerFormat):
                 shards += _listed_shards(each) if each.name == INDEX else [each]
         return shards
 
+    def block_reader(self, settings: ContainerSettings) -> MdsBlocks:
+        return MdsBlocks(settings)
+
     def open_shards(
         self, paths: list[Location], settings: ContainerSettings, state: State
     ) -> MdsShards:
-        entries = list(_entries_of(paths))
-        shards = list(zip(map(files.stored, paths), entries, strict=True))
+        packed = list(map(files.stored, paths))
+        listed = _listed(packed)
+        entries = [each.entry for each in listed]
+        shards = list(zip(packed, entries, strict=True))
         stored = list(
             in_threads(lambda each: uncompressed(*each, state), shards, _UNPACKED_AT_ONCE)
         )
-        stated = fingerprint(repr([(each.samples, each.columns) for each in entries]))
+        stated = _stated(listed)
 
         def compute() -> Arrays:
             pairs = list(zip(stored, entries, strict=True))
@@ -202,7 +291,7 @@ class MdsFormat(ContainerFormat):
 
         stamp = [stated, *(file.stamp for file in stored)]
         index = state.remember("offsets", [file.subject for file in stored], stamp, compute)
-        source = MdsShards(stored, entries, index)
+        source = MdsShards(stored, listed, index["offsets"])
         source.describe(stored, source.surveys(settings.fields), settings, state, read_as=[stated])
         source.set_fingerprints(index["offsets"], probes(stored, state))
         return source

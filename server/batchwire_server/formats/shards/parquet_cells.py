@@ -6,7 +6,7 @@ at a time, which finds the row at fault and gives its message.
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -91,14 +91,3 @@ def stacked_if_alike(values: list[Any]) -> Any:
     if isinstance(values[0], str) or any(each.shape != values[0].shape for each in values):
         return values
     return np.array(values)
-
-
-def merged(parts: Sequence[tuple[Any, Any]]) -> Any:
-    """Merge one field's values from several groups of rows, given the places of each group."""
-    order = np.argsort(np.concatenate([rows for rows, _ in parts]))
-    groups = [values for _, values in parts]
-    if all(
-        isinstance(each, np.ndarray) and each.shape[1:] == groups[0].shape[1:] for each in groups
-    ):
-        return np.concatenate(groups)[order]
-    return list(map([value for each in groups for value in each].__getitem__, order.tolist()))

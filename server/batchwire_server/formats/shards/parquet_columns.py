@@ -72,12 +72,17 @@ def check_names(path: Location, names: Sequence[str]) -> None:
         raise SetupError(f"{path}: two of its columns would both be {twice[0]!r}")
 
 
+def classes_in(schema: Any) -> dict[str, list[str]]:
+    """Return the class names by column that Hugging Face has put into an Arrow schema."""
+    try:
+        return dict(_classes(json.loads(schema.metadata[b"huggingface"])["info"]["features"]))
+    except (TypeError, KeyError, ValueError, RecursionError):
+        return {}
+
+
 def contents_of(schema: Any, summary: Summary) -> Contents:
     """Summarise a file from its Arrow schema. A column that was not unpacked counts as empty."""
-    try:
-        classes = dict(_classes(json.loads(schema.metadata[b"huggingface"])["info"]["features"]))
-    except (TypeError, KeyError, ValueError, RecursionError):
-        classes = {}
+    classes = classes_in(schema)
     columns = {
         each.name: Column(
             str(each.type),

@@ -4,8 +4,9 @@ Numbers, arrays and text are read for many rows at once, a column at a time. Any
 any field with a bad value among those rows, is read row by row, as in every container.
 """
 
-from collections.abc import Collection, Sequence
-from typing import Any
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from batchwire_server.errors import BadSample
 from batchwire_server.fields.named_values import conformed
-from batchwire_server.formats.shards.parquet_cells import field_values, merged
+from batchwire_server.formats.shards.parquet_cells import field_values
 from batchwire_server.formats.shards.parquet_columns import (
     Contents,
     contents_of,
@@ -26,9 +27,11 @@ from batchwire_server.formats.shards.parquet_columns import (
 from batchwire_server.formats.shards.row_settings import RowSettings
 from batchwire_server.kernels.gather import find_parts
 from batchwire_server.runtime import timers
-from batchwire_server.runtime.arrays import Indices, Samples
+from batchwire_server.runtime.arrays import Indices, Samples, merged
 from batchwire_server.runtime.processes.parallel import in_ranges
 from batchwire_server.sources.columns.scalars import Mask
+from batchwire_server.sources.containers.container_probe import Survey
+from batchwire_server.sources.containers.container_settings import ContainerSettings
 from batchwire_server.sources.containers.container_source import ContainerSource
 from batchwire_server.sources.located_source import Hints
 from batchwire_server.sources.source_traits import RowFiles
@@ -42,11 +45,23 @@ _SCANNED_BYTES = 4 << 20
 _PARTITION_BYTES = 8
 
 
+class RowsPlace(NamedTuple):
+    """Where the rows of one copy are in their split, if the copy holds only a block."""
+
+    first_row: int
+    """The number of the first row in its file."""
+    partitions: Mapping[str, Any]
+    """The file's value in each of the split's partition columns."""
+
+
+def copied_contents(file: StoredFile) -> Contents:
+    """Summarise an unpacked copy."""
+    return contents_of(*read_summary(file.read, file.size))
+
+
 def _contents(stored: Sequence[StoredFile], state: State) -> list[Contents]:
     def compute() -> Any:
-        return msgspec.to_builtins(
-            [contents_of(*read_summary(file.read, file.size)) for file in stored]
-        )
+        return msgspec.to_builtins(list(map(copied_contents, stored)))
 
     # The cache key uses the derived files' addresses, which differ by the columns that were wanted.
     subject, stamp = [file.address for file in stored], [file.stamp for file in stored]
@@ -57,9 +72,17 @@ class Rows(ContainerSource):
     """One split of Parquet or Arrow rows."""
 
     one_at_a_time = fetches_ranges = False
+    _families: dict[str, str]
 
-    def __init__(self, stored: Sequence[StoredFile], settings: RowSettings, state: State) -> None:
-        self._files, contents = stored, _contents(stored, state)
+    def __init__(
+        self,
+        stored: Sequence[StoredFile],
+        settings: RowSettings,
+        state: State,
+        places: Sequence[RowsPlace] = (),
+    ) -> None:
+        """`places` has an entry for each copy if the copies are of blocks, and not of files."""
+        contents, self._families = _contents(stored, state), {}
         paths = [file.path for file in stored]
         self.class_names = merge_class_names(
             [
@@ -69,8 +92,42 @@ class Rows(ContainerSource):
         )
         self.classes = self.class_names.get("label") or ()
         self.other_classes = {n: c for n, c in self.class_names.items() if c and n != "label"}
+        surveys, filled = self._index(stored, contents, settings, places)
+        originals = [file.original for file in stored]
+        self.row_files = RowFiles.of(stored, self._copies.rows_of_files.starts, state)
+        self.corrections = corrections_of(contents)
+        types = sorted({(n, c.type) for each in contents for n, c in each.columns.items()})
+        self.describe(originals, surveys, filled, state, read_as=types)
+        self.set_fingerprints(*([] if places else [probes(originals, state)]))
+
+    def over(
+        self,
+        stored: Sequence[StoredFile],
+        contents: Sequence[Contents],
+        settings: RowSettings,
+        places: Sequence[RowsPlace],
+    ) -> "Rows":
+        """Return a source with this one's fields, which reads the copies of other blocks."""
+        other = copy.copy(self)
+        other._settings = other._index(stored, contents, settings, places)[1]
+        return other
+
+    def _index(
+        self,
+        stored: Sequence[StoredFile],
+        contents: Sequence[Contents],
+        settings: RowSettings,
+        places: Sequence[RowsPlace],
+    ) -> tuple[dict[str, Survey], ContainerSettings]:
+        """Prepare to read these copies. Return their surveys, and settings that fill their gaps."""
+        self._files, paths = stored, [file.path for file in stored]
+        self._first_rows = [place.first_row for place in places] or [0] * len(stored)
         surveys = surveys_of(paths, contents, settings.fields)
-        self._partitions = partition_columns(paths, surveys, settings.fields)
+        if places:
+            names = [name for name in places[0].partitions if name not in surveys]
+            self._partitions = {n: [place.partitions[n] for place in places] for n in names}
+        else:
+            self._partitions = partition_columns(paths, surveys, settings.fields)
         counts = [sum(each.blocks.rows) for each in contents]
         self._nullable = {name for name, each in surveys.items() if each.count < sum(counts)}
         self._copies = CopiedRows(stored, [each.blocks for each in contents], self._nullable)
@@ -78,18 +135,17 @@ class Rows(ContainerSource):
         self._cell_bytes = dict.fromkeys(self._partitions, _PARTITION_BYTES)
         for name, size in (item for each in contents for item in each.blocks.cell_bytes.items()):
             self._cell_bytes[name] = max(size, self._cell_bytes.get(name, 0))
-        originals = [file.original for file in stored]
-        self.row_files = RowFiles.of(stored, self._copies.rows_of_files.starts, state)
-        self.corrections = corrections_of(contents)
-        with_gaps = {
+        # A column that these blocks lack has its family from the probed blocks.
+        self._families = self._families | {
             name: column.family
             for each in contents
             for name, column in each.columns.items()
-            if column.count and column.family and name in self._nullable
+            if column.count and column.family
         }
-        types = sorted({(n, c.type) for each in contents for n, c in each.columns.items()})
-        self.describe(originals, surveys, settings.with_fillers(with_gaps), state, read_as=types)
-        self.set_fingerprints(probes(originals, state))
+        with_gaps = {
+            n: f for n, f in self._families.items() if n in self._nullable or n not in surveys
+        }
+        return surveys, settings.with_fillers(with_gaps)
 
     def __len__(self) -> int:
         return len(self._copies)
@@ -101,7 +157,7 @@ class Rows(ContainerSource):
     def key(self, index: int) -> str:
         file, row = self._copies.rows_of_files.find(index)
         folders = "".join(f"{name}={values[file]}/" for name, values in self._partitions.items())
-        return f"{folders}{self._files[file].name}:{row}"
+        return f"{folders}{self._files[file].name}:{self._first_rows[file] + row}"
 
     def column(self, name: str) -> NDArray[Any] | list[str] | None:
         """Return a whole column of scalar numbers or strings without nulls, or else None."""

@@ -5,6 +5,8 @@ records are parsed once. That finds each record's offset and the type and length
 and the result is cached in the state folder.
 """
 
+import copy
+import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,14 +15,18 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from batchwire_server.errors import BadSample
+from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.fields.kind_inference import is_coordinates_name
+from batchwire_server.formats.shards.stream_blocks import StreamBlocks
 from batchwire_server.runtime.arrays import PartIndex
 from batchwire_server.runtime.processes.parallel import parallel_map
+from batchwire_server.sources.blocks.block_format import ContainerFormat
+from batchwire_server.sources.blocks.block_reader import (
+    Loaded,
+)
 from batchwire_server.sources.containers.container_probe import Survey
 from batchwire_server.sources.containers.container_settings import ContainerSettings
 from batchwire_server.sources.containers.container_source import ContainerSource
-from batchwire_server.sources.layout.sharded_format import ContainerFormat
 from batchwire_server.state import Arrays, State
 from batchwire_server.storage.bulk_reads import probes
 from batchwire_server.storage.containers.tfrecords import (
@@ -31,8 +37,9 @@ from batchwire_server.storage.containers.tfrecords import (
     records,
     starts_with_record,
 )
-from batchwire_server.storage.local_copies import decompressed
-from batchwire_server.storage.locations import Location, resolved
+from batchwire_server.storage.index_cache import remember_index
+from batchwire_server.storage.local_copies import decompressed, uncompressed
+from batchwire_server.storage.locations import Location
 from batchwire_server.storage.stored_file import ByteRange, StoredFile
 
 _NUMBERED = re.compile(r"(.*\.(tf)?records?|train|validation|test)-\d+-of-\d+(\.gz|\.zlib|\.zz)?")
@@ -81,9 +88,12 @@ def _contents(feature: Any) -> tuple[str, Any]:
     return "", ()
 
 
-def _index_file(file: StoredFile) -> tuple[Any, dict[str, _Tally]]:
+_Tallies = dict[str, _Tally]
+
+
+def _index_file(file: StoredFile) -> Arrays:
     """Return the offset and size of each record in a file, and the tally of each feature."""
-    places, tallies = [], dict[str, _Tally]()
+    places, tallies = [], _Tallies()
     for record, (offset, data) in enumerate(records(file)):
         places.append((offset, len(data) - CHECKSUM_BYTES))
         try:
@@ -94,36 +104,37 @@ def _index_file(file: StoredFile) -> tuple[Any, dict[str, _Tally]]:
             if name not in tallies:
                 tallies[name] = _Tally()
             tallies[name].add(record, feature if isinstance(feature, list) else [feature])
-    return np.array(places, np.int64).reshape(-1, 2), tallies
+    encoded = np.frombuffer(msgspec.json.encode(tallies), np.uint8)
+    return {"places": np.array(places, np.int64).reshape(-1, 2), "tallies": encoded}
 
 
-def _index(stored: Sequence[StoredFile]) -> Arrays:
-    parts, merged, count = [], dict[str, _Tally](), 0
-    what = f"indexing {stored[0].path.parent}"
-    for places, tallies in parallel_map(_index_file, stored, what, "files"):
-        for name, tally in tallies.items():
+def _tallies_in(index: Arrays) -> _Tallies:
+    return msgspec.json.decode(index["tallies"].tobytes(), type=_Tallies)
+
+
+def _merged_tallies(stored: Sequence[StoredFile], indexes: Sequence[Arrays]) -> _Tallies:
+    merged, count = _Tallies(), 0
+    for index in indexes:
+        for name, tally in _tallies_in(index).items():
             merged.setdefault(name, _Tally()).merge(tally, count)
-        parts.append(places)
-        count += len(places)
+        count += len(index["places"])
     if count and not merged:
         # No record had features. Parsing the first again raises the cause, unless it is just empty.
-        file, places = next(pair for pair in zip(stored, parts, strict=True) if len(pair[1]))
-        parse_features(record_range(file, *places[0].tolist()).read())
-    return {
-        "places": np.concatenate(parts),
-        "counts": np.array([len(places) for places in parts]),
-        "tallies": np.frombuffer(msgspec.json.encode(dict(sorted(merged.items()))), np.uint8),
-    }
+        file, index = next(
+            each for each in zip(stored, indexes, strict=True) if len(each[1]["places"])
+        )
+        parse_features(record_range(file, *index["places"][0].tolist()).read())
+    return dict(sorted(merged.items()))
 
 
 class Examples(ContainerSource):
     """One split of TFRecord files."""
 
     def __init__(
-        self, stored: Sequence[StoredFile], index: Arrays, settings: ContainerSettings
+        self, stored: Sequence[StoredFile], indexes: Sequence[Arrays], settings: ContainerSettings
     ) -> None:
-        self._files, self._places, self._parts = stored, index["places"], PartIndex(index["counts"])
-        self._tallies = msgspec.json.decode(index["tallies"].tobytes(), type=dict[str, _Tally])
+        self._index(stored, indexes)
+        self._tallies = _merged_tallies(stored, indexes)
         # An Example stores a scalar as a list of one, so such features are served as scalars.
         self._scalars = {
             name
@@ -132,6 +143,41 @@ class Examples(ContainerSource):
             and name not in settings.shapes
             and not is_coordinates_name(name)
         }
+
+    def _index(self, stored: Sequence[StoredFile], indexes: Sequence[Arrays]) -> None:
+        self._files, self.places = stored, np.concatenate([each["places"] for each in indexes])
+        self._parts = PartIndex([len(each["places"]) for each in indexes])
+
+    def over(self, stored: Sequence[StoredFile], indexes: Sequence[Arrays]) -> "Examples":
+        """Return a source with this one's fields, which reads other files.
+
+        Raises SetupError if a feature has more values there than its field can hold.
+        """
+        for file, index in zip(stored, indexes, strict=True):
+            for name, tally in _tallies_in(index).items():
+                if name in self.schema and (record := self._first_misfit(name, tally)) is not None:
+                    raise SetupError(
+                        f"{file.path}, record {record}: {name!r} has another number of values, or "
+                        "other line breaks, than in the first and last files, which decide the "
+                        'fields under shuffle="blocks". Put this file first, or leave the feature '
+                        "out with the key `fields`."
+                    )
+        other = copy.copy(self)
+        other._index(stored, indexes)
+        return other
+
+    def _first_misfit(self, name: str, tally: _Tally) -> int | None:
+        """Return a record whose feature `_value` would misread, given the tally of its file."""
+        own, is_bytes = self._tallies[name], _BYTES in self._tallies[name].examples
+        if tally.has_line_breaks and not own.has_line_breaks:
+            return min(tally.lengths.values())
+        if is_bytes and "several" not in own.lengths:
+            return tally.lengths.get("several")
+        return (
+            tally.lengths.get("several", tally.lengths.get("none"))
+            if name in self._scalars
+            else None
+        )
 
     def surveys(self) -> Mapping[str, Survey]:
         """Return what the index knows about each feature."""
@@ -145,7 +191,7 @@ class Examples(ContainerSource):
 
     def ranges(self, index: int, names: Collection[str]) -> Sequence[ByteRange]:
         file = self._files[self._parts.find(index)[0]]
-        return [record_range(file, *self._places[index].tolist())]
+        return [record_range(file, *self.places[index].tolist())]
 
     def key(self, index: int) -> str:
         part, number = self._parts.find(index)
@@ -183,6 +229,29 @@ class Examples(ContainerSource):
         return np.array(rows, dtype) if is_sequence else rows[0]
 
 
+class RecordBlocks(StreamBlocks[Examples]):
+    """Indexes TFRecord files, for a full index or as blocks."""
+
+    index_bytes = 16
+
+    def uncompressed(self, file: StoredFile, state: State) -> StoredFile:
+        return uncompressed(file, state, starts_with_record)
+
+    def index(self, file: StoredFile, state: State) -> tuple[Arrays, int]:
+        index = remember_index(state, "records", file, _index_file)
+        return index, len(index["places"])
+
+    def describe(self, loaded: Sequence[Loaded], state: State) -> Examples:
+        stored = [each.file for each in loaded]
+        source = Examples(stored, [each.index for each in loaded], self.settings)
+        source.describe(stored, source.surveys(), self.settings, state)
+        source.set_fingerprints()
+        return source
+
+    def joined(self, probed: Examples, loaded: Sequence[Loaded]) -> Examples:
+        return probed.over([each.file for each in loaded], [each.index for each in loaded])
+
+
 class TFRecordFormat(ContainerFormat):
     """The format of TFRecord files, which may be compressed with gzip or zlib."""
 
@@ -196,13 +265,16 @@ class TFRecordFormat(ContainerFormat):
     def is_shard(self, name: str) -> bool:
         return super().is_shard(name) or bool(_NUMBERED.fullmatch(name))
 
+    def block_reader(self, settings: ContainerSettings) -> RecordBlocks:
+        return RecordBlocks(settings)
+
     def open_shards(
         self, paths: list[Location], settings: ContainerSettings, state: State
     ) -> Examples:
         stored = decompressed(paths, state, starts_with_record)
-        subject, stamp = [resolved(path) for path in paths], [file.stamp for file in stored]
-        index = state.remember("examples", subject, stamp, lambda: _index(stored))
-        source = Examples(stored, index, settings)
+        index = functools.partial(RecordBlocks(settings).index, state=state)
+        indexes = parallel_map(index, stored, f"indexing {paths[0].parent}", "files")
+        source = Examples(stored, [each for each, _ in indexes], settings)
         source.describe(stored, source.surveys(), settings, state)
-        source.set_fingerprints(index["places"], probes(stored, state))
+        source.set_fingerprints(source.places, probes(stored, state))
         return source

@@ -2,6 +2,7 @@
 
 import re
 import tarfile
+import zlib
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
@@ -15,6 +16,7 @@ from batchwire_server.storage.listing_cache import is_litter
 from batchwire_server.storage.stored_file import ByteRange, StoredFile
 
 _METADATA = re.compile(r"__[^/]*__($|/)")  # The `webdataset` library skips these too.
+_ONLY_TIMES = re.compile(rb"(?:\d+ [acm]time=[\d.]+\n)+")
 _LAST_ENDING = re.compile(r"(.+?)\.([^.]+(?:\.gz)?)", re.DOTALL)
 
 
@@ -28,24 +30,62 @@ Group = tuple[str, list[_Member]]
 """A sample's name and members."""
 
 
+def _has_checksum(header: bytes) -> bool:
+    """Check a header's sum of bytes, which Adler-32 computes quickly, modulo its prime."""
+    stated = int(header[148:154], 8) - 8 * ord(" ") + sum(header[148:156])
+    return (zlib.adler32(header) & 0xFFFF) == (stated + 1) % 65521
+
+
+def _plain_file(opened: IO[bytes], at: int) -> tuple[str, int, int] | None:
+    """Parse the usual kind of member, several times faster than `tarfile`. Return None for others.
+
+    That is a regular file with a short name, which may follow an extended header of its times.
+    """
+    try:
+        opened.seek(at)
+        if (header := opened.read(512))[156:157] == b"x" and _has_checksum(header):
+            size = int(header[124:135], 8)
+            if not 0 < size <= 512 or not _ONLY_TIMES.fullmatch(opened.read(512), 0, size):
+                return None
+            header, at = opened.read(512), at + 1024
+        if len(header) < 512 or header[156] != 48 or header[345] or header[135] not in b" \0":
+            return None
+        size = int(header[124:135], 8)
+        name = header[:100].partition(b"\0")[0].decode(errors="surrogateescape")
+        return (name, at + 512, size) if size >= 0 and _has_checksum(header) else None
+    except ValueError:
+        return None
+
+
+def _is_data(name: str) -> bool:
+    folder, _, base = name.rpartition("/")
+    top = folder.partition("/")[0]
+    is_hidden = base.startswith(".") or (top not in ("", ".") and is_litter(top))
+    return not is_hidden and not (name.startswith("__") and _METADATA.match(name))
+
+
 def _files_in(file: StoredFile, opened: IO[bytes]) -> Iterator[tuple[str, int, int]]:
     """Yield the name, offset and size of each data file in a tar archive."""
     places: dict[str, tuple[int, int]] = {}
-    with tarfile.open(fileobj=opened, mode="r:") as archive:
-        for member in archive:
-            folder, _, base = member.name.rpartition("/")
-            top = folder.partition("/")[0]
-            is_hidden = base.startswith(".") or (is_litter(top) and top != ".")
-            if member.isdir() or is_hidden or _METADATA.match(member.name):
-                continue
-            # A hard link has no data of its own, and refers to an earlier member's.
-            if member.islnk() and member.linkname in places:
-                places[member.name] = places[member.linkname]
-            elif member.isreg() and not member.issparse():
-                places[member.name] = member.offset_data, member.size
-            elif "." in base:
-                raise BadSample(f"{member.name} is a link or a special file")
-            yield member.name, *places.get(member.name, (0, 0))
+    with tarfile.open(fileobj=opened, mode="r:", encoding="utf-8") as archive:
+        member = archive.next()
+        while member is not None:
+            if not member.isdir() and _is_data(member.name):
+                # A hard link has no data of its own, and refers to an earlier member's.
+                if member.islnk() and member.linkname in places:
+                    places[member.name] = places[member.linkname]
+                elif member.isreg() and not member.issparse():
+                    places[member.name] = member.offset_data, member.size
+                elif "." in member.name.rpartition("/")[2]:
+                    raise BadSample(f"{member.name} is a link or a special file")
+                yield member.name, *places.get(member.name, (0, 0))
+            while not archive.pax_headers and (plain := _plain_file(opened, archive.offset)):
+                name, offset, size = plain
+                archive.offset = offset + (size + 511) // 512 * 512
+                if _is_data(name):
+                    places[name] = offset, size
+                    yield plain
+            member = archive.next()
         opened.seek(archive.offset)
         if len(last := opened.read(512)) < 512:
             raise BadSample(ByteRange(file, archive.offset, 512).fault())

@@ -13,8 +13,9 @@ from batchwire_server.errors import SetupError
 from batchwire_server.formats.manifest.manifest_columns import target_columns
 from batchwire_server.formats.manifest.manifest_files import is_submission
 from batchwire_server.formats.manifest.manifest_splits import Manifest, Part
-from batchwire_server.formats.shards.parquet import COPY_VERSION, kept_rows
+from batchwire_server.formats.shards.parquet import kept_rows
 from batchwire_server.formats.shards.parquet_rows import Rows
+from batchwire_server.formats.shards.row_blocks import COPY_VERSION
 from batchwire_server.formats.table.table_reader import read_cells
 from batchwire_server.formats.table.table_settings import RowTableSettings
 from batchwire_server.formats.table.typed_columns import ColumnType, TypedRows, column_types

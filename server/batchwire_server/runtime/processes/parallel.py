@@ -137,19 +137,32 @@ def _in_pool(
         yield from _awaited(started.popleft())
 
 
-@contextlib.contextmanager
-def _helpers(function: Callable[[Any], Any], size: int, cpus: int) -> Iterator[ProcessPoolExecutor]:
-    """Run a pool of `size` helpers, each of which may use `cpus` for helpers of its own."""
+def helper_pool(function: Callable[[Any], Any], size: int, cpus: int) -> ProcessPoolExecutor:
+    """Return a pool of `size` helpers, each of which may use `cpus` for helpers of its own."""
     version_guard.check()
-    pool = ProcessPoolExecutor(
+    return ProcessPoolExecutor(
         size, spawning(), _initialise_helper, (function, setup_tasks.is_setup_task(), cpus)
     )
+
+
+def submit(pool: ProcessPoolExecutor, items: Sequence[Any]) -> Future[list[Any]]:
+    """Have one helper of a `helper_pool` apply the pool's function to these items."""
+    return pool.submit(_call, items)
+
+
+def kill_helpers(pool: ProcessPoolExecutor) -> None:
+    """Kill a pool's processes. Before Python 3.14, there is no public way to do that."""
+    for process in list(pool._processes.values()):
+        process.kill()
+
+
+@contextlib.contextmanager
+def _helpers(function: Callable[[Any], Any], size: int, cpus: int) -> Iterator[ProcessPoolExecutor]:
+    pool = helper_pool(function, size, cpus)
     try:
         yield pool
     except setup_tasks.Abandoned:
-        # Before Python 3.14, there is no public way to kill a pool's processes.
-        for process in list(pool._processes.values()):
-            process.kill()
+        kill_helpers(pool)
         raise
     finally:
         pool.shutdown(cancel_futures=True)

@@ -12,6 +12,7 @@ from batchwire._shared.wire.codec import IncomingBatch
 from batchwire._shared.wire.span import Span
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.jobs.job_builder import PreparedJob, prepare_job
+from batchwire_server.engine.blocks.block_gate import BlockGate
 from batchwire_server.engine.scheduler.computation import Result
 from batchwire_server.engine.scheduler.stream import Stream, Tenant
 from batchwire_server.errors import BadSample, Unavailable
@@ -93,13 +94,16 @@ class Previews:
             raise
         stream = Stream(prepared.job, prepared.plan, tenant=tenant)
         scheduler.open(stream)
+        gate = self._context.gate(stream, prepared)
+        passing_on = asyncio.create_task(gate.run())
         try:
-            result = await self._compute(trainer, stream, span)
+            result = await self._compute(trainer, stream, span, gate, passing_on)
             async with self._drawing:
                 return await in_thread(
                     self._sheet, stream, result, span.size, encoding, is_enlarged
                 )
         finally:
+            passing_on.cancel()
             scheduler.close(stream)
 
     async def _recheck(self, trainer: Trainer) -> None:
@@ -107,15 +111,24 @@ class Previews:
         for split in trainer.splits:
             await self._context.catalog.recheck(split)
 
-    async def _compute(self, trainer: Trainer, stream: Stream, span: Span) -> Result:
+    async def _compute(
+        self,
+        trainer: Trainer,
+        stream: Stream,
+        span: Span,
+        gate: BlockGate,
+        passing_on: asyncio.Task[None],
+    ) -> Result:
         """Compute as many of the span's first samples as fit within the limits of a preview."""
         scheduler = self._context.scheduler
         max_bytes = min(_MAX_BYTES, scheduler.store.largest_block // 4)
         count = min(span.size, _MAX_SAMPLES, max_bytes // max(1, stream.sizer.fixed_bytes)) or 1
         while True:
             filler = max(0, count - (span.size - span.filler))
-            scheduler.ask(stream, Span(span.start, count, filler))
-            while (result := stream.requests[0].answer) is None:
+            gate.ask(Span(span.start, count, filler))
+            while (result := stream.requests[0].answer if stream.requests else None) is None:
+                if passing_on.done():
+                    passing_on.result()
                 if scheduler.pool.problem:
                     raise Unavailable(scheduler.pool.problem)
                 with contextlib.suppress(asyncio.TimeoutError):

@@ -10,6 +10,7 @@ from typing import TypeVar
 import grpc
 
 from batchwire._shared.message_text import printable, shorten
+from batchwire._shared.wire.block_digests import is_of_blocks
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.datasets import NotServed
 from batchwire_server.catalog.identity.snapshot_loader import ExpectedData
@@ -113,7 +114,11 @@ class Handlers:
         if not request.current_only:
             # Without the earlier listing, the client gets the current one and says what differs.
             with contextlib.suppress(SetupError):
-                split = await context.catalog.earlier.find(split, expected_data(request))
+                split = await context.catalog.find_version(split, expected_data(request))
+        by_blocks = request.shuffle_blocks or (
+            request.in_order and is_of_blocks(request.content_digest)
+        )
+        split = await context.opened_for(split, by_blocks, request.in_order)
         described, source = await self._scanning(describe, split, request)
         if request.fingerprint:
             is_new_job = request.fingerprint != described.fingerprint
@@ -168,7 +173,7 @@ class Handlers:
         split = context.find(request, call)
         # Without the earlier listing, the current one is used, and it refuses the request.
         with contextlib.suppress(SetupError):
-            split = await context.catalog.earlier.find(
+            split = await context.catalog.find_version(
                 split, ExpectedData("", request.content_digest, "")
             )
         response = await run_setup_task(context.sample_timeout, split.file_digests.answer, request)
@@ -188,7 +193,10 @@ class Handlers:
     async def _preview(self, call: Call) -> None:
         request = pb.PreviewRequest.FromString(await read_with_timeout(call))
         job, encoding = request.job, "JPEG" if request.jpeg else "PNG"
-        splits = [self._context.find(member, call) for member in member_requests(job)]
+        context, members = self._context, member_requests(job)
+        splits = [
+            await context.find_job_listing(context.find(each, call), each) for each in members
+        ]
         trainer = Trainer(call.peer, splits, job, take_upload(job))
         span, tenant = checked_span(request.batch, job), self.streams.tenant_of(call)
         sheet = await self.previews.draw(trainer, tenant, span, encoding)

@@ -20,6 +20,7 @@ from batchwire._shared.wire.span import Span
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.jobs.uploads import Upload
 from batchwire_server.catalog.served_split import ServedSplit
+from batchwire_server.engine.blocks.block_gate import BlockGate
 from batchwire_server.engine.scheduler.computation import Result
 from batchwire_server.engine.scheduler.stream import Request, Stream
 from batchwire_server.errors import OverLimit, Refused, Unavailable
@@ -127,10 +128,11 @@ class StreamHandler:
         stream: Stream,
         trainer: Trainer,
         activities: Activities,
+        gate: BlockGate,
     ) -> None:
         """The handler joins `activities`. Its creator must call `activities.leave` afterwards."""
         self.call, self._scheduler, self._catalog = call, context.scheduler, context.catalog
-        self.stream, self.trainer = stream, trainer
+        self.stream, self.trainer, self._gate = stream, trainer, gate
         self._activities, self._pauses = activities, activities.pauses
         self.activity, self._reports = activities.join(stream, trainer.job, trainer.name)
         self._paused_seconds = self._pauses.total_seconds
@@ -152,6 +154,9 @@ class StreamHandler:
         """Return the value of Opened.max_group_samples, if reading a sample takes these bytes."""
         size = min(MAX_GROUP_BYTES, self._scheduler.store.largest_block // _GROUPS_IN_STORE)
         samples = size // max(1, read_bytes, self.stream.sizer.fixed_bytes)
+        # A group that spanned many windows would need all of them at once.
+        if (window := self._gate.smallest_window) is not None:
+            samples = min(samples, window // max(1, self.trainer.job.world_size))
         return min(samples, MAX_BATCH_SIZE) if self._may_group else 0
 
     def end(self, reason: Refused) -> None:
@@ -167,13 +172,14 @@ class StreamHandler:
     def count_starving(self) -> None:
         """Count the time since the last call in which a request was open with nothing to send."""
         stream, now = self.stream, time.perf_counter()
-        if stream.requests and stream.blocked_for is None:
-            since = max(self._starving_since(stream.requests[0]), self._counted_until)
+        asked_at = stream.requests[0].asked_at if stream.requests else self._gate.waiting_since
+        if asked_at is not None and stream.blocked_for is None:
+            since = max(self._starving_since(asked_at), self._counted_until)
             self.activity.starved += (now - since) / self._reports.streams
         self._counted_until = now
 
-    def _starving_since(self, request: Request) -> float:
-        return max(self._idle_since, self._pauses.ended_at, request.asked_at)
+    def _starving_since(self, asked_at: float) -> float:
+        return max(self._idle_since, self._pauses.ended_at, asked_at)
 
     async def run(self) -> None:
         """Serve the stream until the trainer is done or is moved, or a Refused ends it."""
@@ -188,27 +194,34 @@ class StreamHandler:
         stream, lender = self.stream, Lender(self.is_offered_the_store)
         reader = asyncio.create_task(self._read_requests(lender))
         reader.add_done_callback(lambda _: lender.stop())
-        reader.add_done_callback(lambda _: stream.changed.set())
+        gate = asyncio.create_task(self._gate.run())
+        for task in (reader, gate):
+            task.add_done_callback(lambda _: stream.changed.set())
         try:
             while not self._must_move:
                 stream.changed.clear()
                 if self._end_reason:
                     raise self._end_reason
+                if gate.done():
+                    gate.result()
                 if reader.done():
                     reader.result()
-                    if self._has_given_up or not stream.requests:
+                    if self._has_given_up or not (stream.requests or self._gate.waiting_since):
                         return
                 answer = stream.requests[0].answer if stream.requests else None
                 if answer is None:
                     await stream.changed.wait()
-                elif isinstance(answer, Failed):
+                    continue
+                if isinstance(answer, Failed):
                     await self._send_failure(answer)
                 else:
                     await self._send_batch(stream.requests[0], answer, lender)
+                self._gate.note_sent()
             await self.call.write(DIAL_AGAIN)
         finally:
-            if not reader.cancel() and not reader.cancelled():
-                reader.exception()  # Otherwise asyncio logs it as never retrieved.
+            for task in (reader, gate):
+                if not task.cancel() and not task.cancelled():
+                    task.exception()  # Otherwise asyncio logs it as never retrieved.
 
     async def _read_requests(self, lender: Lender) -> None:
         while (message := await self.call.read()) is not None:
@@ -217,7 +230,7 @@ class StreamHandler:
             if request.HasField("batch"):
                 self._activities.note_request(self.activity, self.stream.rank)
                 span = checked_span(request.batch, self.trainer.job, self._may_group)
-                self._scheduler.ask(self.stream, span)
+                self._gate.ask(span)
             elif request.HasField("was_intact") or request.HasField("has_mapped"):
                 lender.note_answer(request)
             elif request.HasField("waiting"):
@@ -271,8 +284,10 @@ class StreamHandler:
         self._pauses.look()
         stream, began = self.stream, time.perf_counter()
         self.count_starving()
+        if waited := self._gate.take_waited_seconds():
+            result = result.with_wait(waited)
         header = batch_header(stream, request.span, result)
-        header.starved_seconds = began - self._starving_since(request)
+        header.starved_seconds = began - self._starving_since(request.asked_at)
         header.serving_busy, header.serving_queued = serving_cpu = self._serving_cpu.shares()
         header.paused_seconds = self._pauses.total_seconds - self._paused_seconds
         self._paused_seconds = self._pauses.total_seconds

@@ -155,7 +155,8 @@ class StreamManager:
             "dataset": job.label,
             "seed": job.seed,
         }
-        handler = StreamHandler(call, self._context, stream, trainer, self.activities)
+        gate = self._context.gate(stream, prepared)
+        handler = StreamHandler(call, self._context, stream, trainer, self.activities, gate)
         self.sessions[handler], placement.move = None, handler.move
         log.info(_OPENED, facts, extra={"facts": {"event": "stream_opened", **facts}})
         try:

@@ -91,7 +91,7 @@ def _read(
         with contextlib.suppress(BadSample, UserError):
             return [ScannedRange(indices, convert(read(np.array(indices), [name])[name]))]
     singles = [range(index, index + 1) for index in indices]
-    spread = in_threads if source.is_remote else map
+    spread = in_threads if source.waits_for_samples else map
     each = functools.partial(_read, source, name, convert, encoded)
     return [run for (run,) in spread(each, singles)]
 

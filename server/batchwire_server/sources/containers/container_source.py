@@ -145,7 +145,13 @@ class ContainerSource(LocatedSource):
             self._check_samples([name for name in chosen if chosen[name].count >= len(self)])
             return msgspec.to_builtins(probed)
 
-        subject = [paths, repr(settings), besides, *(each.name for each in self.corrections)]
+        subject = [
+            paths,
+            len(self),
+            repr(settings),
+            besides,
+            *(each.name for each in self.corrections),
+        ]
         stamp = [_PROBES_VERSION, *(file.stamp for file in stored), *read_as]
         found = state.remember_value("fields", subject, stamp, compute)
         self._adopt(msgspec.convert(found, Probed))

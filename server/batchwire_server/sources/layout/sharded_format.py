@@ -13,7 +13,6 @@ from typing import ClassVar
 
 from batchwire_server.errors import SetupError
 from batchwire_server.sources.base import Format, Settings, Source, Splits
-from batchwire_server.sources.containers.container_settings import ContainerSettings
 from batchwire_server.sources.layout.split_names import (
     is_usual_split_folder,
     prevailing_split,
@@ -224,9 +223,3 @@ class ShardedFormat(ShardKind, Format[Settings]):
     @abstractmethod
     def open_shards(self, paths: list[Location], settings: Settings, state: State) -> Source:
         """Index the shard files of one split, and return its source."""
-
-
-class ContainerFormat(ShardedFormat[ContainerSettings]):
-    """A sharded format whose samples are records of named values."""
-
-    settings = ContainerSettings

@@ -52,6 +52,10 @@ def _outcome(test: Test, columns: Mapping[str, Scalars]) -> _Outcome:
     name, column = operands[0].name, columns[operands[0].name]
     if how == "is None":
         return _Outcome(column.is_null, ~column.is_null)
+    # A column without any value has no type either. One block of a split may have such a column.
+    if any(isinstance(each, Name) and columns[each.name].is_null.all() for each in operands):
+        never = np.zeros(len(column.is_null), bool)
+        return _Outcome(never, ~never if how == "in" else never)
     if how == "in":
         found = _is_among(name, column, operands[1]) & ~column.is_null
         return _Outcome(found, ~found)

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from batchwire._shared.draws import Purpose, Words, hash_of, unit
 from batchwire._shared.message_text import shorten
-from batchwire._shared.where import parse_where
+from batchwire._shared.where import Test, parse_where
 from batchwire_server.errors import BadSample, Refused
 from batchwire_server.runtime.arrays import Indices
 from batchwire_server.sources.columns.scalars import Mask, Scalars
@@ -75,10 +75,11 @@ def numbered_values(column: Scalars) -> tuple[Words, Indices]:
     return np.unique(column.hashes(), return_inverse=True)
 
 
-def picked_rows(candidates: Candidates, pick: Pick) -> Indices:
-    """Return the rows that a job uses, in ascending order."""
-    with naming("where"):
-        rows = _filtered(candidates, pick) if pick.where else np.arange(len(candidates))
+def picked_rows(candidates: Candidates, pick: Pick, rows: Indices | None = None) -> Indices:
+    """Return the rows that a job uses, in ascending order. `rows` are those that `where` keeps."""
+    if rows is None:
+        with naming("where"):
+            rows = _filtered(candidates, pick) if pick.where else np.arange(len(candidates))
     rows = rows[: pick.limit or None]
     return rows[_in_subset(candidates, rows, pick)] if pick.ranges else rows
 
@@ -86,30 +87,48 @@ def picked_rows(candidates: Candidates, pick: Pick) -> Indices:
 def _filtered(candidates: Candidates, pick: Pick) -> Indices:
     test = parse_where(pick.where)
     columns = {name: candidates.scalars(name) for name in test.columns()}
-    for name, column in columns.items():
-        if column.is_null.all() and not column.cause(0):
-            raise Refused(f"none of the {len(candidates):,} samples has a value for {name!r}")
-    is_readable = np.ones(len(candidates), bool)
-    for name, column in columns.items():
-        if column.faults is not None and len(bad := np.flatnonzero(column.faults)):
-            first = f"{candidates.key(int(bad[0]))}: {column.cause(int(bad[0]))}"
-            found = f"{name!r} cannot be read for {len(bad):,} samples, such as {first}"
-            if not pick.skips_bad or 2 * len(bad) > len(candidates):
-                advice = "" if pick.skips_bad else ' To leave them out, pass on_error="replace".'
-                raise BadSample(f"{found}.{advice}")
-            log.warning("where: %s. They are left out.", found)
-            is_readable[bad] = False
-    if not len(rows := np.flatnonzero(matching(test, columns) & is_readable)):
-        found = "; ".join(f"{name!r} {_summary(each)}" for name, each in columns.items())
-        raise Refused(
-            f"{shorten(pick.where, 200)!r} is true for none of the {len(candidates):,} samples: "
-            f"{shorten(found, 1000)}"
-        )
+    empty = [name for name, each in columns.items() if each.is_null.all() and not each.cause(0)]
+    check_has_values(empty, len(candidates))
+    if not len(rows := np.flatnonzero(kept_by(test, columns, pick.skips_bad, candidates.key))):
+        raise none_kept(pick.where, columns, len(candidates))
     return rows
 
 
+def check_has_values(empty: Sequence[str], samples: int) -> None:
+    """Raise Refused if a filter names any column that is `empty` in all samples."""
+    if empty:
+        raise Refused(f"none of the {samples:,} samples has a value for {empty[0]!r}")
+
+
+def kept_by(
+    test: Test, columns: Mapping[str, Scalars], skips_bad: bool, key: Callable[[int], str]
+) -> Mask:
+    """Return the rows that a filter keeps. `key` names a row whose column cannot be read."""
+    is_readable = np.ones(len(next(iter(columns.values())).values), bool)
+    for name, column in columns.items():
+        if column.faults is not None and len(bad := np.flatnonzero(column.faults)):
+            first = f"{key(int(bad[0]))}: {column.cause(int(bad[0]))}"
+            found = f"{name!r} cannot be read for {len(bad):,} samples, such as {first}"
+            if not skips_bad or 2 * len(bad) > len(is_readable):
+                advice = "" if skips_bad else ' To leave them out, pass on_error="replace".'
+                raise BadSample(f"{found}.{advice}")
+            log.warning("where: %s. They are left out.", found)
+            is_readable[bad] = False
+    return matching(test, columns) & is_readable
+
+
+def none_kept(where: str, columns: Mapping[str, Scalars], samples: int, scope: str = "") -> Refused:
+    """Return the refusal of a filter that keeps nothing. `scope` says what `columns` cover."""
+    found = "; ".join(f"{name!r} {_summary(each)}" for name, each in columns.items())
+    return Refused(
+        f"{shorten(where, 200)!r} is true for none of the {samples:,} samples: {scope}"
+        f"{shorten(found, 1000)}"
+    )
+
+
 def _summary(column: Scalars) -> str:
-    rows = np.flatnonzero(~column.is_null)
+    if not len(rows := np.flatnonzero(~column.is_null)):
+        return "has no value"
     if column.texts is None:
         return f"is from {column.values[rows].min()!s} to {column.values[rows].max()!s}"
     examples = list(dict.fromkeys(map(column.shown, rows[:: 1 + len(rows) // 1000].tolist())))

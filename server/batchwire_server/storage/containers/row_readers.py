@@ -1,10 +1,11 @@
 """Sequential readers for Parquet and Arrow files, which return a few rows at a time."""
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import IO, Any, Protocol
 
 from batchwire._shared.corrections import Correction
+from batchwire_server.storage.containers.arrow_messages import END_OF_STREAM
 from batchwire_server.storage.containers.arrow_values import arrow
 
 GATHERED_BYTES = 256 << 10
@@ -13,7 +14,6 @@ _BUFFER_BYTES = 4 << 20
 _MAX_DECODED_BYTES = 16 << 20
 _FEW_ROWS, _MANY_ROWS = 16, 4096
 _NUMBER_BYTES = 16  # One value takes this much while it is decoded, with its Parquet levels.
-_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 FAR_DATES = Correction(
     "parquet-int96-far-dates",
@@ -43,7 +43,8 @@ class ParquetReader:
     which they would overflow is read as microseconds instead.
     """
 
-    def __init__(self, opened: IO[bytes]) -> None:
+    def __init__(self, opened: IO[bytes], metadata: Any = None, groups: range = range(0)) -> None:
+        """`metadata` is the file's footer, if that is known. Only `groups` are read, if any."""
         open_file = functools.partial(
             arrow().parquet.ParquetFile,
             opened,
@@ -51,7 +52,8 @@ class ParquetReader:
             buffer_size=_BUFFER_BYTES,
             pre_buffer=False,
         )
-        self._file = open_file()
+        self._file = open_file(metadata=metadata)
+        self._groups = groups or range(self._file.metadata.num_row_groups)
         self.schema = self._file.schema_arrow
         self.with_far_dates: Collection[str] = ()
         # Parquet stores leaf columns. Each is kept with the name of its top-level column.
@@ -85,20 +87,28 @@ class ParquetReader:
             columns = [(coarse if name in far else rows).column(name) for name in own]
             yield arrow().RecordBatch.from_arrays(columns, own)
 
-    def _batch_sizes(self, names: Collection[str], rows_at_once: int = 0) -> list[int]:
+    def _batch_sizes(self, names: Collection[str], rows_at_once: int = 0) -> dict[int, int]:
         """Return the number of rows to decode at once in each row group."""
         outer, metadata = set(names), self._file.metadata
         leaves = [(number, leaf) for name, number, leaf in self._leaves if name in outer]
-        groups = map(metadata.row_group, range(metadata.num_row_groups))
-        return [rows_at_once or _rows_at_once(group, leaves) for group in groups]
+        return {
+            n: rows_at_once or _rows_at_once(metadata.row_group(n), leaves) for n in self._groups
+        }
+
+    def stored_ranges(self, names: Collection[str]) -> Iterator[tuple[int, int]]:
+        """Yield the offset and size of each part of the file that `batches` reads."""
+        for group in map(self._file.metadata.row_group, self._groups):
+            for chunk in (group.column(n) for name, n, _ in self._leaves if name in names):
+                offsets = chunk.dictionary_page_offset, chunk.data_page_offset
+                yield min(filter(None, offsets), default=0), chunk.total_compressed_size
 
     def count_rows(self) -> int:
         """Return the number of rows, from the file's metadata."""
-        return int(self._file.metadata.num_rows)
+        return sum(self._file.metadata.row_group(number).num_rows for number in self._groups)
 
 
-def _batches(file: Any, names: Sequence[str], sizes: Sequence[int]) -> Iterator[Any]:
-    for group, size in enumerate(sizes):
+def _batches(file: Any, names: Sequence[str], sizes: Mapping[int, int]) -> Iterator[Any]:
+    for group, size in sizes.items():
         yield from file.iter_batches(size, [group], names, use_threads=False)
 
 
@@ -130,9 +140,9 @@ class ArrowReader:
 
     def __init__(self, opened: IO[bytes]) -> None:
         is_file = opened.read(6) == b"ARROW1"
-        opened.seek(max(0, opened.seek(0, 2) - len(_END_OF_STREAM)))
+        opened.seek(max(0, opened.seek(0, 2) - len(END_OF_STREAM)))
         # Arrow would read a truncated stream without an error, and return only its first rows.
-        if not is_file and opened.read() != _END_OF_STREAM:
+        if not is_file and opened.read() != END_OF_STREAM:
             raise OSError("its stream has no end")
         opened.seek(0)
         options = arrow().ipc.IpcReadOptions(use_threads=False)
