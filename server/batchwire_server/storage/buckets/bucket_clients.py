@@ -23,7 +23,7 @@ _RETRIES = {
         "base": 2,
     },
 }
-_MAX_WEB_CLIENTS = 64
+_MAX_WEB_CLIENTS, _MAX_FILE_CLIENTS = 64, 16
 
 # Many threads ask for a client at once, and they must all get the same pool of connections.
 _lock = threading.Lock()
@@ -47,6 +47,15 @@ def web_client(url: str) -> Any:
         return _web_client(url)
 
 
+def file_client(url: str) -> Any:
+    """Return a client whose key "" is the file at a URL, which may have a query.
+
+    The client retries nothing, so that the caller can find out why a request has failed.
+    """
+    with _lock:
+        return _file_client(url)
+
+
 def _stores() -> Any:
     # By default, obstore would start a thread for each CPU in every worker.
     os.environ.setdefault("TOKIO_WORKER_THREADS", "1")
@@ -68,6 +77,12 @@ def _common(url: str) -> dict[str, Any]:
 @functools.lru_cache(_MAX_WEB_CLIENTS)
 def _web_client(url: str) -> Any:
     return _stores().HTTPStore(url, **_common(url))
+
+
+@functools.lru_cache(_MAX_FILE_CLIENTS)
+def _file_client(url: str) -> Any:
+    once = {"retry_config": _RETRIES | {"max_retries": 0}}
+    return _stores().HTTPStore(url, **_common(url) | once)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 
 from batchwire_server.storage.base import FileChanged
+from batchwire_server.storage.buckets import deadlines
 
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>([A-Za-z.]{1,60})</Code>")
@@ -48,6 +49,11 @@ _CREDENTIAL_HOSTS = ("169.254.169.254", "metadata.google.internal")
 
 class Outage(OSError):
     """The error for a store that is down, slow or throttling. The same request may work later."""
+
+    @property
+    def patience(self) -> float:
+        """For how many seconds the request is worth retrying."""
+        return deadlines.from_environment().outage
 
 
 class IrregularKey(OSError):

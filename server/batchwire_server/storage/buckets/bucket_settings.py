@@ -137,6 +137,11 @@ def _to_azure(endpoint: str, is_anonymous: bool) -> Route:
     return Route(endpoint, is_anonymous, may_use_role, account=account, is_emulator=is_emulator)
 
 
+def hub_endpoint() -> str:
+    """Return the URL of the Hugging Face Hub. Raises ValueError if HF_ENDPOINT is malformed."""
+    return _checked("HF_ENDPOINT", os.environ.get("HF_ENDPOINT", "")) or "https://huggingface.co"
+
+
 def _endpoint_variable(scheme: str) -> str:
     variable = next(filter(os.environ.get, ENDPOINT_VARIABLES[scheme]), None)
     return _checked(variable, os.environ[variable]) if variable else ""

@@ -6,8 +6,6 @@ retried during an outage.
 
 import contextlib
 import errno
-import hashlib
-import io
 import logging
 import posixpath
 import re
@@ -15,12 +13,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from batchwire_server.runtime import setup_tasks
 from batchwire_server.runtime.processes.parallel import in_threads
-from batchwire_server.storage.base import Entry, FileChanged, Folder, Kind, Storage, Version
-from batchwire_server.storage.buckets import deadlines, irregular_s3_names, web_paths
+from batchwire_server.storage.base import Entry, FileChanged, Folder, Kind, Version
+from batchwire_server.storage.buckets import irregular_s3_names, web_paths
 from batchwire_server.storage.buckets.bucket_clients import bucket_client, web_client
 from batchwire_server.storage.buckets.bucket_errors import (
     IrregularKey,
@@ -28,13 +26,11 @@ from batchwire_server.storage.buckets.bucket_errors import (
     translated,
 )
 from batchwire_server.storage.buckets.bucket_settings import Route
+from batchwire_server.storage.buckets.remote_storage import RemoteStorage, tagged_version
 
 Result = TypeVar("Result")
 
-_PART_BYTES = 8 << 20
-"""The most bytes that one request asks for, so that a large range uses several connections."""
 _CHUNK_BYTES = 1 << 17
-_BUFFER_BYTES = 4 << 20
 _NO_KEY = re.compile("^/|^[.][.](/|$)|[\x00-\x1f\x7f\ud800-\udfff]")
 _TAKEN_AS_ABSENT = (
     "access to %s is denied, and its folder cannot be listed. It is treated as absent, as are "
@@ -54,17 +50,45 @@ _have_answered: set[tuple[str, str]] = set()
 _have_denied: set[tuple[str, str]] = set()
 
 
+def retried(
+    place: tuple[str, str], attempt: Callable[[], Result], received: Callable[[], int] = lambda: 0
+) -> Result:
+    """Call `attempt`, and call it again for as long as the store at `place` has an outage.
+
+    `received` returns how many bytes have arrived that a retry need not request again. An
+    endpoint that has never answered is not waited for, as it is more likely mistyped than down.
+    """
+    began, is_logged = time.monotonic(), False
+    while True:
+        before = received()
+        try:
+            result = attempt()
+        except Outage as error:
+            if received() > before:
+                began = time.monotonic()
+                continue
+            is_over = time.monotonic() - began > error.patience
+            if is_over or not waits_out_outages or place not in _have_answered:
+                raise
+            if not is_logged:
+                log.warning("%s: %s; trying again", error.filename, error.strerror)
+                is_logged = True
+            time.sleep(1)
+        else:
+            _have_answered.add(place)
+            return result
+
+
 def _version(described: Any) -> Version | None:
     """Return the version in an object's metadata, or None if it has no ETag and no time."""
     tag = (described["e_tag"] or "").removeprefix("W/").strip('"')
     if not tag and not (tag := int(described["last_modified"].timestamp())):
         return None
-    digest = hashlib.blake2b(str(tag).encode(), digest_size=7).digest()
-    return Version(described["size"], int.from_bytes(digest, "little"))
+    return tagged_version(described["size"], str(tag))
 
 
 @dataclass(frozen=True)
-class Bucket(Storage):
+class Bucket(RemoteStorage):
     """One bucket, Azure container or web server.
 
     The object holds no credentials, so it is safe to log and to send to a worker.
@@ -76,8 +100,6 @@ class Bucket(Storage):
     route: Route
     written: str = ""
     """The start of a web URL's path that must be sent exactly as written. See `web_paths`."""
-
-    is_remote = True
 
     @property
     def can_list(self) -> bool:  # type: ignore[override]
@@ -92,10 +114,6 @@ class Bucket(Storage):
     def resolved(self, address: str) -> str:
         server = self.route.server
         return f"{self.shown(address)} at {server}" if server else self.shown(address)
-
-    def join(self, folder: str, name: str) -> str:
-        joined = posixpath.normpath(posixpath.join(folder, name))
-        return "" if joined == "." else joined
 
     @property
     def _place(self) -> tuple[str, str]:
@@ -114,31 +132,13 @@ class Bucket(Storage):
         request: Callable[[Any, str], Result],
         received: Callable[[], int] = lambda: 0,
     ) -> Result:
-        """Call `request` with a client and a key, and retry it during an outage.
+        """Call `request` with a client and a key, and retry it during an outage."""
 
-        `received` returns how many bytes have arrived that a retry need not request again. An
-        endpoint that has never answered is not waited for, as it is more likely mistyped than down.
-        """
-        began, is_logged = time.monotonic(), False
-        while True:
-            before = received()
-            try:
-                with translated(self.shown(address)):
-                    result = request(*self._client(address))
-            except Outage as error:
-                if received() > before:
-                    began = time.monotonic()
-                    continue
-                is_over = time.monotonic() - began > deadlines.from_environment().outage
-                if is_over or not waits_out_outages or self._place not in _have_answered:
-                    raise
-                if not is_logged:
-                    log.warning("%s: %s; trying again", error.filename, error.strerror)
-                    is_logged = True
-                time.sleep(1)
-            else:
-                _have_answered.add(self._place)
-                return result
+        def attempt() -> Result:
+            with translated(self.shown(address)):
+                return request(*self._client(address))
+
+        return retried(self._place, attempt, received)
 
     def _head(self, address: str) -> Version:
         _check_key(self, address)
@@ -235,15 +235,7 @@ class Bucket(Storage):
     def versions(self, folder: str, names: Sequence[str]) -> Sequence[Version | None]:
         return [*in_threads(self._head, [self.join(folder, name) for name in names])]
 
-    def read(self, address: str, version: Version, offset: int, size: int) -> bytes:
-        def read_part(start: int) -> bytes:
-            return self._get(address, version, start, min(start + _PART_BYTES, offset + size))
-
-        if 0 < size <= _PART_BYTES:
-            return read_part(offset)
-        return b"".join(in_threads(read_part, range(offset, offset + size, _PART_BYTES), 8))
-
-    def _get(self, address: str, version: Version, start: int, end: int) -> bytes:
+    def _read_part(self, address: str, version: Version, start: int, end: int) -> bytes:
         chunks = deque[Any]()
         # A whole file is requested without a range, because some web servers do not support ranges.
         is_whole = end - start == version.size
@@ -270,12 +262,6 @@ class Bucket(Storage):
             raise FileChanged(self.shown(address))
         return data
 
-    def open(self, address: str, version: Version) -> IO[bytes]:
-        return io.BufferedReader(_Reader(self, address, version), _BUFFER_BYTES)
-
-    def check(self, address: str, version: Version) -> None:
-        """Do nothing, as each read checks the version, and cached bytes of a version stay valid."""
-
 
 def _is_key(address: str) -> bool:
     """Return whether this can be an object key. A list may hold another machine's paths."""
@@ -289,38 +275,3 @@ def _check_key(bucket: Bucket, address: str) -> None:
         raise FileNotFoundError(
             errno.ENOENT, f"it is not a valid object key in {bucket.shown('')}", address
         )
-
-
-class _Reader(io.RawIOBase):
-    """A seekable file object that reads one version of an object with range requests."""
-
-    def __init__(self, bucket: Bucket, address: str, version: Version) -> None:
-        self._bucket, self._address, self._version = bucket, address, version
-        self._at = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: self._version.size}[whence]
-        if origin + offset < 0:
-            raise OSError(errno.EINVAL, "negative position", self._bucket.shown(self._address))
-        self._at = origin + offset
-        return self._at
-
-    def readall(self) -> bytes:
-        return self._next(self._version.size)
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._next(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def _next(self, max_bytes: int) -> bytes:
-        size = max(0, min(max_bytes, self._version.size - self._at))
-        data = self._bucket.read(self._address, self._version, self._at, size)
-        self._at += size
-        return data
