@@ -13,7 +13,6 @@ from batchwire_server.pipeline.apply_steps import StepCrashed
 from batchwire_server.runtime.failures import Failed, Fault, failed
 from batchwire_server.runtime.user_code.registry import UserError
 from batchwire_server.storage.base import FileChanged, FileTouched
-from batchwire_server.storage.buckets import deadlines
 from batchwire_server.storage.buckets.bucket_errors import Outage
 from batchwire_server.transforms.base import ShapeError
 
@@ -54,8 +53,7 @@ def failure_of(error: Exception, where: str) -> Failed:
     if isinstance(error, FileChanged):
         return failed(Fault.CHANGED, message)
     if isinstance(error, Outage):
-        patience = deadlines.from_environment().outage
-        return failed(Fault.STORAGE, message)._replace(patience=patience)
+        return failed(Fault.STORAGE, message)._replace(patience=error.patience)
     if isinstance(error, OSError):
         is_missing = error.errno in (errno.ENOENT, errno.EACCES, None)
         patience = _MISSING_SECONDS if is_missing else _FAULT_SECONDS
