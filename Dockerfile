@@ -5,7 +5,7 @@ COPY server /src/server
 ARG BATCHWIRE_PACKAGES=
 RUN python -m venv /opt/batchwire \
     && /opt/batchwire/bin/pip install --no-cache-dir \
-        "/src[server,heic,parquet,text,tiff]" $BATCHWIRE_PACKAGES \
+        "/src[server,heic,hub,parquet,text,tiff]" $BATCHWIRE_PACKAGES \
     && /opt/batchwire/bin/python -c "import batchwire_server.kernels.library"
 
 FROM python:3.13-slim

@@ -22,9 +22,9 @@ BATCHWIRE_TEST_SERVER_PYTHON="$PWD/.venv/bin/python" test_in .envs/oldest tests/
 
 $uv venv --quiet --clear --python 3.11 .envs/oldest-server
 $uv pip install --quiet --python .envs/oldest-server --resolution lowest-direct \
-    --editable ".[server,aws,heic,parquet,text,tiff]"
+    --editable ".[server,aws,heic,hub,parquet,text,tiff]"
 $uv pip install --quiet --python .envs/oldest-server --group client-tests lmdb plyvel
-test_in .envs/oldest-server \
+test_in .envs/oldest-server tests/server/storage/hub/test_hub_storage.py \
     tests/server/formats/test_{conformance,documents}.py \
     tests/server/formats/shards/test_{containers,container_files}.py \
     tests/server/sources/test_native_pixels.py

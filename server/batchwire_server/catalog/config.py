@@ -28,16 +28,18 @@ from batchwire_server.sources import Format, Splits
 from batchwire_server.sources.base import NoKeys
 from batchwire_server.sources.config_proposals import place_keys
 from batchwire_server.storage import globs, listing_cache, locations
-from batchwire_server.storage.buckets.bucket_settings import Access, Route
+from batchwire_server.storage.buckets.bucket_settings import Access
+from batchwire_server.storage.hub.pinned_revisions import PinnedRevisions
 from batchwire_server.storage.locations import BucketPath, Location
 
 FORMAT_VERSION = 1
-_COMMON_KEYS = ("format", "path", "splits", "storage", "ignore")
+_COMMON_KEYS = ("format", "path", "splits", "storage", "ignore", "config_name")
 _APPLIED_LATER = tuple(key.name for key in fields(CommonKeys))
 _MAX_TOKENIZERS = 8
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
-_Routes = Callable[[str], Route]
+_Locate = Callable[[str], Location]
+"""A function that parses one of a dataset's paths or URLs."""
 
 
 class _Unknown(Format[NoKeys]):
@@ -77,6 +79,8 @@ class DatasetConfig:
     """The .toml file that the configuration came from, if any."""
     written: "DatasetConfig | None" = field(default=None, compare=False, repr=False)
     """The original configuration, if discovery or a snapshot derived this one from it."""
+    revisions: PinnedRevisions = field(default_factory=PinnedRevisions, compare=False, repr=False)
+    """The commit that each of the configuration's revisions on the Hub stands for."""
 
     @property
     def as_written(self) -> "DatasetConfig":
@@ -138,7 +142,7 @@ def with_keys(dataset: DatasetConfig, keys: Mapping[str, Any]) -> DatasetConfig:
     The values may be `Location`s. Raise ValueError if the keys are invalid.
     """
     entry = {k: v if k in ("path", "splits") else plain(v) for k, v in keys.items()}
-    other = _dataset(dataset.name, entry, dataset.base)
+    other = _dataset(dataset.name, entry, dataset.base, earlier=dataset.revisions)
     return replace(other, code=dataset.code, file=dataset.file, written=dataset.as_written)
 
 
@@ -247,34 +251,47 @@ def _take_code_revision(entry: Any) -> str:
     return revision
 
 
-def _dataset(name: str, entry: Any, base: Path, code_folder: Path | None = None) -> DatasetConfig:
-    """Build a dataset's configuration from its table of keys, or raise ValueError."""
+def _dataset(
+    name: str,
+    entry: Any,
+    base: Path,
+    code_folder: Path | None = None,
+    earlier: PinnedRevisions | None = None,
+) -> DatasetConfig:
+    """Build a dataset's configuration from its table of keys, or raise ValueError.
+
+    `earlier` has the revisions of the configuration from which this one is derived.
+    """
     if not isinstance(entry, dict):
         raise ValueError("expected a table with `format`, and `path` or `splits`")
     if not name or not name.isprintable():
         raise ValueError("a dataset's name must be printable text")
     chosen = entry.get("format", UNKNOWN)
     chosen = chosen if isinstance(chosen, Format) else find_format(str(chosen))
+    revisions = PinnedRevisions(earlier)
     if not chosen.has_paths:
+        locate = _locator(base, Access(), revisions)
         given = {key: value for key, value in entry.items() if key != "format"}
-        tokenizer = _tokenizers(given.pop("tokenizer", ""), base, Access().route)
+        tokenizer = _tokenizers(given.pop("tokenizer", ""), base, locate)
         keys = {"folder": str(code_folder or base), **given}
-        settings = _settings(keys, chosen.settings, base, Access().route, also_valid=())
+        settings = _settings(keys, chosen.settings, base, locate, also_valid=())
         return DatasetConfig(name, chosen, settings, [], {}, common=CommonKeys(tokenizer=tokenizer))
     named_splits = entry.get("splits", {})
     if not isinstance(named_splits, dict):
         raise ValueError('splits must be a table, such as { train = "train", val = "val" }')
     access = _access(entry.get("storage", {}))
-    route_of = functools.cache(access.route)
-    paths = _paths("path", entry["path"], base, route_of) if "path" in entry else []
+    locate = _locator(base, access, revisions)
+    paths = _paths("path", entry["path"], base, locate) if "path" in entry else []
     splits = {
-        key: _paths(f"splits.{key}", value, base, route_of) for key, value in named_splits.items()
+        key: _paths(f"splits.{key}", value, base, locate) for key, value in named_splits.items()
     }
+    if not isinstance(entry.get("config_name", ""), str):
+        raise ValueError(f"config_name must be text in quotes, got {entry['config_name']!r}")
     rest = {key: value for key, value in entry.items() if key not in _COMMON_KEYS}
     if chosen is UNKNOWN and rest and not paths and not splits:
         raise ValueError(unknown_name("key", next(iter(rest)), _COMMON_KEYS))
-    common = _take_common_keys(rest, chosen, base, route_of)
-    settings = NoKeys() if chosen is UNKNOWN else _settings(rest, chosen.settings, base, route_of)
+    common = _take_common_keys(rest, chosen, base, locate)
+    settings = NoKeys() if chosen is UNKNOWN else _settings(rest, chosen.settings, base, locate)
     if bool(paths) == bool(splits):
         raise ValueError("give either `path` or `splits`")
     given = {key: value for key, value in entry.items() if key not in ("path", "splits")}
@@ -289,12 +306,18 @@ def _dataset(name: str, entry: Any, base: Path, code_folder: Path | None = None)
         ignore=_patterns(entry.get("ignore", [])),
         given=given,
         base=base,
+        revisions=revisions,
     )
     if not all(can_read(chosen, path) for path in dataset.all_paths):
         raise ValueError(f"the format {chosen.name} reads only local files")
     if "storage" in entry and (chosen is not UNKNOWN or not rest):
         access.check_applies_to(dataset.schemes)
     return dataset
+
+
+def _locator(base: Path, access: Access, revisions: PinnedRevisions) -> _Locate:
+    route_of = functools.cache(access.route)
+    return lambda text: locations.parse(text, base, route_of, revisions)
 
 
 def _patterns(value: Any) -> tuple[str, ...]:
@@ -319,7 +342,7 @@ def _access(table: Any) -> Access:
 
 
 def _take_common_keys(
-    keys: dict[str, Any], chosen: Format[Any], base: Path, route_of: _Routes
+    keys: dict[str, Any], chosen: Format[Any], base: Path, locate: _Locate
 ) -> CommonKeys:
     """Remove from `keys` the common keys that the format does not apply itself, and parse them."""
     own = {key.name for key in fields(chosen.settings)}
@@ -332,10 +355,10 @@ def _take_common_keys(
             f"most {MAX_JOINS} of them"
         )
     try:
-        joins = tuple(_settings(each, Join, base, route_of, also_valid=()) for each in given)
+        joins = tuple(_settings(each, Join, base, locate, also_valid=()) for each in given)
     except ValueError as error:
         raise ValueError(f"join: {error}") from None
-    tokenizer = _tokenizers(taken.pop("tokenizer", ""), base, route_of)
+    tokenizer = _tokenizers(taken.pop("tokenizer", ""), base, locate)
     return replace(validation.convert(taken, CommonKeys), join=joins, tokenizer=tokenizer)
 
 
@@ -344,11 +367,11 @@ class _OneTokenizer:
     tokenizer: Location | str
 
 
-def _tokenizers(given: Any, base: Path, route_of: _Routes) -> TokenizerKey:
+def _tokenizers(given: Any, base: Path, locate: _Locate) -> TokenizerKey:
     """Parse the key `tokenizer`, which is one path or name, or a table of them."""
 
     def parsed(value: Any) -> Any:
-        return _settings({"tokenizer": value}, _OneTokenizer, base, route_of).tokenizer
+        return _settings({"tokenizer": value}, _OneTokenizer, base, locate).tokenizer
 
     if not isinstance(given, dict):
         return cast(TokenizerKey, parsed(given))
@@ -361,7 +384,7 @@ def _settings(
     keys: dict[str, Any],
     shape: type[Any],
     base: Path,
-    route_of: _Routes,
+    locate: _Locate,
     also_valid: tuple[str, ...] = (*_COMMON_KEYS, *_APPLIED_LATER),
 ) -> Any:
     """Build the dataclass `shape` from configuration keys, and resolve the paths among them."""
@@ -369,23 +392,20 @@ def _settings(
     def local(text: str) -> Path:
         return base / Path(text).expanduser()
 
-    def anywhere(text: str) -> Location:
-        return locations.parse(text, base, route_of)
-
     def path_or_name(text: str) -> Location | str:
         is_name = _HUB_NAME.fullmatch(text) and not text.lower().endswith(".json")
-        return text if not text or (is_name and not local(text).exists()) else anywhere(text)
+        return text if not text or (is_name and not local(text).exists()) else locate(text)
 
     readers = {
         Path: local,
-        Location: anywhere,
-        Location | None: anywhere,
+        Location: locate,
+        Location | None: locate,
         Location | str: path_or_name,
     }
     return validation.convert(keys, shape, from_text=readers, also_valid=also_valid)
 
 
-def _paths(key: str, value: Any, base: Path, route_of: _Routes) -> list[Location]:
+def _paths(key: str, value: Any, base: Path, locate: _Locate) -> list[Location]:
     """Parse a path, a list of paths, or comma-separated paths, and expand ranges like {0..9}."""
 
     def is_a_local_name(text: str) -> bool:
@@ -404,7 +424,7 @@ def _paths(key: str, value: Any, base: Path, route_of: _Routes) -> list[Location
     paths: list[Location] = []
     for text in texts:
         expanded = [text] if is_a_local_name(text) else locations.expand_ranges(text)
-        paths += [locations.parse(each, base, route_of) for each in expanded]
+        paths += [locate(each) for each in expanded]
         if len(paths) > locations.MAX_PATHS_IN_RANGE:
             raise ValueError(f"{key} may name at most {locations.MAX_PATHS_IN_RANGE:,} files")
     if len(set(paths)) < len(paths):

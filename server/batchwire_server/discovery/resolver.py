@@ -24,7 +24,7 @@ from batchwire_server.discovery.completeness import (
     not_harmless,
     only_subfolder,
 )
-from batchwire_server.discovery.detectors import DETECTORS, general
+from batchwire_server.discovery.detectors import DETECTORS, general, hub_choice
 from batchwire_server.discovery.refusals import (
     Proposal,
     Refusal,
@@ -394,8 +394,15 @@ def resolve(name: str, survey: Survey, open: Callable[[Keys], Opened]) -> Resolu
     `open` opens one configuration, and must raise InvalidKeys if the format does not accept its
     keys. Raises SetupError, which is usually a `Refusal`, or OSError.
     """
-    search, root = _Search(name, open), survey.root
     files.require(survey.paths)
+    survey, reasons = hub_choice.narrowed(name, survey)
+    found = _search(name, survey, open)
+    found.reasons[:0] = reasons
+    return found
+
+
+def _search(name: str, survey: Survey, open: Callable[[Keys], Opened]) -> Resolution[Opened]:
+    search, root = _Search(name, open), survey.root
     if "format" in survey.keys:
         return _open_named_format(search, survey)
     if files.is_folder(root) and not files.names_in(root) and not files.subfolders(root):

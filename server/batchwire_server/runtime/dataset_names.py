@@ -18,8 +18,10 @@ def name_from(text: str) -> str:
     """Return the dataset name for a path, glob or URL.
 
     For example, /data/photos and /data/photos/*.tar give "photos", and shard-{00..99}.tar.gz gives
-    "shard".
+    "shard". A URL on the Hugging Face Hub gives the repository's name.
     """
+    if on_hub := re.match(r"(?i:hf)://datasets/[^/]+/([^/@]+)", text):
+        return on_hub[1]
     text = text.rstrip("/")
     while "{" not in text and _is_glob(text):
         text = text.rpartition("/")[0]

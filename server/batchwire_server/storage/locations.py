@@ -12,9 +12,12 @@ from batchwire_server.storage.base import Storage
 from batchwire_server.storage.buckets import web_paths
 from batchwire_server.storage.buckets.bucket_settings import Route
 from batchwire_server.storage.buckets.bucket_storage import Bucket
+from batchwire_server.storage.buckets.remote_storage import RemoteStorage
+from batchwire_server.storage.hub import hub_urls
+from batchwire_server.storage.hub.pinned_revisions import PinnedRevisions
 from batchwire_server.storage.local_files import LOCAL
 
-_SCHEMES = ("s3", "gs", "az", "https", "http")
+_SCHEMES = ("s3", "gs", "az", "hf", "https", "http")
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]*)://([^/]*)/?(.*)", re.DOTALL)
 _HOST = re.compile(r"[A-Za-z0-9._-]+(:\d+)?|\[[0-9A-Fa-f:]+\](:\d+)?")
 _RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
@@ -24,13 +27,13 @@ MAX_PATHS_IN_RANGE = 1_000_000
 @functools.total_ordering
 @dataclass(frozen=True)
 class BucketPath:
-    """A path in a bucket or on a web server.
+    """A path in a bucket, on a web server or in a repository of the Hugging Face Hub.
 
     It has those methods of `pathlib.Path` that need no I/O. For the rest, use the functions in
     files.py, which accept both kinds of path.
     """
 
-    bucket: Bucket
+    bucket: RemoteStorage
     key: str
 
     def __str__(self) -> str:
@@ -85,7 +88,7 @@ def address_of(path: Location) -> tuple[Storage, str]:
 
 def location_of(storage: Storage, address: str) -> Location:
     """Return the path for an address in a storage. This is the inverse of `address_of`."""
-    return BucketPath(storage, address) if isinstance(storage, Bucket) else Path(address)
+    return BucketPath(storage, address) if isinstance(storage, RemoteStorage) else Path(address)
 
 
 def resolved(path: Location) -> str:
@@ -110,11 +113,17 @@ def is_url(text: str) -> bool:
     return bool(_URL.fullmatch(text))
 
 
-def parse(text: str, base: Path, route_of: Callable[[str], Route]) -> Location:
+def parse(
+    text: str,
+    base: Path,
+    route_of: Callable[[str], Route],
+    revisions: PinnedRevisions | None = None,
+) -> Location:
     """Parse a URL, or a local path that may be relative to `base`.
 
-    `route_of` returns the storage settings for a scheme. Raises ValueError for a URL that is
-    malformed or not supported.
+    `route_of` returns the storage settings for a scheme. A revision on the Hub is resolved to a
+    commit, unless `revisions` already has it. Raises ValueError for a URL that is malformed or not
+    supported.
     """
     if not (url := _URL.fullmatch(text)):
         return base / Path(text).expanduser()
@@ -122,6 +131,10 @@ def parse(text: str, base: Path, route_of: Callable[[str], Route]) -> Location:
     if scheme not in _SCHEMES:
         known = ", ".join(f"{each}://" for each in _SCHEMES)
         raise ValueError(f"{scheme}:// cannot be read. A URL may start with {known}")
+    if scheme == "hf":
+        named = hub_urls.parse(f"{host}/{key}")
+        repository = (revisions or PinnedRevisions()).pin(named.repository, named.revision)
+        return BucketPath(repository, "") / named.path
     is_web = scheme in ("http", "https")
     # Paths appear in logs and errors, so a URL that may hold a secret is refused, and not quoted.
     if not _HOST.fullmatch(host) or (":" in host and not is_web):

@@ -2,12 +2,13 @@
 
 In this module, a configuration is the Hub's term for a named variant of a dataset, such as one
 language. The README's front matter declares them, or else each has its own folder. The detectors
-for shards and documents call `candidates`.
+for shards and documents call `candidates`, and hub_choice.py uses the rest.
 """
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -31,21 +32,44 @@ from batchwire_server.storage.tables import list_files
 _FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?\n)---\s*(\n|$)", re.DOTALL)
 _MAX_NAMED = 20
 
+_NameTest = Callable[[str], bool]
+
 
 class _SplitFiles(msgspec.Struct):
     split: str
     path: str | list[str]
 
 
-class _Declared(msgspec.Struct):
+class Declared(msgspec.Struct):
+    """One entry of the README's `configs`."""
+
     config_name: str = "default"
     data_files: str | list[str | _SplitFiles] = "**"
     data_dir: str = ""
     default: bool = False
 
+    @property
+    def is_default(self) -> bool:
+        return self.default or self.config_name == "default"
+
+    @property
+    def entries(self) -> Sequence[str | _SplitFiles]:
+        return [self.data_files] if isinstance(self.data_files, str) else self.data_files
+
+    @property
+    def split_names(self) -> dict[str, str]:
+        """The name under which each declared split is served.
+
+        That is its usual name, unless two splits would then be one, as `dev` and `valid` would.
+        """
+        own = [each.split for each in self.entries if isinstance(each, _SplitFiles)]
+        usual = {name: split_named(name) or name for name in own}
+        counts = Counter(usual.values())
+        return {name: each if counts[each] == 1 else name for name, each in usual.items()}
+
 
 class _Card(msgspec.Struct):
-    configs: list[_Declared] = []
+    configs: list[Declared] = []
 
 
 class _Configuration(NamedTuple):
@@ -54,7 +78,7 @@ class _Configuration(NamedTuple):
     is_default: bool = False
 
 
-def _declared_in(root: Location) -> list[_Declared]:
+def declared_in(root: Location) -> list[Declared]:
     """Return the configurations that the README declares.
 
     A README that cannot be parsed declares none, and then the files' names decide.
@@ -70,32 +94,31 @@ def _declared_in(root: Location) -> list[_Declared]:
     return []
 
 
-def _matching(folder: Location, patterns: str | list[str], kind: ShardKind) -> list[Location]:
+def _matching(folder: Location, patterns: str | list[str], is_data: _NameTest) -> list[Location]:
     found: list[Location] = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         with contextlib.suppress(ValueError):
             found += files.matching(folder / pattern) if _stays_inside(pattern) else ()
-    return [each for each in found if kind.is_shard(each.name) and files.is_file(each)]
+    return [each for each in found if is_data(each.name) and files.is_file(each)]
 
 
 def _stays_inside(path: str) -> bool:
     return not path.startswith("/") and ".." not in path.split("/")
 
 
-def _splits_of(declared: _Declared, root: Location, kind: ShardKind) -> Splits:
+def splits_of(declared: Declared, root: Location, is_data: _NameTest) -> Splits:
     """Return the files of each split of a declared configuration.
 
     Files that were not downloaded are left out. If an entry names no split, each file's path
     decides.
     """
-    folder, splits = root / declared.data_dir, Splits()
-    entries = [declared.data_files] if isinstance(declared.data_files, str) else declared.data_files
-    for entry in entries if _stays_inside(declared.data_dir) else ():
-        for path in _matching(folder, entry if isinstance(entry, str) else entry.path, kind):
+    folder, splits, names = root / declared.data_dir, Splits(), declared.split_names
+    for entry in declared.entries if _stays_inside(declared.data_dir) else ():
+        for path in _matching(folder, entry if isinstance(entry, str) else entry.path, is_data):
             if isinstance(entry, str):
                 name = split_of_path(below(path, folder), is_shard=True) or "train"
             else:
-                name = split_named(entry.split) or entry.split
+                name = names[entry.split]
             splits.setdefault(name, []).append(path)
     return {name: list(dict.fromkeys(paths)) for name, paths in splits.items()}
 
@@ -116,7 +139,7 @@ def _place(splits: Splits, root: Location, kind: ShardKind, is_corpus: bool) -> 
     return location(splits)
 
 
-def _by_folder(root: Location, splits: Splits) -> list[_Configuration]:
+def by_folder(root: Location, splits: Splits) -> list[_Configuration]:
     """Return a configuration for each folder that has its own `train`, if there are several.
 
     Folders whose names differ only in numbers, and that have one split each, are one dataset.
@@ -142,9 +165,9 @@ def candidates(survey: Survey, kind: ShardKind, format: str, reason: str) -> Ite
     """
     root, is_corpus = survey.root, format in ("documents", "chats")
     found = [
-        _Configuration(each.config_name, splits, each.default or each.config_name == "default")
-        for each in _declared_in(root)
-        if (splits := _splits_of(each, root, kind))
+        _Configuration(each.config_name, splits, each.is_default)
+        for each in declared_in(root)
+        if (splits := splits_of(each, root, kind.is_shard))
     ]
     defaults = found if len(found) == 1 else [each for each in found if each.is_default]
     if len(defaults) == 1:
@@ -154,13 +177,14 @@ def candidates(survey: Survey, kind: ShardKind, format: str, reason: str) -> Ite
         return
     if not found and not is_corpus and not kind.top_folder(root):
         with contextlib.suppress(SetupError):  # Opening the dataset raises the same error.
-            found = _by_folder(root, kind.find(root))
+            found = by_folder(root, kind.find(root))
     for each in found:
         keys = {"format": format, **_place(each.splits, root, kind, is_corpus)}
-        yield Candidate(keys, reason, ["*"], _several(found))
+        yield Candidate(keys, reason, ["*"], several([c.name for c in found]))
 
 
-def _several(found: Sequence[_Configuration]) -> str:
-    names = ", ".join(each.name for each in found[:_MAX_NAMED])
+def several(found: Sequence[str]) -> str:
+    """Return a clause that says that there are these configurations to choose from."""
+    names = ", ".join(found[:_MAX_NAMED])
     more = f" and {len(found) - _MAX_NAMED:,} more" if len(found) > _MAX_NAMED else ""
     return f"it has the configurations {names}{more}, and no single default"

@@ -26,7 +26,7 @@ from batchwire_server.storage import files
 from batchwire_server.storage.containers.mds import INDEX
 
 TOKENS, _MDS = TokensFormat(), MdsFormat()
-_CONTAINERS: dict[ShardKind, str] = {
+CONTAINERS: dict[ShardKind, str] = {
     PARQUET: "Parquet files",
     ARROW: "Arrow files",
     WebDatasetFormat(): "tar files",
@@ -111,12 +111,12 @@ def detect(survey: Survey) -> Iterator[Candidate]:
             unsupported_formats.refuse_unreadable(group.root / group.folder)
     if wants_tokens(survey):
         return
-    kinds = [kind for kind in _CONTAINERS if is_at_top(kind, survey)]
+    kinds = [kind for kind in CONTAINERS if is_at_top(kind, survey)]
     saved = files.named(survey.root, _SAVED_TO_DISK.__contains__)
     if any(each.name == "dataset_dict.json" for each in saved):
         kinds = [ARROW]
     kinds = kinds or (
-        [] if _has_other_data(survey) else [k for k in _CONTAINERS if is_below(k, survey)]
+        [] if _has_other_data(survey) else [k for k in CONTAINERS if is_below(k, survey)]
     )
     if made := _img2dataset(survey, kinds):
         yield made
@@ -124,7 +124,7 @@ def detect(survey: Survey) -> Iterator[Candidate]:
     both = " and ".join(kind.name for kind in kinds)
     doubt = f"it holds both {both} shards, and only one kind can be served" * (len(kinds) > 1)
     for kind in kinds:
-        reason = f"it has {_CONTAINERS[kind]}"
+        reason = f"it has {CONTAINERS[kind]}"
         if survey.is_one_folder:
             yield from hub.candidates(survey, kind, kind.name, reason)
         unlisted = "*.arrow" if saved else "*cache-*.arrow"
