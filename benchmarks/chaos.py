@@ -16,6 +16,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import threading
 import time
@@ -36,14 +37,28 @@ RANKS, REPLICAS, PREFETCH, STEP_SECONDS = 8, 2, 2, 0.02
 # A rank has recovered once it has a batch that it asked for after the fault.
 STEPS_TO_RECOVER = PREFETCH * REPLICAS + 1
 IMAGES, OUTAGE_SECONDS, MOST_MEDIAN_SECONDS = 999, 0.2, 0.5
+PER_SHARD = 50
 _IN_NAMESPACE = "BATCHWIRE_CHAOS_HAS_MOUNTS"
 
 
 def loader(url: str, rank: int, prefetch: int = PREFETCH) -> batchwire.Loader:
-    """Return the Loader for one rank."""
+    """Return the Loader for one rank. It mixes image files with shards that are read by blocks."""
     steps = [T.RandomResizedCrop(48), T.RandomHorizontalFlip()]
     place = {"rank": rank, "world_size": RANKS, "prefetch": prefetch, "batch_size": 4}
-    return batchwire.Loader(url, "images", transforms=steps, timeout=8, transport="grpc", **place)  # type: ignore[arg-type]
+    job = {"transforms": steps, "shuffle": "blocks", "shuffle_window": 4 * PER_SHARD, **place}
+    return batchwire.Loader(url, {"images": 1, "shards": 1}, timeout=8, transport="grpc", **job)  # type: ignore[arg-type]
+
+
+def write_data(folder: Path) -> None:
+    """Write the image files, and compressed shards of the same images."""
+    (images := folder / "images").mkdir(parents=True)
+    (shards := folder / "shards").mkdir()
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (IMAGES, 64, 64, 3))):
+        Image.fromarray(pixels.astype(np.uint8)).save(images / f"{number}.jpg")
+    for start in range(0, IMAGES, PER_SHARD):
+        with tarfile.open(shards / f"{start:04}.tar.gz", "w:gz") as archive:
+            for number in range(start, min(start + PER_SHARD, IMAGES)):
+                archive.add(images / f"{number}.jpg", f"{number}.jpg")
 
 
 def train(url: str, rank: int, step: int, state: str | None, reports: Connection) -> None:
@@ -95,10 +110,12 @@ class Rank:
 class Job:
     """The running servers and ranks, with a context manager that injects each kind of fault."""
 
-    def __init__(self, images: Path, state: Path, seed: int) -> None:
-        self._chance, self._images, self._state = random.Random(seed), images, state
+    def __init__(self, data: Path, state: Path, seed: int) -> None:
+        self._chance, self._data, self._state = random.Random(seed), data, state
+        self._images, self._shards = data / "images", data / "shards"
         self._added = itertools.count()
-        self._arguments: tuple[object, ...] = (images, "--state", state, "--workers", 2)
+        self._arguments: tuple[object, ...] = (self._images, self._shards, "--state", state)
+        self._arguments += ("--workers", 2, "--no-keep-fetched")
         self._arguments += ("--serving-processes", 2, "--peer-timeout", 1, "--sample-timeout", 3)
         self.servers = [rig.start_server(*self._arguments) for _ in range(REPLICAS)]
         url = ",".join(server.url for server in self.servers)
@@ -148,15 +165,28 @@ class Job:
         yield
 
     @contextlib.contextmanager
+    def block_helper_killed(self) -> Iterator[None]:
+        for helper in self._chance.choice(self.servers).block_helpers()[:1]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                helper.kill()
+        yield
+
+    @contextlib.contextmanager
+    def blocks_deleted(self) -> Iterator[None]:
+        for path in self._state.glob("cache/copy.*.bin"):
+            path.unlink(missing_ok=True)
+        yield
+
+    @contextlib.contextmanager
     def reload_with_added_file(self) -> Iterator[None]:
         self._add_file_and_reload()
         yield
 
     @contextlib.contextmanager
     def storage_outage(self) -> Iterator[None]:
-        away = self._images.rename(self._images.with_name("away"))
+        away = self._data.rename(self._data.with_name("away"))
         time.sleep(OUTAGE_SECONDS)
-        away.rename(self._images)
+        away.rename(self._data)
         yield
 
     @contextlib.contextmanager
@@ -218,10 +248,10 @@ class Job:
             rig.stop(server.process)
 
 
-def inexact_batches(images: Path, ranks: list[Rank]) -> int:
+def inexact_batches(data: Path, ranks: list[Rank]) -> int:
     """Count the received batches that differ from those of an undisturbed server."""
     wrong = 0
-    with rig.server(images, "--state", images.with_name("state")) as undisturbed:
+    with rig.server(data / "images", data / "shards", "--state", data / "state") as undisturbed:
         for rank in ranks:
             count = max(step for step, _ in rank.received) + 1
             with loader(undisturbed.url, rank.number, prefetch=32) as reference:
@@ -245,20 +275,16 @@ def main() -> None:
     os.environ["GRPC_VERBOSITY"] = "ERROR"  # gRPC would log every dropped connection
     recoveries = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
-        images = Path(folder, "images")
-        images.mkdir()
-        for number, pixels in enumerate(
-            np.random.default_rng(0).integers(0, 256, (IMAGES, 64, 64, 3))
-        ):
-            Image.fromarray(pixels.astype(np.uint8)).save(images / f"{number}.jpg")
-        undisturbed = shutil.copytree(images, Path(folder, "undisturbed/images"))
+        write_data(data := Path(folder, "data"))
+        undisturbed = shutil.copytree(data, Path(folder, "undisturbed"))
         (state := Path(folder, "state")).mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=48m", "tmpfs", state], check=True)
-        job = Job(images, state, arguments.seed)
+        job = Job(data, state, arguments.seed)
         try:
             quick: list[Callable[[], contextlib.AbstractContextManager[None]]] = [
                 *(job.worker_killed, job.serving_process_killed, job.reload_with_added_file),
                 *(job.storage_outage, job.state_disk_full, job.worker_frozen, job.server_frozen),
+                *(job.block_helper_killed, job.blocks_deleted),
             ]
             # The first three faults take seconds to inject, so each occurs a fifth as often.
             kinds = [job.server_killed, job.trainer_frozen, job.trainer_restarted, *5 * quick]

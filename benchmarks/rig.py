@@ -151,6 +151,10 @@ class Server:
         """Return the server's serving processes."""
         return self._children("batchwire_server.service.serving_processes")
 
+    def block_helpers(self) -> list[psutil.Process]:
+        """Return the processes that load blocks for the server."""
+        return self._children("--multiprocessing-fork")
+
     def _children(self, module: str) -> list[psutil.Process]:
         found = []
         for child in self.process.children():

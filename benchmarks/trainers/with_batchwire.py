@@ -21,6 +21,9 @@ def batches() -> Iterator[Any]:
     """Yield the fields of each batch, endlessly."""
     settings = timing.settings()
     pipeline = settings.get("pipeline", "RandomResizedCrop(224), RandomHorizontalFlip()")
+    by_blocks: dict[str, Any] = {}
+    if "window" in settings:
+        by_blocks = {"shuffle": "blocks", "shuffle_window": settings["window"]}
     loader = batchwire.Loader(
         settings["url"],
         settings["dataset"],
@@ -33,6 +36,7 @@ def batches() -> Iterator[Any]:
         ragged=settings.get("ragged", ()),
         as_tuple=True,
         **_transport(settings),
+        **by_blocks,
     )
     yield from loader.forever()
 

@@ -78,7 +78,7 @@ class Loader:
             `"blocks"` shuffles shards or row groups, and then the samples within a window of them.
             It starts at once on data of any size, and reads each block whole.
         shuffle_window: About how many stored samples `shuffle="blocks"` mixes at a time. The
-            default is about 32 blocks. The server holds two windows on its disk.
+            default is about 2 GiB, or 32 larger blocks. The server holds two windows on its disk.
         seed: Decides the order of the samples and every random augmentation. The default is 0.
             All ranks must use the same seed.
         rank: This process's rank. By default it comes from torch.distributed, or from the

@@ -205,3 +205,17 @@ def test_prepare_says_what_is_wrong(tmp_path):
         done = prepare(data, "--state", tmp_path / str(len(message)), *arguments)
         assert done.returncode
         assert message in done.stderr
+
+
+def test_shards_that_are_sorted_by_class_get_a_warning(serve, tmp_path, caplog):
+    for number in range(4):
+        write_parquet(tmp_path / f"sorted/{number}.parquet", {"label": [number] * 20})
+        write_parquet(tmp_path / f"mixed/{number}.parquet", {"label": [0, 1, 2, 3] * 5})
+    server = serve(tmp_path / "sorted", tmp_path / "mixed", workers=0)
+    for name, window, is_warned in [
+        ("mixed", 20, False),
+        ("sorted", 80, False),
+        ("sorted", 20, True),
+    ]:
+        list(server.loader(name, shuffle="blocks", shuffle_window=window))
+        assert ("seem to be sorted by label" in caplog.text) == is_warned

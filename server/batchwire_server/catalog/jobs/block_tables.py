@@ -1,5 +1,6 @@
 """Works out the windows of a job on a split that was opened by blocks."""
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.jobs.shared_arrays import SharedArray, SharedArrays
 from batchwire_server.catalog.jobs.subsets import Chosen
 from batchwire_server.engine.memory.shared_objects import SharedObjects
-from batchwire_server.errors import OverLimit, Refused
+from batchwire_server.errors import BadSample, OverLimit, Refused
 from batchwire_server.pipeline.block_order import Windows
 from batchwire_server.runtime.arrays import Indices, fingerprint
 from batchwire_server.sources import Source
@@ -20,6 +21,7 @@ from batchwire_server.sources.selection.bit_table import ranks_in
 
 _MAX_WINDOW_BLOCKS = 4096
 _BLOCKS_IN_ORDER = 8
+_PROBED_LABELS = 16
 _HEADROOM = 1.15
 """The blocks' sizes are estimates, and their indexes take room too."""
 
@@ -71,6 +73,26 @@ class BlockTables:
         count = _window_count(blocks, table.values[0, :-1], wanted)
         checks = source is blocks and bool(columns_beside(blocks, wanted.pick.where))
         return BlockPlan(Windows(count, key, checks), table)
+
+
+def notes_on_sorting(source: BlockSource) -> list[str]:
+    """Warn if the first block holds a single class and the last another, as in sorted data."""
+    field, counts = source.schema.get("label"), source.table.counts
+    if not field or field.shape or min(counts[0], counts[-1]) < _PROBED_LABELS:
+        return []
+
+    def labels(start: int, count: int) -> set[str]:
+        indices = start + np.arange(_PROBED_LABELS)[:, None] * count // _PROBED_LABELS
+        return {str(source.read(each, ["label"])["label"][0]) for each in indices}
+
+    with contextlib.suppress(BadSample):
+        first, last = labels(0, counts[0]), labels(len(source) - counts[-1], counts[-1])
+        if len(first | last) <= _PROBED_LABELS // 2 and first.isdisjoint(last):
+            return [
+                "the blocks seem to be sorted by label. A window that lacks some classes can lower "
+                "a model's accuracy, so make shuffle_window span more blocks than classes."
+            ]
+    return []
 
 
 def _window_count(source: BlockSource, numbers: Indices, wanted: pb.Job) -> int:

@@ -18,7 +18,7 @@ from batchwire.transforms._containers import functions_called, walk
 from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog.identity.snapshots import mark_as_used
 from batchwire_server.catalog.jobs.batch_tables import BatchTable
-from batchwire_server.catalog.jobs.block_tables import check_suits_blocks
+from batchwire_server.catalog.jobs.block_tables import check_suits_blocks, notes_on_sorting
 from batchwire_server.catalog.jobs.shared_arrays import SharedArray
 from batchwire_server.catalog.jobs.statistics import Statistics, needs_statistics
 from batchwire_server.catalog.jobs.subsets import Chosen, pick_in
@@ -49,6 +49,7 @@ from batchwire_server.runtime.server_limits import MAX_BUCKET_WINDOW
 from batchwire_server.runtime.user_code.code_digests import code_digest
 from batchwire_server.sources import Source
 from batchwire_server.sources.base import Pick
+from batchwire_server.sources.blocks.block_source import blocks_of
 from batchwire_server.sources.compat import accepted_fingerprints
 from batchwire_server.sources.selection.picked_rows import naming
 from batchwire_server.transforms import implementation_of
@@ -190,6 +191,9 @@ def prepare_member(
     statistics = fingerprint(recipe.transforms, mean) if is_measured or handle else ""
     tables = [each for each in (weights, picked, lengths, runs) if each]
     notes = plan.notes
+    blocks = blocks_of(split.source)
+    if blocks and wanted.shuffle and sampling.windows and sampling.windows.per_pass > 1:
+        notes += split.columns.remember("sorting", [], lambda: notes_on_sorting(blocks))
     if plan.tokenizers:
         if whole.samples_at_hand:
             tried = tried_numbers(min(whole.samples_at_hand, len(whole)))

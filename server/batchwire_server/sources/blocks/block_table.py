@@ -12,8 +12,8 @@ from batchwire_server.storage.stored_file import StoredFile
 
 # Checkpoints rely on these numbers, which decide the blocks and the default window.
 _BLOCKS_PER_FILE, _SMALL_BLOCK_BYTES, _LARGE_BLOCK_BYTES = 64, 256 << 10, 16 << 20
-_USUAL_BLOCKS, _MIN_BLOCKS, _MAX_BLOCKS = 32, 8, 256
-_USUAL_SAMPLES, _MAX_BYTES = 100_000, 16 << 30
+_MIN_BLOCKS, _USUAL_BLOCKS, _MAX_BLOCKS = 8, 32, 256
+_USUAL_BYTES, _MAX_BYTES = 2 << 30, 16 << 30
 
 
 class Extent(NamedTuple):
@@ -111,11 +111,15 @@ class BlockTable:
 
     @property
     def default_window(self) -> int:
-        """The `shuffle_window` of a job that gives none. It depends only on the data."""
-        blocks, samples = len(self), len(self.samples)
-        wanted = min(max(_USUAL_BLOCKS, _USUAL_SAMPLES * blocks // samples), _MAX_BLOCKS)
-        affordable = max(_MIN_BLOCKS, _MAX_BYTES * blocks // max(1, int(self.sizes.sum())))
-        return min(wanted, affordable, blocks) * samples // blocks
+        """The `shuffle_window` of a job that gives none. It depends only on the data.
+
+        Sorted data trains the better, the more blocks a window has. So it has as many as are quick
+        to fetch, and a usual number of larger ones unless those would fill a disk.
+        """
+        blocks, size = len(self), max(1, int(self.sizes.sum()))
+        wanted = min(max(_USUAL_BLOCKS, _USUAL_BYTES * blocks // size), _MAX_BLOCKS)
+        affordable = max(_MIN_BLOCKS, _MAX_BYTES * blocks // size)
+        return min(wanted, affordable, blocks) * len(self.samples) // blocks
 
     def block(self, number: int) -> Block:
         """Return one block."""
