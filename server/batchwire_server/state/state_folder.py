@@ -111,19 +111,25 @@ class State:
             log.warning("cannot clean %s: %s", self._budget.cache, error.strerror)
 
     def remember(
-        self, kind: str, subject: Sequence[Any], stamp: Any, compute: Callable[[], Arrays]
+        self,
+        kind: str,
+        subject: Sequence[Any],
+        stamp: Any,
+        compute: Callable[[], Arrays],
+        replaces: bool = False,
     ) -> Arrays:
         """Return the arrays from `compute`, which is called only if no current result is stored.
 
         `kind` names the type of result, such as "leveldb". `subject` identifies what the result is
         about, such as a file's path and the settings. `stamp` identifies the version of that
         subject: a result with another stamp is computed again and replaced. If the result cannot be
-        stored, a warning is logged and the result is still returned.
+        stored, a warning is logged and the result is still returned. With `replaces`, even a
+        current result is computed again and replaced.
         """
         name = entry_name(kind, subject)
         path = self._budget.cache / f"{name}.npz"
         self._claims.add(name)
-        if (arrays := self._load(path, stamp, quietly=True)) is not None:
+        if not replaces and (arrays := self._load(path, stamp, quietly=True)) is not None:
             return arrays
         if self._snapshot:
             current = copy.copy(self)
@@ -139,7 +145,7 @@ class State:
         if pending is None:
             return compute()
         with pending:
-            if (arrays := self._load(path, stamp, quietly=False)) is not None:
+            if not replaces and (arrays := self._load(path, stamp, quietly=False)) is not None:
                 return arrays
             arrays = compute()
             notes = {_STAMP: digest([stamp, sorted(arrays)]), _RUN: self._run}
@@ -150,6 +156,14 @@ class State:
             except OSError as error:
                 self._warn_not_stored(error)
             return arrays
+
+    def recall(self, kind: str, subject: Sequence[Any], stamp: Any) -> Arrays | None:
+        """Return the arrays that `remember` has stored, or None if there is no current result."""
+        name = entry_name(kind, subject)
+        arrays = self._load(self._budget.cache / f"{name}.npz", stamp, quietly=False)
+        if arrays is not None:
+            self._claims.add(name)
+        return arrays
 
     def remember_value(
         self, kind: str, subject: Sequence[Any], stamp: Any, compute: Callable[[], Value]
