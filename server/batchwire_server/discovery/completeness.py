@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from batchwire_server.discovery.survey import Files, Survey, folder_address, pick_files, with_stems
 from batchwire_server.discovery.unread_files import FileSet, filter_files, with_names
 from batchwire_server.sources import Source
+from batchwire_server.sources.layout import media_types
 from batchwire_server.sources.layout.media_types import IMAGES, RECORDINGS, VIDEOS, Media
 from batchwire_server.sources.layout.split_names import (
     is_usual_split_folder,
@@ -30,7 +31,7 @@ from batchwire_server.storage.locations import Location
 from batchwire_server.storage.tables import list_files
 
 MEDIA = (IMAGES, VIDEOS, RECORDINGS)
-MEDIA_TYPES = frozenset().union(*(each.extensions for each in MEDIA))
+MEDIA_TYPES = media_types.MEDIA_TYPES
 SHARD_TYPES = {".parquet", ".arrow", ".tfrecord", ".tfrecords", ".record", ".tar", ".mds"}
 ARRAY_TYPES = {".npy", ".npz", ".bin", ".h5", ".hdf5", ".flo", ".dcm", ".nii", ".exr"}
 TABLE_TYPES = {".csv", ".tsv", ".txt", ".lst", ".list", ".json", ".jsonl", ".ndjson"}

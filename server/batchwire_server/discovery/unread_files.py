@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from batchwire_server.discovery.survey import Files, folder_address, normalise_address
-from batchwire_server.storage.file_table import FileTable
+from batchwire_server.storage.file_table import FileTable, FolderRun
 from batchwire_server.storage.locations import Location
 from batchwire_server.storage.stored_file import ByteRange, StoredFile
 
@@ -44,32 +45,61 @@ def _addresses(stored: object) -> Iterator[str]:
         )
 
 
+def _sorted_hashes(addresses: Iterable[str]) -> NDArray[np.int64]:
+    return np.sort(np.fromiter(itertools.chain([0], map(hash, addresses)), np.int64))
+
+
 class FileSet:
     """The set of files that a dataset reads.
 
-    It stores hashes of their addresses, because ten million names would take too much memory.
+    A folder that is read whole is recognised by one comparison. Other files are compared by hashes
+    of their addresses, because ten million names would take too much memory.
     """
 
     def __init__(self, stored: Iterable[object]) -> None:
-        distinct = {id(each): each for each in stored}.values()
-        addresses = itertools.chain.from_iterable(map(_addresses, distinct))
-        self._hashes = np.sort(np.fromiter(itertools.chain([0], map(hash, addresses)), np.int64))
+        self._runs: dict[str, list[FolderRun]] = {}
+        others = []
+        for each in {id(each): each for each in stored}.values():
+            if isinstance(each, FileTable) and (runs := each.folder_runs()) is not None:
+                for run in runs:
+                    address = normalise_address(run.address).rstrip("/") + "/"
+                    self._runs.setdefault(address, []).append(run)
+            else:
+                others.append(each)
+        self._hashes = _sorted_hashes(itertools.chain.from_iterable(map(_addresses, others)))
 
     def divide(self, groups: Sequence[Files]) -> tuple[list[Files], list[Files]]:
         """Return the files that are in the set, and those that are not."""
-        addresses = (map(each.address.__add__, each.names) for each in groups)
-        hashes = np.fromiter(map(hash, itertools.chain.from_iterable(addresses)), np.int64)
-        places = self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)
-        is_in, start = self._hashes[places] == hashes, 0
+        are_whole = [
+            any(run.has_exactly(group.names) for run in self._runs.get(group.address, ()))
+            for group in groups
+        ]
+        rest = [group for group, is_whole in zip(groups, are_whole, strict=True) if not is_whole]
+        is_in, start = self._has_each(rest), 0
         inside, outside = [], []
-        for group in groups:
-            own, start = is_in[start : start + len(group.names)], start + len(group.names)
+        for group, is_whole in zip(groups, are_whole, strict=True):
+            end = start if is_whole else start + len(group.names)
+            own, start = is_in[start:end], end
             if own.all():
                 inside.append(group)
             else:
                 inside += with_names(group, itertools.compress(group.names, own))
                 outside += with_names(group, itertools.compress(group.names, ~own))
         return inside, outside
+
+    def _has_each(self, groups: Sequence[Files]) -> NDArray[np.bool_]:
+        """Return whether each file of these groups is in the set."""
+        in_runs = (
+            map(folder.__add__, run.names())
+            for folder in {group.address for group in groups}
+            for run in self._runs.get(folder, ())
+        )
+        addresses = (map(each.address.__add__, each.names) for each in groups)
+        hashes = np.fromiter(map(hash, itertools.chain.from_iterable(addresses)), np.int64)
+        is_in = np.zeros(len(hashes), bool)
+        for known in (self._hashes, _sorted_hashes(itertools.chain.from_iterable(in_runs))):
+            is_in |= known[known.searchsorted(hashes).clip(max=len(known) - 1)] == hashes
+        return is_in
 
 
 def with_names(group: Files, names: Iterable[str]) -> list[Files]:

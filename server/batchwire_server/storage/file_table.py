@@ -7,9 +7,9 @@ import array
 import copy
 import itertools
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,9 +30,9 @@ class Listing:
     root: Location
     folder: str
     """The folder's path below `root`, which ends in "/" unless empty. It starts each file's key."""
-    names: list[str] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    """The three numbers of each file's Version, concatenated."""
+    names: Sequence[str]
+    versions: Indices
+    """The three numbers of each file's Version, with a row for each file."""
 
 
 class Names:
@@ -77,13 +77,40 @@ class Names:
         start = self._ends.item(index - 1) + 1 if index else 0
         return self.text[start : self._ends.item(index)].tobytes()
 
+    def joined(self, start: int, end: int) -> str:
+        """Return the strings that `between` does, with a NUL between each two."""
+        text = self.text[self._ends[start - 1] + 1 if start else 0 : self._ends[end - 1]]
+        return text.tobytes().decode(errors="surrogateescape")
+
     def between(self, start: int, end: int) -> list[str]:
         """Return the strings from `start` up to but excluding `end`. There must be at least one."""
-        text = self.text[self._ends[start - 1] + 1 if start else 0 : self._ends[end - 1]]
-        return text.tobytes().decode(errors="surrogateescape").split("\0")
+        return self.joined(start, end).split("\0")
 
     def __getitem__(self, index: int) -> str:
         return self.raw(index).decode(errors="surrogateescape")
+
+
+class FolderRun(NamedTuple):
+    """Consecutive files of a `FileTable` that are directly in one folder."""
+
+    address: str
+    """The folder's address."""
+    prefix: str
+    """The folder's path below the table's root, with which each name in the table starts."""
+    table_names: Names
+    start: int
+    end: int
+
+    def names(self) -> list[str]:
+        """Return the files' names within the folder."""
+        return [name[len(self.prefix) :] for name in self.table_names.between(self.start, self.end)]
+
+    def has_exactly(self, names: Sequence[str]) -> bool:
+        """Return whether `names()` equals these names, without making a string for each file."""
+        return len(names) == self.end - self.start and (
+            self.prefix + f"\0{self.prefix}".join(names)
+            == self.table_names.joined(self.start, self.end)
+        )
 
 
 class FileTable:
@@ -93,20 +120,30 @@ class FileTable:
     _roots: list[tuple[Storage, str]]
     _root_of: NDArray[Any]
     _versions: Indices
+    _folder_starts: Indices | None = None
+    """The first row of each run of files in one folder, if the table was built folder by folder."""
 
     def __init__(self, parts: Iterable["Listing | FileTable"]) -> None:
         """Concatenate the parts. Each is packed as it arrives, so not all need be in memory."""
         roots: dict[tuple[Storage, str], int] = {}
         root_of, counts, text, versions = [], [], array.array("B"), array.array("q")
+        starts: list[int] | None = []
+        last_folder = None
         for part in parts:
             if isinstance(part, Listing):
                 root_of.append(roots.setdefault(address_of(part.root), len(roots)))
                 counts.append(len(part.names))
-                versions.fromlist(part.versions)
-                if part.names:
-                    names = part.folder + f"\0{part.folder}".join(part.names) + "\0"
-                    text.frombytes(names.encode(errors="surrogateescape"))
+                if not part.names:
+                    continue
+                names = part.folder + f"\0{part.folder}".join(part.names) + "\0"
+                if starts is None or names.count("/") > len(part.names) * part.folder.count("/"):
+                    starts = None
+                elif last_folder != (last_folder := (root_of[-1], part.folder)):
+                    starts.append(len(versions) // 3)
+                versions.frombytes(part.versions.tobytes())
+                text.frombytes(names.encode(errors="surrogateescape"))
             else:
+                starts = None
                 numbers = [roots.setdefault(root, len(roots)) for root in part._roots]
                 run_starts = np.flatnonzero(np.diff(part._root_of.astype(np.int32), prepend=-1))
                 root_of += [numbers[own] for own in part._root_of[run_starts]]
@@ -116,6 +153,7 @@ class FileTable:
         self.names, self._roots = Names.of_text(text), list(roots)
         self._root_of = np.repeat(np.array(root_of, np.min_scalar_type(len(roots))), counts)
         self._versions = np.frombuffer(versions, np.int64).reshape(-1, 3)
+        self._folder_starts = None if starts is None else np.array(starts, np.int64)
 
     @classmethod
     def of_text(cls, root: Location, names: bytes, versions: Indices) -> "FileTable":
@@ -159,8 +197,22 @@ class FileTable:
         """Yield the names of all files in chunks, each with the address of the root above them."""
         return ((root, names) for _, root, names in self._name_chunks())
 
+    def folder_runs(self) -> list[FolderRun] | None:
+        """Divide the files into runs that are each in one folder. Return None if unknown."""
+        if self._folder_starts is None:
+            return None
+        runs = []
+        for start, end in itertools.pairwise([*self._folder_starts.tolist(), len(self)]):
+            storage, root = self._roots[self._root_of.item(start)]
+            folder = "".join(self.names[start].rpartition("/")[:2])
+            runs.append(FolderRun(storage.join(root, folder[:-1]), folder, self.names, start, end))
+        return runs
+
     def folders(self) -> Iterator[str]:
         """Yield the addresses of the folders that hold the files. A folder may be repeated."""
+        if (runs := self.folder_runs()) is not None:
+            yield from (run.address for run in runs)
+            return
         for storage, root, names in self._name_chunks():
             for folder in sorted({name.rpartition("/")[0] for name in names}):
                 yield storage.join(root, folder)
@@ -170,6 +222,7 @@ class FileTable:
         part, rows = copy.copy(self), slice(wanted.start, wanted.stop)
         part.names = Names(map(self.names.raw, wanted))
         part._root_of, part._versions = self._root_of[rows], self._versions[rows]
+        part._folder_starts = None
         return part
 
     def file(self, index: int) -> StoredFile:

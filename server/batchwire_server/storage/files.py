@@ -6,19 +6,27 @@ hidden files, and files that match the dataset's `ignore` patterns.
 """
 
 import errno
-import functools
+import itertools
 import os
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+import numpy as np
+
 from batchwire_server.errors import SetupError, cannot_read
-from batchwire_server.runtime.processes.parallel import in_ranges, in_threads, parallel_map
+from batchwire_server.runtime.processes.parallel import (
+    in_ranges,
+    in_threads,
+    parallel_map,
+    waiting_on_network,
+)
 from batchwire_server.runtime.progress_bar import progress
 from batchwire_server.storage import globs, listing_cache
 from batchwire_server.storage.base import Folder, Kind, Version
 from batchwire_server.storage.file_table import Listing
+from batchwire_server.storage.local_files import LOOKED_UP_AT_ONCE, packed_names, regular_files
 from batchwire_server.storage.locations import BucketPath, Location, address_of
 from batchwire_server.storage.stored_file import StoredFile
 
@@ -27,6 +35,7 @@ Part = TypeVar("Part")
 _MIN_NAMES_TO_LIST = 32
 """A bucket's folder is listed if this many names in it are needed. Fewer are looked up singly."""
 _LISTED_AT_ONCE = 32
+_MIN_NAMES_TO_KEEP_GROUPED = 10_000
 
 
 def extension(name: str) -> str:
@@ -37,6 +46,15 @@ def extension(name: str) -> str:
 
 def by_extension(names: Sequence[str]) -> dict[str, Sequence[str]]:
     """Group the names by extension, and keep their order within each group."""
+    if len(names) < _MIN_NAMES_TO_KEEP_GROUPED:
+        return _grouped(names)
+    known = listing_cache.current().grouped
+    if id(names) not in known:
+        known[id(names)] = names, _grouped(names)
+    return known[id(names)][1]
+
+
+def _grouped(names: Sequence[str]) -> dict[str, Sequence[str]]:
     first = extension(names[0]) if names else ""
     if first and "\0".join([*names, ""]).count(f"{names[0][-len(first) :]}\0") == len(names):
         return {first: names}  # All names end alike, so a million photos need no Python loop.
@@ -123,13 +141,23 @@ def subfolders(folder: Location) -> list[Location]:
     return [folder / name for name in listing_cache.current().folder(folder).folders]
 
 
-def named(path: Location, fits: Callable[[str], object]) -> list[Location]:
+def named(
+    path: Location, fits: Callable[[str], object], but_not: Collection[str] = ()
+) -> list[Location]:
     """Return the files in a folder whose names pass the test `fits`, sorted.
 
-    If `path` is not a folder, it is itself the only candidate.
+    If `path` is not a folder, it is itself the only candidate. Otherwise files with an extension in
+    `but_not` are left out untested, which is quick even for a million photos.
     """
-    folder, names = (path, names_in(path)) if is_folder(path) else (path.parent, [path.name])
-    return [folder / name for name in names if fits(name)]
+    if not is_folder(path):
+        return [path] if fits(path.name) else []
+    names = _with_extension(path, lambda each: each not in but_not) if but_not else names_in(path)
+    return [path / name for name in filter(fits, names)]
+
+
+def _with_extension(folder: Location, is_wanted: Callable[[str], bool]) -> list[str]:
+    groups = by_extension(names_in(folder))
+    return sorted(name for each in groups if is_wanted(each) for name in groups[each])
 
 
 def contents(path: Location, *extensions: str) -> list[Location]:
@@ -138,6 +166,8 @@ def contents(path: Location, *extensions: str) -> list[Location]:
     Extensions are in lower case, such as ".jpg". If `path` is not a folder, it is itself the only
     candidate.
     """
+    if extensions and is_folder(path):
+        return [path / name for name in _with_extension(path, extensions.__contains__)]
     return named(path, lambda name: not extensions or extension(name) in extensions)
 
 
@@ -242,7 +272,7 @@ def _matching_in(folder: Location, part: str, with_files: bool) -> list[Location
 
 def holds(root: Location, extensions: Collection[str]) -> bool:
     """Return whether any file below `root`, at any depth, has one of the extensions."""
-    return any(extension(name) in extensions for _, names in walk(root) for name in names)
+    return any(each in extensions for _, names in walk(root) for each in by_extension(names))
 
 
 def list_ahead(folders: Sequence[Location]) -> None:
@@ -297,22 +327,48 @@ def list_files(
     A missing or ignored file raises OSError. So does one that is not a regular file, unless
     `skips_irregular` is set, which leaves it out.
     """
-    listing, place, names = Listing(root, folder), root / folder, list(names)
+    names = list(names)
     if listing_cache.current().ignored:
+        place = str(root / folder)
         for name in names:
-            _refuse_if_ignored(posixpath.join(str(place), name))
-    if isinstance(place, BucketPath):
-        versions: Sequence[Version | None] = _versions_in_bucket(place, names)
+            _refuse_if_ignored(posixpath.join(place, name))
+    return _look_up(root, folder, names, skips_irregular)
+
+
+def _look_up(root: Location, folder: str, names: Sequence[str], skips_irregular: bool) -> Listing:
+    if isinstance(place := root / folder, BucketPath):
+        found = _versions_in_bucket(place, names)
+        is_regular = np.array([each is not None for each in found], bool)
+        versions = np.array([each or Version(0, 0) for each in found], np.int64).reshape(-1, 3)
     else:
-        storage, address = address_of(place)
-        versions = storage.versions(address, names)
-    for name, version in zip(names, versions, strict=True):
-        if version:
-            listing.names.append(name)
-            listing.versions += version
-        elif not skips_irregular:
-            raise OSError(errno.EINVAL, "not a regular file", str(place / name))
-    return listing
+        address = str(place)
+        versions, errors = listing_cache.current().stat_files(address, packed_names(address, names))
+        is_regular = regular_files(address, names, errors)
+    if is_regular.all():
+        return Listing(root, folder, names, versions)
+    if not skips_irregular:
+        first = names[int(is_regular.argmin())]
+        raise OSError(errno.EINVAL, "not a regular file", str(place / first))
+    return Listing(root, folder, list(itertools.compress(names, is_regular)), versions[is_regular])
+
+
+def _in_parts(names: Sequence[str]) -> list[Sequence[str]]:
+    return [names[part.start : part.stop] for part in in_ranges(len(names), LOOKED_UP_AT_ONCE)]
+
+
+def _in_parallel(look_up: Callable[[Part], Listing], parts: list[Part], what: str) -> list[Listing]:
+    # Threads share the listing cache, and they suffice because the look-up runs outside Python.
+    with waiting_on_network(True):
+        return list(parallel_map(look_up, parts, what, "parts"))
+
+
+def look_up_tree(root: Location, folders: Iterable[tuple[str, Sequence[str]]]) -> list[Listing]:
+    """Look up files that `tree` has listed, and leave out those that are not regular.
+
+    Each folder gets at least one listing, even if it is empty. A large folder gets several.
+    """
+    parts = [(folder, part) for folder, names in folders for part in _in_parts(names) or [[]]]
+    return _in_parallel(lambda part: _look_up(root, *part, True), parts, f"indexing {root}")
 
 
 def look_up_listed(listed_in: Location, root: Location, names: Sequence[str]) -> list[Listing]:
@@ -320,37 +376,11 @@ def look_up_listed(listed_in: Location, root: Location, names: Sequence[str]) ->
 
     Raises SetupError if one of them cannot be read.
     """
-    parts = [names[part.start : part.stop] for part in in_ranges(len(names), 4096)]
-    return list(look_up_parts(listed_in, root, parts, list))
-
-
-def look_up_parts(
-    listed_in: Location,
-    root: Location,
-    parts: Sequence[Part],
-    names_of: Callable[[Part], Iterable[str]],
-    place_of: Callable[[str], str | None] = lambda path: None,
-) -> Iterator[Listing]:
-    """Like `look_up_listed`, but for names that are stored in packed parts.
-
-    `names_of` unpacks one part, and must be picklable. `place_of` takes the path of a file that
-    cannot be read and returns where it is listed, such as the line, for the error message.
-    """
     try:
-        if not isinstance(root, BucketPath):
-            look_up = functools.partial(
-                _look_up_part, root, names_of, listing_cache.current().ignored
-            )
-            yield from parallel_map(look_up, parts, f"indexing {listed_in}", "parts")
-        elif parts:  # All parts are looked up together, so that each folder is listed only once.
-            yield list_files(root, "", (name for part in parts for name in names_of(part)))
+        if isinstance(root, BucketPath):
+            # All names are looked up together, so that each folder is listed only once.
+            return [list_files(root, "", names)] if names else []
+        what = f"indexing {listed_in}"
+        return _in_parallel(lambda part: list_files(root, "", part), _in_parts(names), what)
     except OSError as error:
-        place = place_of(str(error.filename)) or listed_in
-        raise SetupError(f"{place}: {cannot_read(root, error)}") from None
-
-
-def _look_up_part(
-    root: Location, names_of: Callable[[Part], Iterable[str]], ignored: globs.Ignored, part: Part
-) -> Listing:
-    with listing_cache.fresh_cache(ignored=ignored):  # This may run in another process.
-        return list_files(root, "", names_of(part))
+        raise SetupError(f"{listed_in}: {cannot_read(root, error)}") from None

@@ -13,10 +13,16 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire_server.kernels.file_status import stat_files
+from batchwire_server.runtime.arrays import Indices
 from batchwire_server.storage.base import Entry, Folder, Kind
 from batchwire_server.storage.buckets import irregular_s3_names
 from batchwire_server.storage.globs import Ignored
 from batchwire_server.storage.locations import Location, address_of
+from batchwire_server.storage.saved_listings import SavedListings
 from batchwire_server.storage.tables.compressed_buffer import CompressedBuffer
 
 _LITTER = {"__MACOSX", "__pycache__", "@eaDir", "lost+found", "$RECYCLE.BIN", "Thumbs.db"}
@@ -49,7 +55,12 @@ def is_litter(name: str) -> bool:
 
 
 def _without_litter(names: Sequence[str]) -> list[str]:
-    return sorted(name for name in names if not is_litter(name))
+    """Return the sorted names for which `is_litter` is false, without a loop over all of them."""
+    kept = sorted(names)
+    # "/" is the character after ".", so the first range holds all names that begin with a dot.
+    for first, end in [(".", "/"), *((name, f"{name}\0") for name in _LITTER)]:
+        del kept[bisect.bisect_left(kept, first) : bisect.bisect_left(kept, end)]
+    return kept
 
 
 class ListingCache:
@@ -65,6 +76,7 @@ class ListingCache:
         answers: Answers | None = None,
         outer: "ListingCache | None" = None,
         ignored: Ignored | None = None,
+        saved: SavedListings | None = None,
     ) -> None:
         self.answers = answers or Answers()
         self.ignored: Ignored = (
@@ -76,6 +88,11 @@ class ListingCache:
 
         No sample is read from them afterwards, so only a check of this list notices an edit.
         """
+        self.grouped: dict[int, tuple[Sequence[str], dict[str, Sequence[str]]]] = (
+            outer.grouped if outer else {}
+        )
+        """Large listings and their names by extension, by the `id` of the listing."""
+        self._saved: SavedListings | None = saved or (outer._saved if outer else None)
         self._folders: dict[Location, Folder] = outer._folders if outer else {}
         self._entries: dict[Location, Entry] = outer._entries if outer else {}
 
@@ -101,7 +118,8 @@ class ListingCache:
         """Return a folder's present listing, regardless of recorded answers and `ignore`."""
         if path not in self._folders:
             storage, address = address_of(path)
-            found = storage.list(address)
+            lister = self._saved.folder if self._saved and not storage.is_remote else storage.list
+            found = lister(address)
             self._folders[path] = found._replace(
                 files=_without_litter(found.files), folders=_without_litter(found.folders)
             )
@@ -114,6 +132,10 @@ class ListingCache:
             inferred = self._infer_from_listing(path) if storage.is_remote and address else None
             self._entries[path] = inferred or storage.entry(address)
         return self._entries[path]
+
+    def stat_files(self, folder: str, names: bytes) -> tuple[Indices, NDArray[np.int32]]:
+        """Look up local files, as `kernels.file_status.stat_files` does."""
+        return (self._saved.stat_files if self._saved else stat_files)(folder, names)
 
     def _infer_from_listing(self, path: Location) -> Entry | None:
         """Infer what is at a path from the cached listings above it. Return None if they cannot."""
@@ -143,14 +165,17 @@ def current() -> ListingCache:
 
 @contextlib.contextmanager
 def fresh_cache(
-    answers: Answers | None = None, ignored: Ignored | None = None
+    answers: Answers | None = None,
+    ignored: Ignored | None = None,
+    saved: SavedListings | None = None,
 ) -> Iterator[ListingCache]:
     """Make a new listing cache current inside the block, and yield it.
 
     The new cache records its own answers, or adds to the given ones, but repeats no request that an
-    enclosing cache has made. By default it ignores the same files as the enclosing cache.
+    enclosing cache has made. By default it ignores the same files as the enclosing cache, and
+    uses the same `saved` listings.
     """
-    cache = ListingCache(answers, _current.get(), ignored)
+    cache = ListingCache(answers, _current.get(), ignored, saved)
     token = _current.set(cache)
     try:
         yield cache

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from batchwire_server.kernels.file_status import stat_files
 from batchwire_server.storage.base import (
@@ -21,6 +22,38 @@ from batchwire_server.storage.base import (
 )
 
 _MEANS_MISSING = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+LOOKED_UP_AT_ONCE = 4096
+"""How many files are looked up as one part of the work."""
+
+
+def scan_folder(address: str) -> tuple[list[str], list[str], list[str]]:
+    """Return the names of a folder's files, of its subfolders, and of the links among both."""
+    files, folders, links = list[str](), list[str](), list[str]()
+    with os.scandir(address) as entries:
+        for entry in entries:
+            (folders if entry.is_dir() else files).append(entry.name)
+            if entry.is_symlink():
+                links.append(entry.name)
+    return files, folders, links
+
+
+def packed_names(folder: str, names: Sequence[str]) -> bytes:
+    """Return the names of files in a folder in the form that `stat_files` takes."""
+    packed = os.fsencode("\0".join([*names, ""]))
+    if packed.count(0) != len(names):
+        raise OSError(errno.EINVAL, "the name of a file in it holds a NUL", folder)
+    return packed
+
+
+def regular_files(
+    folder: str, names: Sequence[str], errors: NDArray[np.int32]
+) -> NDArray[np.bool_]:
+    """Return which files are regular, by the errors of `stat_files`. Raise for a missing one."""
+    for row in np.flatnonzero(errors).tolist():
+        if (number := int(errors[row])) != errno.EINVAL:
+            raise OSError(number, os.strerror(number), os.path.join(folder, names[row]))
+    return np.equal(errors, 0)
 
 
 @dataclass(frozen=True)
@@ -50,25 +83,13 @@ class LocalFiles(Storage):
         return Entry(Kind.FOLDER if stat.S_ISDIR(status.st_mode) else Kind.OTHER)
 
     def list(self, address: str) -> Folder:
-        status, files, folders = os.stat(address), [], []
-        with os.scandir(address) as entries:
-            for entry in entries:
-                if entry.is_dir():
-                    folders.append(entry.name)
-                else:
-                    files.append(entry.name)
+        status, (files, folders, _) = os.stat(address), scan_folder(address)
         return Folder(files, folders, (status.st_dev, status.st_ino))
 
     def versions(self, folder: str, names: Sequence[str]) -> Sequence[Version | None]:
-        versions, errors = stat_files(folder, os.fsencode("\0".join([*names, ""])))
-        if len(errors) != len(names):
-            raise OSError(errno.EINVAL, "the name of a file in it holds a NUL", folder)
-        found: list[Version | None] = list(map(Version._make, versions.tolist()))
-        for row in np.flatnonzero(errors).tolist():
-            if (number := int(errors[row])) != errno.EINVAL:
-                raise OSError(number, os.strerror(number), self.join(folder, names[row]))
-            found[row] = None
-        return found
+        versions, errors = stat_files(folder, packed_names(folder, names))
+        rows = zip(versions.tolist(), regular_files(folder, names, errors), strict=True)
+        return [Version(*row) if is_regular else None for row, is_regular in rows]
 
     def read(self, address: str, version: Version, offset: int, size: int) -> bytes:
         descriptor = os.open(address, os.O_RDONLY)

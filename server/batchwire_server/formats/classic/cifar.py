@@ -22,6 +22,7 @@ from batchwire_server.runtime.arrays import fingerprint
 from batchwire_server.sources.array_source import RecordDecoder, RecordKeys
 from batchwire_server.sources.base import Format, Source, Splits
 from batchwire_server.sources.columns.column_types import label_column
+from batchwire_server.sources.layout.media_types import MEDIA_TYPES
 from batchwire_server.sources.layout.split_names import splits_by_name
 from batchwire_server.sources.sample_table import SampleTable, TableSource
 from batchwire_server.state import Arrays, State
@@ -153,7 +154,7 @@ def _classes(folder: Location) -> list[str]:
 
 def data_files(path: Location) -> list[Location]:
     """Return the files at a path that are named like CIFAR's batches, in numerical order."""
-    found = files.named(path, _NAMES.fullmatch)
+    found = files.named(path, _NAMES.fullmatch, but_not=MEDIA_TYPES)
     return sorted(found, key=lambda each: (len(each.name), each.name))
 
 

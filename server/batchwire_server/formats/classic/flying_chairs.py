@@ -22,6 +22,7 @@ from batchwire_server.errors import BadSample, SetupError
 from batchwire_server.runtime.arrays import Samples, fingerprint
 from batchwire_server.sources.base import Format, Source
 from batchwire_server.sources.layout.file_pairs import check_partners
+from batchwire_server.sources.layout.media_types import MEDIA_TYPES
 from batchwire_server.sources.located_source import Hints
 from batchwire_server.sources.sample_table import Decoder, SampleTable, TableSource
 from batchwire_server.state import State
@@ -158,7 +159,7 @@ def marker_files(path: Location) -> list[Location]:
     endings = tuple(naming[2] for naming in _NAMINGS)
     if (listed := files.named(path, _TRIPLES_LIST.__eq__)) or not files.is_folder(path):
         return listed
-    return files.named(_data_folder(path), lambda name: name.endswith(endings))
+    return files.named(_data_folder(path), lambda name: name.endswith(endings), but_not=MEDIA_TYPES)
 
 
 def _parse_triple(cells: list[str]) -> list[str] | None:

@@ -10,6 +10,7 @@ from batchwire_server.errors import SetupError
 from batchwire_server.formats.classic.named_files import NamedFilesFormat
 from batchwire_server.sources.array_source import Records
 from batchwire_server.sources.base import NoKeys, Source
+from batchwire_server.sources.layout.media_types import MEDIA_TYPES
 from batchwire_server.state import State
 from batchwire_server.storage import files
 from batchwire_server.storage.index_cache import remember_about
@@ -64,7 +65,7 @@ class IdxFormat(NamedFilesFormat[NoKeys]):
     settings = NoKeys
 
     def data_files(self, path: Location) -> list[Location]:
-        found = files.named(path, _IMAGES.fullmatch)
+        found = files.named(path, _IMAGES.fullmatch, but_not=MEDIA_TYPES)
         return [each for each in found if each.suffix != ".gz" or each.with_suffix("") not in found]
 
     def open_split(self, paths: list[Location], settings: NoKeys, state: State) -> Source:

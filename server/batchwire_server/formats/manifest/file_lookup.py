@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 
 from batchwire_server.errors import SetupError, cannot_read
-from batchwire_server.kernels.file_status import stat_files
 from batchwire_server.runtime.arrays import Indices
 from batchwire_server.runtime.processes.parallel import in_threads, parallel_map, waiting_on_network
 from batchwire_server.sources.config_proposals import NeedsKeys
@@ -124,7 +123,7 @@ def _on_disk(root: Location, text: str, absent: set[str]) -> tuple[FileTable, di
 
     Each name in `text` ends in a NUL. The names in `absent` count as missing even if they exist.
     """
-    versions, errors = stat_files(str(root), packed := os.fsencode(text))
+    versions, errors = listing_cache.current().stat_files(str(root), packed := os.fsencode(text))
     if not ((ignored := listing_cache.current().ignored) or absent or errors.any()):
         return FileTable.of_text(root, packed, versions), {}
     names = text.split("\0")[:-1]

@@ -14,7 +14,7 @@ from batchwire_server.formats.speech.corpora import CHAPTER_ENDING
 from batchwire_server.formats.speech.speech_settings import AUDIO_COLUMNS
 from batchwire_server.sources.base import Splits
 from batchwire_server.sources.config_proposals import NeedsKeys, location, toml
-from batchwire_server.sources.layout.media_types import IMAGES, RECORDINGS, VIDEOS
+from batchwire_server.sources.layout.media_types import IMAGES, MEDIA_TYPES, RECORDINGS, VIDEOS
 from batchwire_server.sources.layout.split_names import (
     split_of_folder,
     splits_by_name,
@@ -70,7 +70,7 @@ def _leads_to(path: Location, folders: str, ending: str, depth: int = 3) -> bool
     At each level, only the first subfolder that matches the pattern `folders` is searched.
     """
     names = files.names_in(path)
-    if any(name.lower().endswith(ending) for name in names):
+    if f"{ending}\0" in "\0".join([*names, ""]).lower():
         return any(map(RECORDINGS.is_name, names))
     below = [each for each in files.subfolders(path) if re.fullmatch(folders, each.name.lower())]
     return bool(depth and below) and _leads_to(below[0], folders, ending, depth - 1)
@@ -130,7 +130,8 @@ def manifests_in(path: Location) -> list[Location]:
     Only the first sort that exists is returned: Lhotse cuts, Lhotse supervisions, tables or text
     lists.
     """
-    found = list(filter(lhotse.is_manifest, files.named(path, lhotse.NAME.fullmatch)))
+    named = files.named(path, lhotse.NAME.fullmatch, but_not=MEDIA_TYPES)
+    found = list(filter(lhotse.is_manifest, named))
     return (
         list(filter(lhotse.has_cuts, found))
         or found

@@ -1,13 +1,12 @@
 """Lists the media files in a folder that is either flat or has a subfolder for each class."""
 
+import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TypeVar
 
 from batchwire_server.decoders.image.pillow_open import IMAGE_EXTENSIONS
 from batchwire_server.errors import SetupError, user_id_note
-from batchwire_server.runtime.processes.parallel import in_ranges, parallel_map
 from batchwire_server.sources.layout.media_types import IMAGES, Media
 from batchwire_server.storage import files
 from batchwire_server.storage.file_table import Listing
@@ -43,10 +42,6 @@ def evenly_spaced(names: Sequence[Item], max_count: int) -> list[Item]:
     return list(names[:: -(-len(names) // max_count)]) if names else []
 
 
-def _look_up(root: Location, part: tuple[str, Sequence[str]]) -> Listing:
-    return files.list_files(root, *part, skips_irregular=True)
-
-
 def scan(root: Location, ignored: Collection[str] = (), media: Media = IMAGES) -> Tree:
     """List the media files below `root`, except those with an `ignored` extension.
 
@@ -56,14 +51,13 @@ def scan(root: Location, ignored: Collection[str] = (), media: Media = IMAGES) -
     """
     parts, others, wanted = [], set(), media.extensions.difference(ignored)
     for folder, names in files.tree(root):
-        types = files.by_extension(names).keys()
-        if not types <= media.extensions:
+        groups = files.by_extension(names)
+        if not groups.keys() <= media.extensions:
             others.add(folder.partition("/")[0])
-        images = names if types <= wanted else [n for n in names if files.extension(n) in wanted]
-        # An empty folder gets a listing too, because it is still a class.
-        ranges = in_ranges(len(images), 4096) or [range(0)]
-        parts += [(folder, images[each.start : each.stop]) for each in ranges]
-    listings = list(parallel_map(partial(_look_up, root), parts, f"indexing {root}", "parts"))
+        kept = [group for each, group in groups.items() if each in wanted]
+        images = kept[0] if len(kept) == 1 else sorted(itertools.chain.from_iterable(kept))
+        parts.append((folder, images))  # An empty folder is kept, because it is still a class.
+    listings = files.look_up_tree(root, parts)
     flat = [listing for listing in listings if not listing.folder]
     nested = [listing for listing in listings if listing.folder]
     loose = sum(len(listing.names) for listing in flat)

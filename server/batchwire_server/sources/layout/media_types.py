@@ -26,6 +26,7 @@ RECORDINGS = Media(
     frozenset({".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".sph"})
     | {".aac", ".m4a", ".m4b", ".mka", ".weba"},
 )
+MEDIA_TYPES = IMAGES.extensions | VIDEOS.extensions | RECORDINGS.extensions
 RECORDINGS_OR_CONTAINERS = Media("recording", RECORDINGS.extensions | {".mkv", ".mp4", ".webm"})
 """Recordings, plus the video containers that may hold only audio.
 
