@@ -23,6 +23,7 @@ from batchwire_server.catalog.jobs.statistics import Statistics
 from batchwire_server.catalog.jobs.subsets import Subsets
 from batchwire_server.catalog.jobs.weights import WeightTables
 from batchwire_server.catalog.served_split import IndexedFiles, ServedSplit, ServedSplits
+from batchwire_server.catalog.unchecked_datasets import UncheckedDatasets
 from batchwire_server.catalog.whole_columns import WholeColumns
 from batchwire_server.engine.memory.shared_objects import SharedObjects
 from batchwire_server.errors import NotFound, OtherData, SetupError, Unavailable, chain_of
@@ -63,6 +64,7 @@ class Catalog:
 
         The health check for all datasets waits until this set is empty.
         """
+        self.unchecked = UncheckedDatasets()
         self._rechecks: weakref.WeakKeyDictionary[IndexedFiles, asyncio.Task[None]] = (
             weakref.WeakKeyDictionary()
         )

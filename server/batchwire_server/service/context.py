@@ -58,6 +58,21 @@ class ServerContext:
         has_begun = bool(asked.content_digest or getattr(asked, "fingerprint", ""))
         return self.catalog.find(selection.dataset, selection.split, may_see, has_begun)
 
+    async def find_checked(
+        self, asked: pb.Job | pb.DescribeDatasetRequest | pb.DigestFilesRequest, call: Call
+    ) -> ServedSplit:
+        """Like `find`, but wait for the check of a dataset that was opened from saved listings.
+
+        Only a running job on exactly the saved data does not wait. A checkpoint does, because a
+        client describes the dataset when it loads one.
+        """
+        split = self.find(asked, call)
+        is_running = isinstance(asked, pb.Job) and asked.content_digest
+        if is_running and asked.content_digest == split.identity.content:
+            return split
+        await self.catalog.unchecked.wait_for(split.config.name)
+        return self.find(asked, call)
+
     async def check_index_is_fresh(self, split: ServedSplit) -> None:
         """Check that the split's index still matches its files, and have it rechecked if not.
 

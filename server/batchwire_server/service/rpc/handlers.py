@@ -109,7 +109,7 @@ class Handlers:
             self._context,
             pb.DescribeDatasetRequest.FromString(await read_with_timeout(call)),
         )
-        split = context.find(request, call)
+        split = await context.find_checked(request, call)
         if not request.current_only:
             # Without the earlier listing, the client gets the current one and says what differs.
             with contextlib.suppress(SetupError):
@@ -140,7 +140,7 @@ class Handlers:
 
     async def _count_batches(self, call: Call) -> None:
         context, job = self._context, (await read_opening(call)).job
-        split = context.find(job, call)
+        split = await context.find_checked(job, call)
         upload = await read_upload(call, job)
         split = await context.find_job_listing(split, job)
         batches = await self._scanning(count_batches, split, job, upload)
@@ -148,7 +148,7 @@ class Handlers:
 
     async def _read_column(self, call: Call) -> None:
         context, job = self._context, (await read_opening(call)).job
-        split = context.find(job, call)
+        split = await context.find_checked(job, call)
         upload = await read_upload(call, job)
         split = await context.find_job_listing(split, job)
         await call.write(
@@ -165,7 +165,7 @@ class Handlers:
             self._context,
             pb.DigestFilesRequest.FromString(await read_with_timeout(call)),
         )
-        split = context.find(request, call)
+        split = await context.find_checked(request, call)
         # Without the earlier listing, the current one is used, and it refuses the request.
         with contextlib.suppress(SetupError):
             split = await context.catalog.earlier.find(
@@ -188,7 +188,7 @@ class Handlers:
     async def _preview(self, call: Call) -> None:
         request = pb.PreviewRequest.FromString(await read_with_timeout(call))
         job, encoding = request.job, "JPEG" if request.jpeg else "PNG"
-        splits = [self._context.find(member, call) for member in member_requests(job)]
+        splits = [await self._context.find_checked(member, call) for member in member_requests(job)]
         trainer = Trainer(call.peer, splits, job, take_upload(job))
         span, tenant = checked_span(request.batch, job), self.streams.tenant_of(call)
         sheet = await self.previews.draw(trainer, tenant, span, encoding)

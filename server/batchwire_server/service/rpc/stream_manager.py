@@ -103,7 +103,7 @@ class StreamManager:
         self, call: Call, opening: pb.StreamBatchesRequest, placement: Placement
     ) -> None:
         context, job, asked = self._context, opening.job, member_requests(opening.job)
-        splits = [context.find(each, call) for each in asked]
+        splits = [await context.find_checked(each, call) for each in asked]
         upload = await read_upload(call, job)
         splits = [await context.find_job_listing(*pair) for pair in zip(splits, asked, strict=True)]
         try:
