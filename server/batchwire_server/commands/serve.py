@@ -13,7 +13,7 @@ from pathlib import Path
 
 import uvloop
 
-from batchwire_server.catalog.catalog_loader import DataRoot, NamedPaths
+from batchwire_server.catalog.catalog_loader import CatalogLoader, DataRoot, NamedPaths
 from batchwire_server.commands import shared_arguments
 from batchwire_server.commands.server_app import Options, serve
 from batchwire_server.engine.cache.sample_cache import SampleCache
@@ -28,6 +28,7 @@ from batchwire_server.runtime.user_code import inline_mode
 from batchwire_server.service.auth.access import Tls
 from batchwire_server.service.rpc.grpc_server import Listening
 from batchwire_server.service.rpc.listener import Address
+from batchwire_server.state import State
 from batchwire_server.storage import mmap_policy
 
 _MAX_WORKERS, _MAX_SERVING_PROCESSES = 1024, 64
@@ -169,18 +170,20 @@ def _is_secure(arguments: argparse.Namespace, monitor: Address | None) -> bool:
     return bool(asked or not (arguments.listen.is_local or arguments.insecure))
 
 
-def _data(arguments: argparse.Namespace, is_private: bool) -> NamedPaths | DataRoot:
+def _data(arguments: argparse.Namespace, state: State, is_private: bool) -> CatalogLoader:
     if bool(arguments.paths) == bool(arguments.root):
         raise SetupError("give one or more paths, or --root")
     if arguments.paths:
-        return NamedPaths(lambda: shared_arguments.datasets(arguments, arguments.paths), is_private)
+        return NamedPaths(
+            lambda: shared_arguments.datasets(arguments, arguments.paths), state, is_private
+        )
     if arguments.config:
         raise SetupError("--config goes with one path, and not with --root")
     if re.match(r"[a-z0-9]+:/", str(arguments.root)) and not arguments.root.exists():
         raise SetupError("--root takes a local folder. Give a URL as a path, or in a .toml file.")
     # In a Docker container the folder is always /data. BATCHWIRE_DATA holds its path on the host.
     name = Path(os.environ.get("BATCHWIRE_DATA", "")).name or arguments.root.resolve().name
-    return DataRoot(arguments.root, name or "data")
+    return DataRoot(arguments.root, name or "data", state)
 
 
 def _caches(arguments: argparse.Namespace) -> SampleCache:
@@ -206,7 +209,8 @@ def options_from(arguments: argparse.Namespace, is_private: bool = False) -> Opt
     memory = default_budget() if arguments.memory is None else arguments.memory
     if memory < _MIN_MEMORY:
         raise SetupError(f"--memory must be at least {_MIN_MEMORY >> 20}M")
-    data, monitor = _data(arguments, is_private), _monitor(arguments)
+    state = shared_arguments.state(arguments)
+    data, monitor = _data(arguments, state, is_private), _monitor(arguments)
     keys = tls = None
     if _is_secure(arguments, monitor):
         keys = shared_arguments.keys(arguments)
@@ -215,7 +219,7 @@ def options_from(arguments: argparse.Namespace, is_private: bool = False) -> Opt
     workers = default_workers() if arguments.workers is None else arguments.workers
     return Options(
         data=data,
-        state=shared_arguments.state(arguments),
+        state=state,
         listening=Listening(
             arguments.listen, arguments.peer_timeout, tls, not (tls or arguments.insecure)
         ),

@@ -13,7 +13,7 @@ import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from batchwire_server.catalog.catalog_loader import DataRoot, NamedPaths
+from batchwire_server.catalog.catalog_loader import CatalogLoader
 from batchwire_server.catalog.datasets import Catalog
 from batchwire_server.catalog.served_split import summary
 from batchwire_server.commands.reloader import Reloader
@@ -60,7 +60,7 @@ log = logging.getLogger(__name__)
 class Options:
     """The server's settings, which `serve.py` builds from the command line."""
 
-    data: NamedPaths | DataRoot
+    data: CatalogLoader
     state: State
     listening: Listening
     monitor: Address | None
@@ -222,7 +222,8 @@ class Server:
         is_serving = self._is_up and not self._pool.problem and bool(self._serving.loads)
         # This flag stays set, so that a reload which adds a dataset does not take the server out
         # of service.
-        self._had_all_datasets |= self._is_up and not self._catalog.awaited
+        is_waiting = self._catalog.awaited or self._catalog.unchecked
+        self._had_all_datasets |= self._is_up and not is_waiting
         health = {"": is_serving, SERVICE: is_serving}
         health[ALL_DATASETS] = is_serving and self._had_all_datasets
         if health != self._reported:
@@ -238,7 +239,7 @@ class Server:
                 self._cleaning.cancel()
             await self._options.data.load(self._catalog, self._on_change)
             self._cleaning = asyncio.create_task(self._clean())
-            if isinstance(self._options.data, NamedPaths):  # All datasets are open by now.
+            if not self._options.data.is_opening:
                 await self._cleaning
 
     async def _clean(self) -> None:
@@ -286,7 +287,9 @@ class Server:
 
     def _announce_ready(self, address: Address) -> None:
         self._announced = {}
-        *others, last = self._new_summaries(self._announced, self._catalog.datasets)
+        # The only dataset may be indexing again, after the check of its files found a change.
+        lines = self._new_summaries(self._announced, self._catalog.datasets)
+        *others, last = lines or ["no dataset yet"]
         for line in others:
             log.info("serving %s", line)
         if self._serving.size > 1:
