@@ -115,7 +115,7 @@ def _present(storage: Any, address: str, names: Sequence[str]) -> dict[str, Stor
         exist = in_threads(lambda name: files.is_file(folder / name), names)
         return {n: files.stored(folder / n) for n, is_so in zip(names, exist, strict=True) if is_so}
     listing = files.list_files(folder, "", found, skips_irregular=True)
-    versions = map(Version._make, zip(*[iter(listing.versions)] * 3, strict=True))
+    versions = map(Version._make, listing.versions.tolist())
     return {
         name: StoredFile(storage, storage.join(address, name), version)
         for name, version in zip(listing.names, versions, strict=True)

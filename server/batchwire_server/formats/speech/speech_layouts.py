@@ -6,7 +6,8 @@ files, Common Voice, LibriSpeech, TIMIT, LJSpeech, Kaldi, Lhotse, and `wav/` nex
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 
 from batchwire_server.errors import SetupError
 from batchwire_server.formats.speech import kaldi, lhotse
@@ -14,8 +15,9 @@ from batchwire_server.formats.speech.corpora import CHAPTER_ENDING
 from batchwire_server.formats.speech.speech_settings import AUDIO_COLUMNS
 from batchwire_server.sources.base import Splits
 from batchwire_server.sources.config_proposals import NeedsKeys, location, toml
-from batchwire_server.sources.layout.media_types import IMAGES, RECORDINGS, VIDEOS
+from batchwire_server.sources.layout.media_types import IMAGES, MEDIA_TYPES, RECORDINGS, VIDEOS
 from batchwire_server.sources.layout.split_names import (
+    series_of,
     split_of_folder,
     splits_by_name,
     splits_in_name,
@@ -26,6 +28,7 @@ from batchwire_server.storage.tables import list_files, record_tables
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _OTHER_TABLES = (".json", ".parquet", *record_tables.JSON_LINES)
+_TRIED_IN_SERIES = 8
 _MAX_LISTS = 32
 _LIBRISPEECH_PART = r"(train|dev|test)[-_](clean|other)([-_]\d+)?"
 _COMMON_VOICE_SPLITS = {"train.tsv": "train", "dev.tsv": "val", "test.tsv": "test"}
@@ -70,7 +73,7 @@ def _leads_to(path: Location, folders: str, ending: str, depth: int = 3) -> bool
     At each level, only the first subfolder that matches the pattern `folders` is searched.
     """
     names = files.names_in(path)
-    if any(name.lower().endswith(ending) for name in names):
+    if f"{ending}\0" in "\0".join([*names, ""]).lower():
         return any(map(RECORDINGS.is_name, names))
     below = [each for each in files.subfolders(path) if re.fullmatch(folders, each.name.lower())]
     return bool(depth and below) and _leads_to(below[0], folders, ending, depth - 1)
@@ -124,17 +127,31 @@ def _is_list(path: Location) -> bool:
     return 2 * len(names) >= max(1, start.count(b"\n") - 2) or _lists_ids(path)
 
 
+def _manifests_among(tables: Sequence[Location]) -> list[Location]:
+    """Return the tables that are manifests. A long numbered series is judged by its first few."""
+    tried, series_with_manifests, found = Counter[str](), set(), []
+    for path in tables:
+        tried[series := series_of(path.name)] += 1
+        if (tried[series] <= _TRIED_IN_SERIES or series in series_with_manifests) and _is_manifest(
+            path
+        ):
+            series_with_manifests.add(series)
+            found.append(path)
+    return found
+
+
 def manifests_in(path: Location) -> list[Location]:
     """Return the speech manifests in a folder, or `path` itself if it is one.
 
     Only the first sort that exists is returned: Lhotse cuts, Lhotse supervisions, tables or text
     lists.
     """
-    found = list(filter(lhotse.is_manifest, files.named(path, lhotse.NAME.fullmatch)))
+    named = files.named(path, lhotse.NAME.fullmatch, but_not=MEDIA_TYPES)
+    found = list(filter(lhotse.is_manifest, named))
     return (
         list(filter(lhotse.has_cuts, found))
         or found
-        or list(filter(_is_manifest, files.contents(path, ".csv", ".tsv", *_OTHER_TABLES)))
+        or _manifests_among(files.contents(path, ".csv", ".tsv", *_OTHER_TABLES))
         or list(filter(_is_list, files.contents(path, ".txt")[:_MAX_LISTS]))
     )
 

@@ -110,7 +110,7 @@ class Handlers:
             self._context,
             pb.DescribeDatasetRequest.FromString(await read_with_timeout(call)),
         )
-        split = context.find(request, call)
+        split = await context.find_checked(request, call)
         if not request.current_only:
             # Without the earlier listing, the client gets the current one and says what differs.
             with contextlib.suppress(SetupError):
@@ -145,7 +145,7 @@ class Handlers:
 
     async def _count_batches(self, call: Call) -> None:
         context, job = self._context, (await read_opening(call)).job
-        split = context.find(job, call)
+        split = await context.find_checked(job, call)
         upload = await read_upload(call, job)
         split = await context.find_job_listing(split, job)
         batches = await self._scanning(count_batches, split, job, upload)
@@ -153,7 +153,7 @@ class Handlers:
 
     async def _read_column(self, call: Call) -> None:
         context, job = self._context, (await read_opening(call)).job
-        split = context.find(job, call)
+        split = await context.find_checked(job, call)
         upload = await read_upload(call, job)
         split = await context.find_job_listing(split, job)
         await call.write(
@@ -170,7 +170,7 @@ class Handlers:
             self._context,
             pb.DigestFilesRequest.FromString(await read_with_timeout(call)),
         )
-        split = context.find(request, call)
+        split = await context.find_checked(request, call)
         # Without the earlier listing, the current one is used, and it refuses the request.
         with contextlib.suppress(SetupError):
             split = await context.catalog.find_version(
@@ -195,7 +195,8 @@ class Handlers:
         job, encoding = request.job, "JPEG" if request.jpeg else "PNG"
         context, members = self._context, member_requests(job)
         splits = [
-            await context.find_job_listing(context.find(each, call), each) for each in members
+            await context.find_job_listing(await context.find_checked(each, call), each)
+            for each in members
         ]
         trainer = Trainer(call.peer, splits, job, take_upload(job))
         span, tenant = checked_span(request.batch, job), self.streams.tenant_of(call)
