@@ -59,7 +59,10 @@ def wait_until(condition, seconds=15):
 
 
 class Server:
-    """Runs `batchwire-server serve` in a subprocess, and collects its log."""
+    """Runs `batchwire-server serve` in a subprocess, and collects its log.
+
+    It waits until all named datasets are served, or with wait="for any" until the first one is.
+    """
 
     def __init__(self, *arguments, workers=1, listen="127.0.0.1:0", wait=True, prefix=(), **popen):
         options = ["--listen", listen] + (["--workers", workers] if workers is not None else [])
@@ -78,6 +81,9 @@ class Server:
         if wait:
             try:
                 self.url = self.wait_for(r"ready on (\S+) ")[1]
+                if wait != "for any" and "--root" not in arguments:
+                    for name in re.findall(r"(\S+) is still being indexed", self.log):
+                        self.wait_for(rf"serving {re.escape(name)} as |{re.escape(name)} is not")
             except BaseException:
                 self.stop()
                 raise

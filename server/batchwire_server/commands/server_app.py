@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from batchwire_server.catalog.catalog_loader import CatalogLoader
-from batchwire_server.catalog.datasets import Catalog
+from batchwire_server.catalog.datasets import INDEXING, Catalog
 from batchwire_server.catalog.served_split import summary
 from batchwire_server.commands.reloader import Reloader
 from batchwire_server.commands.server_registry import RunningServer, registered, this_machine
@@ -297,6 +297,9 @@ class Server:
         *others, last = lines or ["no dataset yet"]
         for line in others:
             log.info("serving %s", line)
+        for name, problem in self._catalog.problems.items():
+            if problem == INDEXING:
+                log.info("%s is still being indexed", name)
         if self._serving.size > 1:
             log.info("%d serving processes share the port", self._serving.size)
         log.info(

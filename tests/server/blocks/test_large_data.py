@@ -91,7 +91,6 @@ def test_bad_blocks_end_only_their_job_and_are_named(serve, tmp_path):
     members = tar_members(reversed(range(28, 38)))
     write_tar(tmp_path / "data/misordered/00004.tar", members)
     server = serve(*(tmp_path / "data").iterdir(), "--state", tmp_path / "state")
-    wait_until(lambda: not any(each.problem for each in batchwire.datasets(server.url)))
     with pytest.raises(batchwire.DataError, match=r"00004.tar has 10 samples, but 00004_stats"):
         list(server.loader("miscounted", on_error="replace", **BLOCKS))
     with pytest.raises(batchwire.DataError, match=r"00004.parquet does not list the samples"):

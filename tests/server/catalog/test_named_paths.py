@@ -34,7 +34,7 @@ def problems(server):
 
 
 def test_a_dataset_is_served_while_another_is_indexing_and_its_trainers_wait(serve, paths):
-    server = serve(*paths.both, env=paths.environment, workers=0)
+    server = serve(*paths.both, env=paths.environment, workers=0, wait="for any")
     with server.loader("good") as loader:
         assert len(list(loader)) == 2
     assert problems(server) == {"good": "", "slow": "indexing"}
@@ -51,7 +51,7 @@ def test_a_typo_ends_the_start_without_waiting_for_a_slow_dataset(paths, tmp_pat
 @pytest.mark.slow
 def test_a_late_failure_leaves_the_others_served_and_a_failed_reload_changes_nothing(serve, paths):
     write(paths.batch, bytes(3000))
-    server = serve(*paths.both, env=paths.environment, workers=0)
+    server = serve(*paths.both, env=paths.environment, workers=0, wait="for any")
     moved = paths.both[1].rename(paths.both[1].with_name("moved"))
     server.reload()  # This fails, and must not end the opening of `slow`.
     moved.rename(paths.both[1])
