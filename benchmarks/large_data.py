@@ -61,9 +61,7 @@ def _first_batch(
     began = time.perf_counter()
     with _server(store, state, "--state-size", size) as server:
         ready, steps = time.perf_counter() - began, [T.RandomResizedCrop(32)]
-
-        def memory() -> float:
-            return sum(map(rig.megabytes, rig.family(server.process)))
+        memory = functools.partial(rig.megabytes, server.process)
 
         with (
             rig.sampled(memory, 0.5) as megabytes,

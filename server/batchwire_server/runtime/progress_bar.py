@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from typing import Any
 
 from tqdm import tqdm
@@ -24,6 +25,10 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     def update(self, n: float = 1) -> bool | None:
         setup_tasks.report_progress()
         return super().update(n)
+
+
+# tqdm's own lock is a named semaphore, which a helper process would leak if it were killed.
+_Bar.set_lock(threading.RLock())
 
 
 def progress(what: str, unit: str, total: int | None = None) -> "tqdm[Any]":

@@ -187,5 +187,5 @@ def test_the_quick_tar_parser_equals_tarfile(tmp_path_factory, members, style, d
 
     quick = outcome()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(webdataset_index, "_plain_file", lambda opened, at: None)
+        patch.setattr(webdataset_index, "_plain_files", lambda opened, at: ())
         assert quick == outcome()

@@ -1,10 +1,12 @@
 """Indexes a WebDataset tar file: where each member's bytes are, and which sample it belongs to."""
 
+import contextlib
+import itertools
 import re
 import tarfile
 import zlib
 from collections.abc import Iterator
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 
@@ -20,51 +22,51 @@ _ONLY_TIMES = re.compile(rb"(?:\d+ [acm]time=[\d.]+\n)+")
 _LAST_ENDING = re.compile(r"(.+?)\.([^.]+(?:\.gz)?)", re.DOTALL)
 
 
-class _Member(NamedTuple):
-    ending: str
-    offset: int
-    size: int
-
-
-Group = tuple[str, list[_Member]]
-"""A sample's name and members."""
+_Member = tuple[str, int, int]
+"""A member's name, offset and size."""
 
 
 def _has_checksum(header: bytes) -> bool:
-    """Check a header's sum of bytes, which Adler-32 computes quickly, modulo its prime."""
-    stated = int(header[148:154], 8) - 8 * ord(" ") + sum(header[148:156])
-    return (zlib.adler32(header) & 0xFFFF) == (stated + 1) % 65521
+    """Check a header's sum of bytes, in which the sum's own field counts as spaces.
+
+    Adler-32 computes one more than such a sum quickly, modulo its prime.
+    """
+    blanked = zlib.adler32(header[156:], zlib.adler32(header[:148], 1 + 8 * ord(" ")))
+    return blanked & 0xFFFF == (int(header[148:154], 8) + 1) % 65521 and header[154:156] == b"\0 "
 
 
-def _plain_file(opened: IO[bytes], at: int) -> tuple[str, int, int] | None:
-    """Parse the usual kind of member, several times faster than `tarfile`. Return None for others.
+def _plain_files(opened: IO[bytes], at: int) -> Iterator[_Member]:
+    """Parse members of the usual kind from an offset on, several times faster than `tarfile`.
 
     That is a regular file with a short name, which may follow an extended header of its times.
     """
-    try:
-        opened.seek(at)
-        if (header := opened.read(512))[156:157] == b"x" and _has_checksum(header):
-            size = int(header[124:135], 8)
-            if not 0 < size <= 512 or not _ONLY_TIMES.fullmatch(opened.read(512), 0, size):
-                return None
-            header, at = opened.read(512), at + 1024
-        if len(header) < 512 or header[156] != 48 or header[345] or header[135] not in b" \0":
-            return None
-        size = int(header[124:135], 8)
-        name = header[:100].partition(b"\0")[0].decode(errors="surrogateescape")
-        return (name, at + 512, size) if size >= 0 and _has_checksum(header) else None
-    except ValueError:
-        return None
+    seek, read = opened.seek, opened.read
+    with contextlib.suppress(ValueError, IndexError):
+        while True:
+            seek(at)
+            if (header := read(512))[156] == ord("x") and _has_checksum(header):
+                size = int(header[124:135], 8)
+                if not 0 < size <= 512 or not _ONLY_TIMES.fullmatch(read(512), 0, size):
+                    return
+                header, at = read(512), at + 1024
+            if header[156] != 48 or header[345] or header[135] not in b" \0" or len(header) < 512:
+                return
+            if (size := int(header[124:135], 8)) < 0 or not _has_checksum(header):
+                return
+            yield header[:100].partition(b"\0")[0].decode(errors="surrogateescape"), at + 512, size
+            at += (size + 1023) & -512
 
 
 def _is_data(name: str) -> bool:
+    if "/" not in name and not name.startswith((".", "__")):
+        return True
     folder, _, base = name.rpartition("/")
     top = folder.partition("/")[0]
     is_hidden = base.startswith(".") or (top not in ("", ".") and is_litter(top))
-    return not is_hidden and not (name.startswith("__") and _METADATA.match(name))
+    return not is_hidden and not _METADATA.match(name)
 
 
-def _files_in(file: StoredFile, opened: IO[bytes]) -> Iterator[tuple[str, int, int]]:
+def _files_in(file: StoredFile, opened: IO[bytes]) -> Iterator[_Member]:
     """Yield the name, offset and size of each data file in a tar archive."""
     places: dict[str, tuple[int, int]] = {}
     with tarfile.open(fileobj=opened, mode="r:", encoding="utf-8") as archive:
@@ -79,9 +81,9 @@ def _files_in(file: StoredFile, opened: IO[bytes]) -> Iterator[tuple[str, int, i
                 elif "." in member.name.rpartition("/")[2]:
                     raise BadSample(f"{member.name} is a link or a special file")
                 yield member.name, *places.get(member.name, (0, 0))
-            while not archive.pax_headers and (plain := _plain_file(opened, archive.offset)):
+            for plain in () if archive.pax_headers else _plain_files(opened, archive.offset):
                 name, offset, size = plain
-                archive.offset = offset + (size + 511) // 512 * 512
+                archive.offset = offset + ((size + 511) & -512)
                 if _is_data(name):
                     places[name] = offset, size
                     yield plain
@@ -93,19 +95,22 @@ def _files_in(file: StoredFile, opened: IO[bytes]) -> Iterator[tuple[str, int, i
             raise BadSample(f"the header at offset {archive.offset:,} is damaged")
 
 
-def _merge_scattered(groups: list[Group]) -> list[Group]:
-    """Merge groups that have one name but are not adjacent, unless a field would occur twice."""
-    latest: dict[str, list[_Member]] = {}
-    joined = []
-    for key, members in groups:
-        if earlier := latest.get(key):
-            fields = {parse_ending(each.ending).field for each in earlier}
-            if fields.isdisjoint(parse_ending(each.ending).field for each in members):
-                earlier += members
-                continue
-        latest[key] = members
-        joined.append((key, members))
-    return joined
+def _merge_scattered(keys: list[str], groups: list[list[int]], fields: list[str]) -> list[int]:
+    """Merge groups that have one name but are not adjacent, unless a field would occur twice.
+
+    A group has the rows of its members, and `fields` has each row's field. This returns the numbers
+    of the groups that are left.
+    """
+    latest: dict[str, list[int]] = {}
+    left = []
+    for number, (key, rows) in enumerate(zip(keys, groups, strict=True)):
+        earlier = latest.get(key)
+        if earlier and {fields[row] for row in earlier}.isdisjoint(fields[row] for row in rows):
+            earlier += rows
+        else:
+            latest[key] = rows
+            left.append(number)
+    return left
 
 
 def index_members(file: StoredFile, at_last_dot: bool) -> Arrays:
@@ -117,35 +122,40 @@ def index_members(file: StoredFile, at_last_dot: bool) -> Arrays:
     - `firsts` has each sample's first row in `members`, and then the number of rows.
     - `nameless` holds one example of a member without an ending, if there is any.
     """
-    groups: list[Group] = []
-    nameless = []
+    keys, firsts, nameless, numbers = list[str](), list[int](), list[str](), list[int]()
+    endings, latest = dict[str, int](), None
     try:
         with file.open() as opened:
             for name, offset, size in _files_in(file, opened):
-                folder, slash, base = name.rpartition("/")
-                stem, dot, ending = base.partition(".")
-                if not dot:
+                start = name.rfind("/") + 1
+                if (dot := name.find(".", start)) < 0:
                     nameless.append(name)
                     continue
-                if at_last_dot and (found := _LAST_ENDING.fullmatch(base)):
-                    stem, ending = found.groups()
-                if not groups or groups[-1][0] != folder + slash + stem:
-                    groups.append((folder + slash + stem, []))
-                groups[-1][1].append(_Member(ending, offset, size))
+                if at_last_dot and (found := _LAST_ENDING.fullmatch(name, start)):
+                    dot = found.end(1)
+                if (key := name[:dot]) != latest:
+                    keys.append(latest := key)
+                    firsts.append(len(numbers) // 3)
+                numbers += endings.setdefault(name[dot + 1 :], len(endings)), offset, size
     except (tarfile.TarError, BadSample, ValueError) as error:
         raise SetupError(
-            f"{file.path}, after sample {len(groups):,}: not a whole tar file: {error}"
+            f"{file.path}, after sample {len(keys):,}: not a whole tar file: {error}"
         ) from None
-    groups, endings = _merge_scattered(groups), dict[str, int]()
-    rows = [
-        (endings.setdefault(ending, len(endings)), offset, size)
-        for _, members in groups
-        for ending, offset, size in members
-    ]
+    members, texts = np.array(numbers, np.int64).reshape(-1, 3), np.array(list(endings), str)
+    firsts.append(len(members))
+    if len(set(keys)) < len(keys):
+        groups = [list(range(*each)) for each in itertools.pairwise(firsts)]
+        fields = [parse_ending(text).field for text in texts[members[:, 0]].tolist()]
+        left = _merge_scattered(keys, groups, fields)
+        keys, members = [keys[n] for n in left], members[[row for n in left for row in groups[n]]]
+        firsts = [0, *itertools.accumulate(len(groups[n]) for n in left)]
+        # The endings are numbered in the order in which the samples have them.
+        order = list(dict.fromkeys(members[:, 0].tolist()))
+        texts, members[:, 0] = texts[order], np.argsort(order)[members[:, 0]]
     return {
-        **Names(key for key, _ in groups).to_arrays(),
-        "endings": np.array(list(endings), str),
-        "members": np.array(rows, np.int64).reshape(-1, 3),
+        **Names(keys).to_arrays(),
+        "endings": texts,
+        "members": members,
         "nameless": np.array(nameless[:1], str),
-        "firsts": np.cumsum([0, *(len(members) for _, members in groups)], dtype=np.int64),
+        "firsts": np.array(firsts, np.int64),
     }

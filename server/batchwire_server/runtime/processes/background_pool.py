@@ -53,4 +53,4 @@ class BackgroundPool:
         pool, self._pool = self._pool, None
         if pool:
             parallel.kill_helpers(pool)
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.shutdown(cancel_futures=True)

@@ -1,6 +1,7 @@
 """`BlockFormat`, the base class of the formats that can also be opened by blocks."""
 
 import copy
+import itertools
 from abc import abstractmethod
 from typing import Any
 
@@ -53,8 +54,8 @@ class BlockFormat(ShardedFormat[Settings]):
         That is so if it would take long, or if its unpacked copies might not fit.
         """
         reader, stored, packed = self.block_reader(settings), 0, 0
-        for paths in splits.values():
-            for file in map(files.stored, self.shards_at(paths)):
+        for path in itertools.chain(*splits.values()):
+            for file in map(files.stored, self.shards_at([path])):
                 stored, packed = (
                     stored + file.size,
                     packed + file.size * reader.is_unpacked(file.name),
