@@ -37,7 +37,7 @@ RANKS, REPLICAS, PREFETCH, STEP_SECONDS = 8, 2, 2, 0.02
 # A rank has recovered once it has a batch that it asked for after the fault.
 STEPS_TO_RECOVER = PREFETCH * REPLICAS + 1
 IMAGES, OUTAGE_SECONDS, MOST_MEDIAN_SECONDS = 999, 0.2, 0.5
-PER_SHARD = 50
+PER_SHARD, FULL_DISK_SECONDS = 50, 0.5
 _IN_NAMESPACE = "BATCHWIRE_CHAOS_HAS_MOUNTS"
 
 
@@ -191,7 +191,10 @@ class Job:
 
     @contextlib.contextmanager
     def state_disk_full(self) -> Iterator[None]:
-        """Fill the state disk, then trigger a reload, which must write an index and a snapshot."""
+        """Fill the state disk, then trigger a reload, which must write an index and a snapshot.
+
+        Blocks cannot be unpacked meanwhile, so the ranks recover only once there is room again.
+        """
         with (
             open(self._state / "filler", "wb", buffering=0) as filler,
             contextlib.suppress(OSError),
@@ -199,8 +202,9 @@ class Job:
             while True:
                 filler.write(bytes(1 << 20))
         self._add_file_and_reload()
-        yield
+        time.sleep(FULL_DISK_SECONDS)
         (self._state / "filler").unlink()
+        yield
 
     @contextlib.contextmanager
     def server_killed(self) -> Iterator[None]:

@@ -121,35 +121,38 @@ def _peer_objects(reader: str, python: Path, scratch: Path, photos: Path) -> dic
 
 
 @contextlib.contextmanager
-def _ours(store: Store, scratch: Path, replicas: int) -> Iterator[rig.Trainer]:
+def _replicas(store: Store, scratch: Path, count: int) -> Iterator[str]:
+    """Start servers that keep nothing and share nothing, and yield their URL."""
     options = "--no-keep-fetched", "--cache", 0, "--state-size", "1G"
     with contextlib.ExitStack() as stack:
-        states = (Path(tempfile.mkdtemp(dir=scratch)) for _ in range(replicas))
-        url = ",".join(stack.enter_context(_server(store, each, *options)).url for each in states)
-        job: dict[str, Any] = {
-            "url": url,
-            "dataset": "shards",
-            "batch_size": BATCH_SIZE,
-            "window": RATE_WINDOW,
-        }
-        yield stack.enter_context(rig.Trainer(sys.executable, "with_batchwire.py", **job))
+        states = (Path(tempfile.mkdtemp(dir=scratch)) for _ in range(count))
+        yield ",".join(stack.enter_context(_server(store, each, *options)).url for each in states)
+
+
+@contextlib.contextmanager
+def _ours(store: Store, scratch: Path, replicas: int) -> Iterator[rig.Trainer]:
+    job: dict[str, Any] = {"dataset": "shards", "batch_size": BATCH_SIZE, "window": RATE_WINDOW}
+    with (
+        _replicas(store, scratch, replicas) as url,
+        rig.Trainer(sys.executable, "with_batchwire.py", url=url, **job) as trainer,
+    ):
+        yield trainer
 
 
 def _fetched_in_a_pass(store: Store, scratch: Path, replicas: int) -> int:
     """Return the bytes that servers fetch from their start to the end of one pass."""
     before, steps = store.sent_bytes, [T.RandomResizedCrop(224)]
-    options = "--no-keep-fetched", "--cache", 0, "--state-size", "1G"
-    with contextlib.ExitStack() as stack:
-        states = (Path(tempfile.mkdtemp(dir=scratch)) for _ in range(replicas))
-        url = ",".join(stack.enter_context(_server(store, each, *options)).url for each in states)
-        with batchwire.Loader(
+    with (
+        _replicas(store, scratch, replicas) as url,
+        batchwire.Loader(
             url,
             batch_size=BATCH_SIZE,
             transforms=steps,
             shuffle="blocks",
             shuffle_window=RATE_WINDOW,
-        ) as loader:
-            assert sum(len(batch["label"]) for batch in loader) == RATE_SHARDS * RATE_PHOTOS
+        ) as loader,
+    ):
+        assert sum(len(batch["label"]) for batch in loader) == RATE_SHARDS * RATE_PHOTOS
     return store.sent_bytes - before
 
 

@@ -7,6 +7,7 @@ import importlib
 import itertools
 import json
 import os
+import urllib.request
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -64,12 +65,19 @@ def _loader() -> Any:
     size, remote = SETTINGS["batch_size"], f"s3://{SETTINGS['bucket']}/{SETTINGS['reader']}"
     options = {"batch_size": size, "num_workers": SETTINGS["workers"], "collate_fn": _collate}
     if SETTINGS["reader"] == "litdata":
+        # It has no setting for a store without TLS.
+        downloader = importlib.import_module("litdata.streaming.downloader")
+        downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
         dataset = library.StreamingDataset(
             remote, cache_dir=SETTINGS["cache"], shuffle=True, max_cache_size=CACHE_LIMIT
         )
         return library.StreamingDataLoader(dataset, **options)
     os.environ["S3_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL"]
     importlib.import_module("streaming.base.util").clean_stale_shared_memory()
+    # If it fetched the index itself, its forked workers would share that connection, and mix up
+    # each other's bytes.
+    index = f"{os.environ['S3_ENDPOINT_URL']}/{SETTINGS['bucket']}/streaming/index.json"
+    urllib.request.urlretrieve(index, Path(SETTINGS["cache"], "index.json"))
     # Its default shuffle mixes more shards than the cache holds, so it gets batchwire's window.
     dataset = library.StreamingDataset(
         remote=remote,

@@ -15,7 +15,7 @@ class SetupError(Exception):
 
 
 class NoRoom(SetupError):
-    """The data needs more of the state folder, or more memory, than this server has."""
+    """The data needs more memory than this server has, or more than its state folder can take."""
 
 
 class BadSample(Exception):

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from batchwire_server.commands.shared_arguments import size
 from batchwire_server.service.rpc.grpc_server import ALL_DATASETS
 from support.harness import REPOSITORY, free_port, run_python, server_command, tool, wait_until
+from support.sharded import write_shards
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -139,3 +140,24 @@ def test_the_manifests_own_arguments_start_a_server(kubectl, pod, image, network
         )
         code = "import batchwire, sys; print(batchwire.datasets(sys.argv[1])[0].name)"
         assert (run_python(code, url, prefix=trainer.prefix), ports) == ("shapes\n", set())
+
+
+def test_the_prepare_job_shares_the_servers_state_and_its_arguments_run(kubectl, image):
+    kubectl("create", "namespace", "large")
+    kubectl("label", "namespace/large", "pod-security.kubernetes.io/warn=restricted")
+    kubectl("apply", "-n=large", "--validate=strict", "-k", REPOSITORY / "deploy/prepare")
+    job, servers = (
+        json.loads(kubectl("get", "-n=large", name, "-o=json").stdout)["spec"]
+        for name in ("job/batchwire-prepare", "deployment/batchwire")
+    )
+    ours, theirs = (each["template"]["spec"] for each in (job, servers))
+    assert all(volume in theirs["volumes"] for volume in ours["volumes"])
+    (container,) = ours["containers"]
+    for key in ("image", "env"):
+        assert container[key] == theirs["containers"][0][key]
+    write_shards(image.root / "data/shards", "tar")
+    arguments = [each.replace("$(JOB_COMPLETION_INDEX)", "3") for each in container["args"]]
+    command = image.command(container["command"] + arguments)
+    done = subprocess.run(command, capture_output=True, text=True, cwd="/")
+    shutil.rmtree(image.root / "data/shards")
+    assert done.stdout == f"shards: part 3/{job['completions']} is prepared\n", done.stderr

@@ -24,6 +24,7 @@ from batchwire_server.discovery.survey import Survey
 from batchwire_server.errors import BadSample, SetupError, cannot_read
 from batchwire_server.formats import common
 from batchwire_server.runtime import work_parts
+from batchwire_server.runtime.garbage_collection import collecting_rarely
 from batchwire_server.runtime.processes.parallel import waiting_on_network
 from batchwire_server.runtime.processes.process_settings import return_freed_memory
 from batchwire_server.runtime.user_code import code_digests
@@ -224,6 +225,7 @@ def open_sources(config: DatasetConfig, state: State) -> dict[str, Source]:
     return resolved(config, state).opened.sources
 
 
+@collecting_rarely()  # The collector would take a quarter of the time for 40,000 shards.
 def open_dataset(
     config: DatasetConfig, state: State, steps: Code | None = None, replay: Replay | None = None
 ) -> OpenedDataset:

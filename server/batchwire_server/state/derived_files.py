@@ -18,7 +18,7 @@ from typing import IO, cast
 import msgspec
 
 from batchwire._shared.message_text import byte_size
-from batchwire_server.errors import NoRoom, SetupError
+from batchwire_server.errors import NoRoom
 from batchwire_server.state.budget import Budget, Need, OverBudget
 from batchwire_server.state.claims import Claims
 from batchwire_server.state.pending_file import PendingFile
@@ -150,7 +150,7 @@ class DerivedFile:
 
     @contextlib.contextmanager
     def _folder_faults(self, written: int = 0) -> Iterator[None]:
-        """Turn an OSError from the state folder into a SetupError that says what to do."""
+        """Turn an OSError from the state folder into a NoRoom that says what to do."""
         folder = self._budget.folder
         try:
             yield
@@ -161,7 +161,7 @@ class DerivedFile:
                 "Raise --state-size."
             ) from None
         except OSError as error:
-            raise SetupError(
+            raise NoRoom(
                 f"{self._what}: cannot write to {folder} as user id {os.getuid()}: "
                 f"{error.strerror or error}. Choose another folder with --state."
             ) from None

@@ -1,16 +1,19 @@
 """Datasets that are too large to index at the start, or to fit in the state folder."""
 
 import json
+import os
 import re
 import signal
 import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import batchwire
 from support.corpora import write_tokenizer
-from support.harness import SERVER, joined, wait_until
+from support.harness import REPOSITORY, SERVER, joined, wait_until
 from support.sharded import (
     COUNTS,
     cache_bytes,
@@ -191,6 +194,16 @@ def test_prepare_divides_tokenising_and_unpacking(serve, tmp_path):
             assert {n for n in map(int, files) if 0 < n < 3} == {2 - part}, done.stderr
         with serve(*data, "--state", state) as server:
             assert work not in server.log
+
+
+@pytest.mark.slow
+def test_the_slurm_script_takes_its_tasks_part(tmp_path):
+    data, array = write_shards(tmp_path / "data", "tar"), {"ID": "3", "MIN": "1", "MAX": "4"}
+    variables = {f"SLURM_ARRAY_TASK_{name}": value for name, value in array.items()}
+    variables["PATH"] = f"{Path(sys.executable).parent}:{os.defpath}"
+    command = [REPOSITORY / "deploy/prepare/slurm.sh", data, "--state", tmp_path / "state"]
+    done = subprocess.run(command, capture_output=True, text=True, env=variables)
+    assert done.stdout == "data: part 2/4 is prepared\n", done.stderr
 
 
 @pytest.mark.slow

@@ -58,8 +58,8 @@ def failure_of(error: Exception, where: str) -> Failed:
         is_missing = error.errno in (errno.ENOENT, errno.EACCES, None)
         patience = _MISSING_SECONDS if is_missing else _FAULT_SECONDS
         return failed(Fault.STORAGE, message)._replace(patience=patience)
-    if isinstance(error, NoRoom):  # Another job may soon release its blocks.
-        return failed(Fault.STORAGE, message)._replace(patience=_UNKNOWN_SECONDS)
+    if isinstance(error, NoRoom):  # Another job may release its blocks, or the disk get room.
+        return failed(Fault.STORAGE, message)._replace(patience=_FAULT_SECONDS)
     if isinstance(error, BadSample | ShapeError | SetupError):  # A SetupError is a bad block's.
         return failed(Fault.BAD_SAMPLE, message)
     return failed(Fault.CODE, f"{where}: {type(error).__name__}: {error}", error)

@@ -25,7 +25,7 @@ _Counts = dict[str, int]
 """The number of samples by the name of each shard."""
 
 _READ_AT_ONCE = 128  # img2dataset has a tiny file for each shard, so only the latency matters.
-_MAX_BYTES = 256 << 20
+_MAX_LIST_BYTES, _MAX_STATS_BYTES = 256 << 20, 2 << 20
 
 log = logging.getLogger(__name__)
 
@@ -137,9 +137,9 @@ def files_beside(shards: Sequence[StoredFile], ending: str) -> list[StoredFile |
     return found
 
 
-def _read(file: StoredFile, parse: Callable[[bytes], Any]) -> Any:
+def _read(file: StoredFile, parse: Callable[[bytes], Any], max_bytes: int) -> Any:
     try:
-        return parse(file.whole.read()) if file.size <= _MAX_BYTES else None
+        return parse(file.whole.read()) if file.size <= max_bytes else None
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         log.info("%s states no counts of samples: %s", file.path, error)
         return None
@@ -155,14 +155,14 @@ def statements_about(shards: Sequence[StoredFile]) -> Statements:
 
     def from_stats(number: int) -> Counted | None:
         file = stats[number]
-        found = file and _read(file, lambda data: _decoded(data, _Stats))
+        found = file and _read(file, lambda data: _decoded(data, _Stats), _MAX_STATS_BYTES)
         return counted(number, found.successes, file) if file and found else None
 
     def counts(numbers: Sequence[int]) -> dict[int, Counted]:
         wanted, found = set(numbers), dict[int, Counted]()
         for place, present in lists.items():
             for name, file in present.items():
-                by_name = _read(file, _OF_FOLDERS[name]) or {}
+                by_name = _read(file, _OF_FOLDERS[name], _MAX_LIST_BYTES) or {}
                 for number in wanted.intersection(folders[place]):
                     if (samples := by_name.get(shards[number].name)) is not None:
                         found.setdefault(number, counted(number, samples, file))

@@ -13,6 +13,7 @@ import batchwire_server
 from support import every_format
 from support.fake_hub import TOKEN, FakeHub
 from support.harness import Server, digests, joined, run_python, server_command, write_images
+from support.sharded import write_shards
 from support.writers import write
 
 URL = "hf://datasets/me/pets"
@@ -108,3 +109,14 @@ def test_a_format_gives_the_bytes_and_digests_of_its_local_copy(copies, name):
         return digests(loader), loader.dataset, loader.state_dict()
 
     assert read(copies[1]) == read(copies[0])
+
+
+@pytest.mark.parametrize("kind", ["parquet", "tar"])
+def test_blocks_from_the_hub_give_the_batches_of_a_local_copy(hub, serve, tmp_path, kind):
+    hub.push("me/shards", write_shards(tmp_path / "copy", kind))
+    server = serve("hf://datasets/me/shards", tmp_path / "copy", *UNCACHED)
+    found, expected = (
+        joined(server.loader(name, shuffle="blocks", shuffle_window=30), "id")
+        for name in ("shards", "copy")
+    )
+    assert found == expected != sorted(found) == list(range(100))
