@@ -22,7 +22,8 @@ import timing
 
 SETTINGS = timing.settings()
 AUGMENT = v2.Compose([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()])
-CACHE_LIMIT = "1GB"
+# Both limits are below the data's size. With 1 GB, litData's workers wait for a chunk for ever.
+LITDATA_CACHE, STREAMING_CACHE = "8GB", "1gb"
 library = importlib.import_module(SETTINGS["reader"])
 
 
@@ -69,7 +70,7 @@ def _loader() -> Any:
         downloader = importlib.import_module("litdata.streaming.downloader")
         downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
         dataset = library.StreamingDataset(
-            remote, cache_dir=SETTINGS["cache"], shuffle=True, max_cache_size=CACHE_LIMIT
+            remote, cache_dir=SETTINGS["cache"], shuffle=True, max_cache_size=LITDATA_CACHE
         )
         return library.StreamingDataLoader(dataset, **options)
     os.environ["S3_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL"]
@@ -85,7 +86,7 @@ def _loader() -> Any:
         shuffle=True,
         shuffle_block_size=2000,
         batch_size=size,
-        cache_limit=CACHE_LIMIT.lower(),
+        cache_limit=STREAMING_CACHE,
     )
     return torch.utils.data.DataLoader(dataset, **options)
 
