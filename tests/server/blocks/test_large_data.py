@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 
 import batchwire
 from support.corpora import write_tokenizer
-from support.harness import REPOSITORY, SERVER, joined, wait_until
+from support.harness import REPOSITORY, SERVER, joined, mount_namespace, wait_until
 from support.sharded import (
     COUNTS,
     cache_bytes,
@@ -127,6 +128,25 @@ def test_a_job_outlives_touched_files_lost_blocks_and_killed_helpers(serve, tmp_
             for path in data.iterdir():
                 path.chmod(0o640)
     assert found == expected
+
+
+@pytest.mark.slow
+def test_a_full_disk_delays_blocks_and_replaces_no_sample(serve, tmp_path):
+    data, state = write_shards(tmp_path / "data", "tgz"), tmp_path / "state"
+    state.mkdir()
+    mounting = f'mount -t tmpfs -o size=4m tmpfs {state} && exec "$@"'
+    prefix = [*mount_namespace(), mounting, "sh"]
+    server = serve(data, "--state", state, "--state-size", "1G", "--no-keep-fetched", prefix=prefix)
+    loader = server.loader("data", on_error="replace", **BLOCKS)
+    len(loader)
+    inside = Path(f"/proc/{server.process.pid}/root{state}")
+    for path in inside.glob("cache/copy.*"):
+        path.unlink()
+    with pytest.raises(OSError, match="No space"):
+        (inside / "filler").write_bytes(bytes(4 << 20))
+    threading.Timer(2, (inside / "filler").unlink).start()
+    assert sorted(joined(loader, "id")) == list(range(sum(COUNTS)))
+    assert not (inside / "filler").exists()
 
 
 @pytest.mark.slow
