@@ -37,7 +37,7 @@ RANKS, REPLICAS, PREFETCH, STEP_SECONDS = 8, 2, 2, 0.02
 # A rank has recovered once it has a batch that it asked for after the fault.
 STEPS_TO_RECOVER = PREFETCH * REPLICAS + 1
 IMAGES, OUTAGE_SECONDS, MOST_MEDIAN_SECONDS = 999, 0.2, 0.5
-PER_SHARD, FULL_DISK_SECONDS = 50, 0.5
+PER_SHARD, FULL_DISK_SECONDS, MOST_FROZEN_SECONDS = 50, 0.5, 6
 _IN_NAMESPACE = "BATCHWIRE_CHAOS_HAS_MOUNTS"
 
 
@@ -121,13 +121,13 @@ class Job:
         url = ",".join(server.url for server in self.servers)
         self.ranks = [Rank(url, number) for number in range(RANKS)]
 
-    def seconds_to_recover(self) -> float:
+    def seconds_to_recover(self, fault: str = "the start") -> float:
         """Wait until every rank has recovered, and return how long that took."""
         began, before = time.monotonic(), [len(rank.received) for rank in self.ranks]
         for rank, count in zip(self.ranks, before, strict=True):
             while len(rank.received) < count + STEPS_TO_RECOVER:
                 if not rank.process.is_alive() or time.monotonic() - began > 60:
-                    sys.exit(f"rank {rank.number} did not recover")
+                    sys.exit(f"rank {rank.number} did not recover from: {fault}")
                 time.sleep(0.005)
         return time.monotonic() - began
 
@@ -217,13 +217,23 @@ class Job:
 
     @contextlib.contextmanager
     def _frozen(self, process: psutil.Process) -> Iterator[None]:
+        """Freeze a process until the block ends, or for MOST_FROZEN_SECONDS.
+
+        If it holds a lock of the shared state folder, no replica can load blocks meanwhile.
+        """
+
+        def resume() -> None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
         with contextlib.suppress(psutil.NoSuchProcess):
             process.suspend()
+        (timer := threading.Timer(MOST_FROZEN_SECONDS, resume)).start()
         try:
             yield
         finally:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.resume()
+            timer.cancel()
+            resume()
 
     def server_frozen(self) -> contextlib.AbstractContextManager[None]:
         return self._frozen(self._chance.choice(self.servers).process)
@@ -297,7 +307,8 @@ def main() -> None:
             job.seconds_to_recover()
             for fault in [job.no_fault] * 9 + faults:
                 with fault():
-                    recoveries[fault.__name__.replace("_", " ")].append(job.seconds_to_recover())
+                    kind = fault.__name__.replace("_", " ")
+                    recoveries[kind].append(job.seconds_to_recover(kind))
         finally:
             job.stop()
             subprocess.run(["umount", "--lazy", state], check=True)

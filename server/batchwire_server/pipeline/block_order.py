@@ -26,7 +26,7 @@ class Windows(NamedTuple):
     per_pass: int
     """The number of windows in a pass."""
     key: str
-    """Identifies the job's table of blocks."""
+    """Identifies one copy of the job's table of blocks, whose layouts are cached under it."""
     checks_side_tables: bool = False
     """True if the job's filter has relied on side tables, which each block must then confirm."""
 
@@ -102,7 +102,8 @@ class BlockOrder:
 
     def _by_window(self, positions: Words) -> list[tuple[Window, Indices, Indices]]:
         """Return each window, with the rows of `positions` in it and their places in it."""
-        passes, places = np.divmod(positions.astype(np.int64), self.table[1, -1])
+        size = max(1, self.table[1, -1])  # The table is zeros for a task whose stream has ended.
+        passes, places = np.divmod(positions.astype(np.int64), size)
         found = []
         for number, rows in _rows_by_value(passes):
             starts = _laid_out(self, number).window_starts

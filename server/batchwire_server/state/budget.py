@@ -60,6 +60,7 @@ class Budget:
         self.folder, self.cache, self.given_size = folder, folder / "cache", size
         self._next_scan_at = 0.0
         """The monotonic time before which only `Need.FILE` may cause another scan."""
+        self._largest_size = 0
 
     @property
     def size(self) -> int:
@@ -71,6 +72,11 @@ class Budget:
                 return self._size_at(total.size)
         except OSError:
             return 0
+
+    @property
+    def largest_size(self) -> int:
+        """The largest budget in bytes that this process has had."""
+        return max(self.size, self._largest_size)
 
     @property
     def size_on_empty_disk(self) -> int:
@@ -183,7 +189,9 @@ class Budget:
         return used + shutil.disk_usage(self.cache if self.cache.exists() else self.folder).free
 
     def _size_at(self, used: int) -> int:
-        return self._disk_room(used) // 2 if self.given_size is None else self.given_size
+        size = self._disk_room(used) // 2 if self.given_size is None else self.given_size
+        self._largest_size = max(self._largest_size, size)
+        return size
 
     def _limit_at(self, used: int) -> int:
         return min(self._size_at(used), self._disk_room(used) - _DISK_MARGIN)

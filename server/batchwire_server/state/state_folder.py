@@ -71,6 +71,14 @@ class State:
         return self._budget.size
 
     @property
+    def largest_size(self) -> int:
+        """The largest that `size` has been. A job is refused only if it exceeds this.
+
+        Otherwise a disk that is full for a moment would end the jobs that reconnect meanwhile.
+        """
+        return self._budget.largest_size
+
+    @property
     def steady_size(self) -> int:
         """A budget in bytes that does not shrink as the disk fills up.
 

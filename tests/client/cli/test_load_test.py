@@ -45,6 +45,7 @@ def test_the_json_adds_up_and_step_time_acts_as_a_gpu(server):
     assert result["verified"] >= 3
 
 
+@pytest.mark.slow
 def test_thresholds_set_the_exit_status_and_the_report_stays_text(serve, tmp_path):
     name = "<b>&"
     server = serve(write_images(tmp_path / name, {"a": 9}))

@@ -295,6 +295,7 @@ def test_datasets_that_do_not_agree_are_refused(mixer, shares, arguments, messag
         mix(mixer, dict.fromkeys(shares, 1), **{"fields": None, **arguments}).batch(0)
 
 
+@pytest.mark.slow
 def test_a_collate_function_must_be_the_same_code_for_all(serve, root, tmp_path):
     for name, code in {"left": CODE, "right": CODE.replace("cumsum", "cumprod")}.items():
         (tmp_path / f"of_{name}.py").write_text(code)

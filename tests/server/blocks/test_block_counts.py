@@ -1,8 +1,10 @@
 """Opening shards from their counts, and the errors for blocks that are not as stated."""
 
+import gc
 import io
 import json
 import tarfile
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow
@@ -10,11 +12,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from batchwire.v1 import batchwire_pb2 as pb
 from batchwire_server.catalog import config
 from batchwire_server.catalog.dataset_opener import resolved
+from batchwire_server.catalog.jobs.block_tables import BlockTables
 from batchwire_server.catalog.opening import Opening
+from batchwire_server.engine.memory.shared_objects import SharedObjects
 from batchwire_server.errors import SetupError
 from batchwire_server.formats.shards import webdataset_index
+from batchwire_server.pipeline.block_order import BlockOrder
 from batchwire_server.sources.blocks.block_source import blocks_of
 from batchwire_server.state import State
 from batchwire_server.storage import files
@@ -189,3 +195,20 @@ def test_the_quick_tar_parser_equals_tarfile(tmp_path_factory, members, style, d
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(webdataset_index, "_plain_files", lambda opened, at: ())
         assert quick == outcome()
+
+
+def test_a_task_that_outlives_its_table_spoils_no_later_job(tmp_path):
+    source, objects = opened(write_shards(tmp_path / "data", "tar")), SharedObjects()
+    everything = SimpleNamespace(table=None, key="", subset=SimpleNamespace(size=len(source)))
+
+    def planned():
+        windows, table = BlockTables(objects).get(source, everything, pb.Job(shuffle=True))
+        return BlockOrder(windows, 77, True, table.values), table
+
+    (late, table), positions = planned(), np.arange(len(source), dtype=np.uint64)
+    del table
+    gc.collect()
+    assert not late.table.any()
+    late.windows_at(positions)
+    order, _held = planned()
+    assert sorted(order.numbers(positions)) == list(range(len(source)))

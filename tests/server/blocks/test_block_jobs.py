@@ -46,6 +46,7 @@ def test_a_pass_reads_a_few_shards_at_a_time_and_each_pass_others(near):
     assert groups[0] != groups[1]
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     kind=st.sampled_from(["tgz", "parquet", "mds"]),

@@ -131,19 +131,20 @@ def test_a_job_outlives_touched_files_lost_blocks_and_killed_helpers(serve, tmp_
 
 
 @pytest.mark.slow
-def test_a_full_disk_delays_blocks_and_replaces_no_sample(serve, tmp_path):
+@pytest.mark.parametrize("budget", [(), ("--state-size", "1G")], ids=["default", "given"])
+def test_a_full_disk_delays_blocks_but_refuses_and_replaces_nothing(serve, tmp_path, budget):
     data, state = write_shards(tmp_path / "data", "tgz"), tmp_path / "state"
     state.mkdir()
-    mounting = f'mount -t tmpfs -o size=4m tmpfs {state} && exec "$@"'
+    mounting = f'mount -t tmpfs -o size=16m tmpfs {state} && exec "$@"'
     prefix = [*mount_namespace(), mounting, "sh"]
-    server = serve(data, "--state", state, "--state-size", "1G", "--no-keep-fetched", prefix=prefix)
+    server = serve(data, "--state", state, *budget, "--no-keep-fetched", prefix=prefix)
     loader = server.loader("data", on_error="replace", **BLOCKS)
     len(loader)
     inside = Path(f"/proc/{server.process.pid}/root{state}")
     for path in inside.glob("cache/copy.*"):
         path.unlink()
     with pytest.raises(OSError, match="No space"):
-        (inside / "filler").write_bytes(bytes(4 << 20))
+        (inside / "filler").write_bytes(bytes(16 << 20))
     threading.Timer(2, (inside / "filler").unlink).start()
     assert sorted(joined(loader, "id")) == list(range(sum(COUNTS)))
     assert not (inside / "filler").exists()

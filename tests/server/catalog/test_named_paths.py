@@ -33,6 +33,7 @@ def problems(server):
     return {each.name: each.problem for each in batchwire.datasets(server.url)}
 
 
+@pytest.mark.slow
 def test_a_dataset_is_served_while_another_is_indexing_and_its_trainers_wait(serve, paths):
     server = serve(*paths.both, env=paths.environment, workers=0, wait="for any")
     with server.loader("good") as loader:

@@ -37,6 +37,7 @@ def test_a_refusal_prints_the_argument_that_serves_the_data(tmp_path):
     assert batch["site"] == ["x", "y"]
 
 
+@pytest.mark.slow
 def test_paths_start_at_the_working_folder_and_each_config_has_its_own_server(
     tmp_path, monkeypatch
 ):

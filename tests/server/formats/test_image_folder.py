@@ -92,6 +92,7 @@ def test_a_broken_link_is_not_skipped_silently(tmp_path):
         opened(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_missing_or_empty_folder_stops_start_up(tmp_path):
     (tmp_path / "empty").mkdir()
     (write_images(tmp_path / "half", {"train/a": 1}) / "val/a").mkdir(parents=True)

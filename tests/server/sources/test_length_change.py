@@ -55,6 +55,7 @@ def length(number, **more):
     return {"options": {"sequence_length": number, **more}}
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     packing=st.sampled_from(["concatenate", "whole"]),

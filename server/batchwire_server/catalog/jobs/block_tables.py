@@ -68,11 +68,10 @@ class BlockTables:
             numbers = np.append(np.flatnonzero(np.diff(starts)), len(starts) - 1)
             return np.stack([numbers, starts[numbers]])
 
-        key = fingerprint(source.fingerprint, chosen.key)
-        table = self._arrays.get(key, compute)
+        table = self._arrays.get(fingerprint(source.fingerprint, chosen.key), compute)
         count = _window_count(blocks, table.values[0, :-1], wanted)
         checks = source is blocks and bool(columns_beside(blocks, wanted.pick.where))
-        return BlockPlan(Windows(count, key, checks), table)
+        return BlockPlan(Windows(count, table.id, checks), table)
 
 
 def notes_on_sorting(source: BlockSource) -> list[str]:
@@ -98,7 +97,8 @@ def notes_on_sorting(source: BlockSource) -> list[str]:
 def _window_count(source: BlockSource, numbers: Indices, wanted: pb.Job) -> int:
     """Return the number of windows in a pass over these blocks."""
     samples, sizes = int(source.table.counts[numbers].sum()), source.copy_bytes(of_remote=True)
-    budget, probed = source.state.size, int(source.copy_bytes(False)[source.table.probed].sum())
+    budget = source.state.largest_size
+    probed = int(source.copy_bytes(False)[source.table.probed].sum())
     # Two windows are held at a time: the one that is read, and the one that is fetched.
     mean, largest = sizes[numbers].mean(), int(sizes[numbers].max())
 

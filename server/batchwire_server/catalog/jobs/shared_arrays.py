@@ -1,5 +1,6 @@
 """Arrays in shared memory that every worker needs for a job, such as its weights."""
 
+import uuid
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +22,11 @@ class SharedArray:
     def __init__(self, objects: SharedObjects, values: NDArray[Any]) -> None:
         self.handle = objects.put(values)
         self.values: NDArray[Any] = objects.get(self.handle)
+        self.id = uuid.uuid4().hex
+        """The key for caching what is derived from the values.
+
+        A task that outlives its stream reads zeros here, so a later equal array needs another key.
+        """
         weakref.finalize(self, objects.remove, self.handle).atexit = False
 
 

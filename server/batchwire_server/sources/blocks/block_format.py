@@ -74,7 +74,7 @@ class ContainerFormat(BlockFormat[ContainerSettings]):
 def check_room_for_index(label: str, source: BlockSource) -> None:
     """Raise NoRoom if the split's full index would not fit, before any of it is built."""
     advice = 'Pass shuffle="blocks", which holds only a few blocks at a time'
-    needed, budget = int(source.copy_bytes(of_remote=False).sum()), source.state.size
+    needed, budget = int(source.copy_bytes(of_remote=False).sum()), source.state.largest_size
     if needed > budget:
         raise NoRoom(
             f"{label}: reading its samples in any order needs unpacked copies of about "

@@ -181,6 +181,7 @@ def test_each_kind_of_file_gives_the_same_chats(tmp_path, monkeypatch, name):
     assert marked_texts(opened(config)["train"]) == expected
 
 
+@pytest.mark.slow
 def test_helper_processes_give_the_same_tokens_and_errors(tmp_path, monkeypatch):
     expected = marked_texts(opened(chats_config(tmp_path / "alone", RECORDS))["train"])
     monkeypatch.setattr(token_cache, "_WORTH_HELPERS", 0)

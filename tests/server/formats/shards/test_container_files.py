@@ -64,6 +64,7 @@ def write_arrow(path, numbers, new=pa.ipc.new_stream):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])
 def test_arrow_files_are_served_whole_or_refused(tmp_path, new):
     path = write_arrow(tmp_path / "a.arrow", [2, 0], new)

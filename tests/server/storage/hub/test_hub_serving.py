@@ -28,6 +28,7 @@ def commit(hub, tmp_path):
     return hub.push("me/pets", write_images(tmp_path / "pets", {"cat": 12, "dog": 12}))
 
 
+@pytest.mark.slow
 def test_a_push_changes_neither_a_running_job_nor_its_checkpoint(hub, commit, serve, tmp_path):
     arguments = URL, "--state", tmp_path / "state", *UNCACHED
     first = serve(*arguments)
@@ -111,6 +112,7 @@ def test_a_format_gives_the_bytes_and_digests_of_its_local_copy(copies, name):
     assert read(copies[1]) == read(copies[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["parquet", "tar"])
 def test_blocks_from_the_hub_give_the_batches_of_a_local_copy(hub, serve, tmp_path, kind):
     hub.push("me/shards", write_shards(tmp_path / "copy", kind))
