@@ -39,6 +39,8 @@ def _on_pixels(side: int) -> list[str]:
         *("ColorJitter(0.4, 0.4, 0.4, 0.1)", "RandomPhotometricDistort(p=1)", "GaussianBlur(9)"),
         *("RandomGrayscale(1)", "RandomSolarize(128, 1)", "RandomPosterize(4, 1)"),
         *("RandomAdjustSharpness(2, 1)", "RandomEqualize(1)", "RandomAutocontrast(1)"),
+        *("GaussianNoise()", "JPEG(50)", "RandomHSV()", "ElasticTransform()", f"Letterbox({half})"),
+        *(f"FiveCrop({half})", f"TenCrop({half})"),
         *("RandomInvert(1)", "Grayscale()", "RandAugment()", "TrivialAugmentWide()"),
         *("AutoAugment()", "AugMix()", "TimmRandAugment('rand-m9-mstd0.5-inc1')"),
         *("RandomErasing(1)", "ToFloat(), MixUp(num_classes=10)", "CutMix(num_classes=10)"),
@@ -54,6 +56,7 @@ def _on_objects(side: int) -> list[str]:
     return [
         *(f"ScaleJitter({side})", f"RandomShortestSize([{side // 2}, {side}])"),
         *("RandomZoomOut(side_range=(1, 2), p=1)", "RandomIoUCrop()", "SanitizeBoundingBoxes()"),
+        f"RandomResize({side // 2}, {side})",
         *("ClampBoundingBoxes()", "ConvertBoundingBoxFormat('cxcywh')"),
     ]
 
@@ -75,6 +78,7 @@ def cases(size: Size) -> list[Case]:
         Case("parquet.lists", "PadToLongest({'input_ids': 0})"),
         *(Case(audio, each) for each in ("Resample(8000)", "RandomAudioCrop(0.25)", "LogMel()")),
         *(Case(audio, each) for each in ("LogMel('whisper')", "LogMel(), SpecAugment()")),
+        *(Case(audio, each, ragged=("audio",)) for each in ("SpeedPerturbation()", "AddNoise()")),
         Case("speech", "Spectrogram()"),
         *(Case("moving-mnist", each) for each in ("ReshapePatch(4)", "ReverseTime()")),
         Case("bair", "ToFloat(), InjectAction()"),

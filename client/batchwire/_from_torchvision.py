@@ -1,4 +1,4 @@
-"""Convert a pipeline of torchvision transforms, v1 or v2, into batchwire's transforms.
+"""Convert a pipeline of torchvision's transforms, v1 or v2, and timm's into batchwire's.
 
 The Loader calls `from_torchvision` on its `transforms` argument. Steps are recognised by the names
 of their classes, so this module imports neither torchvision nor torch.
@@ -20,6 +20,7 @@ import numpy as np
 from batchwire import transforms as T
 from batchwire.transforms._base import Transform
 from batchwire.transforms._containers import origin_only_step, walk
+from batchwire.transforms._from_timm import TO_TENSOR, from_timm, is_timm_step
 from batchwire.transforms._origin import Origin
 from batchwire.transforms._torchvision_arguments import (
     IMAGE,
@@ -45,8 +46,9 @@ _ON_PIXELS = {
     *("RandomAdjustSharpness", "RandAugment", "TrivialAugmentWide", "AutoAugment", "AugMix"),
     *("ScaleJitter", "RandomShortestSize", "RandomZoomOut", "RandomIoUCrop"),
     *("SanitizeBoundingBoxes", "ClampBoundingBoxes", "ConvertBoundingBoxFormat", "RGB"),
+    *("RandomResize", "ElasticTransform", "JPEG", "FiveCrop", "TenCrop"),
 }
-_ON_TENSORS = {"Normalize", "RandomErasing", "MixUp", "CutMix"}
+_ON_TENSORS = {"Normalize", "RandomErasing", "MixUp", "CutMix", "GaussianNoise"}
 _TO_BYTES = ("PILToTensor", "ToImage")
 _NO_CHANGE = ("Identity", "ToPureTensor")
 _TO_DTYPE = ("ToDtype", "ConvertImageDtype")
@@ -103,12 +105,15 @@ class _Reader:
     def read(self, step: Any) -> None:
         """Convert the pipeline's next step."""
         name = type(step).__name__
-        if not _is_torchvision_step(step):
+        if is_timm_step(step) and name in TO_TENSOR:
+            if not self.is_tensor:
+                self._change_type(step, TO_TENSOR[name])
+        elif not _is_torchvision_step(step):
             self._add_deferred_conversion()
             self._add(_as_batchwire_step(step))
         elif name in (*_TO_BYTES, *_NO_CHANGE, "ToTensor"):
             check_nothing_else(step)
-            self._change_type(step)
+            self._change_type(step, name)
         elif name in _TO_DTYPE:
             check_nothing_else(step, ["dtype", "scale"])
             self._to_dtype(step)
@@ -154,8 +159,8 @@ class _Reader:
             self._deferred_scale = 1 if cast == "float32" else 1 / 255
         self._is_float = True
 
-    def _change_type(self, step: Any) -> None:
-        name = type(step).__name__
+    def _change_type(self, step: Any, name: str) -> None:
+        """Follow a step that does what torchvision's step of this name does."""
         if name == "ToImage":
             self._held_as = (IMAGE,)
         elif self.is_tensor:
@@ -219,7 +224,9 @@ class _Reader:
 
 
 def _as_batchwire_step(step: Any) -> Transform:
-    """Return a step that is not torchvision's unchanged, but reject an arbitrary callable."""
+    """Convert a step of timm's, and return batchwire's unchanged. Reject any other callable."""
+    if is_timm_step(step):
+        return from_timm(step)
     if isinstance(step, Transform | type) or not callable(step):
         return step  # type: ignore[no-any-return]  # The Loader checks the step's type.
     raise refusal(step)
@@ -260,14 +267,14 @@ def _depends_on_dtype(step: Any) -> bool:
 def from_torchvision(transforms: Any) -> tuple[Sequence[Transform], bool]:
     """Return the converted steps, and whether torchvision's pipeline would produce tensors.
 
-    A pipeline that contains nothing from torch or torchvision is returned unchanged.
+    A pipeline that contains nothing from torch, torchvision or timm is returned unchanged.
     """
     steps = list(_flattened(transforms))
     given = transforms if isinstance(transforms, list | tuple) else [transforms]
-    if not any(map(_is_from_torch, [*given, *steps])):
+    if not any(_is_from_torch(each) or is_timm_step(each) for each in (*given, *steps)):
         return transforms, False
-    names = {type(step).__name__ for step in steps if _is_torchvision_step(step)}
-    converts = not names.isdisjoint(("ToTensor", *_TO_BYTES))
+    names = {type(s).__name__ for s in steps if _is_torchvision_step(s) or is_timm_step(s)}
+    converts = not names.isdisjoint(("ToTensor", *_TO_BYTES, *TO_TENSOR))
     wants_tensors = _needs_tensor(steps) or not names.isdisjoint(_TO_DTYPE)
     reader = _Reader(is_tensor=wants_tensors and not converts)
     for step in steps:

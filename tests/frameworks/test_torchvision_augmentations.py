@@ -18,8 +18,8 @@ from torchvision.transforms.v2 import functional as F
 
 from batchwire import transforms as T
 from batchwire._shared.draws import Draws
-from batchwire.transforms._timm_config import parse_config
-from batchwire_server.transforms.image import warps
+from batchwire.transforms._timm_config import WEIGHTS, parse_config
+from batchwire_server.transforms.image import degradations, elastic, warps
 from batchwire_server.transforms.policies import (
     policy_operations,
     timm_policy,
@@ -27,7 +27,7 @@ from batchwire_server.transforms.policies import (
 )
 from batchwire_server.transforms.policies.auto_augment_tables import PAIRS
 from support.harness import difference, noise
-from support.pipelines import apply
+from support.pipelines import apply, apply_to
 
 PHOTO = np.asarray(
     Image.fromarray(noise(9, 12) // 2 + 40).resize((90, 70), Image.Resampling.BICUBIC)
@@ -185,7 +185,7 @@ def check_distributed_alike(ours, expected):
     assert np.abs(first - second).mean() < 2
 
 
-@pytest.mark.parametrize("name", sorted(set().union(*timm_policy.WEIGHTS.values())))
+@pytest.mark.parametrize("name", sorted(set().union(*WEIGHTS.values())))
 @pytest.mark.parametrize("method", ["bilinear", "bicubic"])
 def test_each_of_timms_operations_is_timms(name, method, monkeypatch):
     hparams = {
@@ -218,7 +218,7 @@ def test_timms_strings_draw_timms_operations_and_levels(config, monkeypatch):
     random.seed(0)
     np.random.seed(0)
     reference, ours, expected = timm.rand_augment_transform(config), [], []
-    weights = timm_policy.WEIGHTS[parse_config(config).operations]
+    weights = WEIGHTS[parse_config(config).operations]
     assert sorted(weights) == sorted(op.name for op in reference.ops)
     if reference.choice_weights is not None:
         shares = [weights[op.name] / sum(weights.values()) for op in reference.ops]
@@ -252,3 +252,65 @@ def test_pixels_are_distributed_as_timms(config):
     reference, image = timm.rand_augment_transform(config), Image.fromarray(SMALL)
     ours = apply(np.stack([SMALL] * 4000), T.TimmRandAugment(config))
     check_distributed_alike(ours, np.stack([reference(image) for _ in ours]))
+
+
+@pytest.mark.parametrize("quality", [1, 30, 100])
+def test_a_jpeg_has_torchvisions_bytes(quality):
+    for image in (PHOTO, GREY, noise(33, 47), noise(1, 1)):
+        assert np.array_equal(
+            apply(image[None], T.JPEG(quality))[0], theirs(v2.JPEG(quality), image)
+        )
+
+
+def test_a_jpegs_quality_includes_both_ends():
+    made = apply(np.stack([SMALL] * 30), T.JPEG((10, 12)))
+    assert {each.tobytes() for each in made} == {
+        theirs(v2.JPEG(quality), SMALL).tobytes() for quality in (10, 11, 12)
+    }
+
+
+@pytest.mark.parametrize("clip", [True, False])
+@pytest.mark.parametrize("image", [PHOTO, PHOTO / np.float32(255)], ids=["uint8", "float32"])
+def test_the_same_noise_gives_torchvisions_values(image, clip):
+    torch.manual_seed(0)
+    drawn = torch.randn(image.shape).numpy()
+    torch.manual_seed(0)
+    expected = F.gaussian_noise(torch.tensor(image), 0.05, 0.4, clip).numpy()
+    made = degradations.with_noise(T.GaussianNoise(0.05, 0.4, clip), image, drawn)
+    assert made.dtype == expected.dtype
+    np.testing.assert_allclose(made, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("fill", [0, 200])
+def test_the_same_displacement_gives_torchvisions_pixels(fill):
+    step, (height, width) = T.ElasticTransform((150, 60), (4, 3), fill=fill), PHOTO.shape[:2]
+    draw = Draws(0, 0, np.zeros(1, np.uint64)).uniform(1).item()
+    shifts = np.stack(elastic.shifts_of(step, (height, width), draw), axis=-1)
+    displacement = torch.tensor(shifts * 2 / [width, height])[None]
+    expected = theirs(partial(F.elastic, displacement=displacement, fill=[fill]), PHOTO)
+    assert difference(apply(PHOTO[None], step)[0], expected).max() <= 2
+
+
+@pytest.mark.parametrize("sigma", [0, (2, 4)])
+def test_displacements_are_as_large_and_as_smooth_as_torchvisions(sigma):
+    def measures(shifts):
+        return [
+            each.std((0, 1)) for each in (shifts, np.diff(shifts, axis=0), np.diff(shifts, axis=1))
+        ]
+
+    torch.manual_seed(0)
+    made = v2.ElasticTransform((50, 20), sigma).make_params([torch.zeros(1, 400, 600)])
+    ours = elastic.shifts_of(T.ElasticTransform((50, 20), sigma), (400, 600), 0.5)
+    expected = measures(made["displacement"][0].numpy() * [300, 200])
+    np.testing.assert_allclose(measures(np.stack(ours, axis=-1)), expected, rtol=0.06)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("FiveCrop", [(21, 33)]), ("TenCrop", [43]), ("TenCrop", [70, True])]
+)
+def test_fixed_crops_are_torchvisions_in_its_order(name, arguments):
+    made = apply_to({"image": PHOTO[None]}, {"image": "image"}, [getattr(T, name)(*arguments)])
+    expected = getattr(v2, name)(*arguments)(Image.fromarray(PHOTO))
+    for number, (item, crop) in enumerate(zip(made.items(), expected, strict=True), 1):
+        assert item[0] == f"view{number}"
+        assert np.array_equal(item[1][0], crop)

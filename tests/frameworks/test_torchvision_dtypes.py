@@ -33,6 +33,8 @@ SCALED = v2.ToDtype(torch.float32, scale=True)
 BILINEAR = v1.InterpolationMode.BILINEAR
 REFUSALS = (batchwire.RequestError, TypeError)
 
+VIEWS = ("FiveCrop", "TenCrop")
+
 # These arguments allow few random outcomes, so that batchwire's result can be found among
 # torchvision's.
 ARGUMENTS = {
@@ -60,6 +62,11 @@ ARGUMENTS = {
     "AugMix": {"severity": 1, "mixture_width": 1, "chain_depth": 1, "alpha": 1000.0},
     "ScaleJitter": {"target_size": (8, 8), "scale_range": (1, 1)},
     "RandomShortestSize": {"min_size": [6, 9]},
+    "RandomResize": {"min_size": 6, "max_size": 9},
+    "ElasticTransform": {"alpha": 0.0, "sigma": 1.0},
+    "JPEG": {"quality": 90},
+    "GaussianNoise": {"mean": 0.1, "sigma": 0.0},
+    **{name: {"size": 7} for name in VIEWS},
     "RandomZoomOut": {"side_range": (1.25, 1.25), "fill": 1, "p": 1},
     "RandomIoUCrop": {"min_scale": 0.9, "max_scale": 0.9, "sampler_options": [0.1]},
     "ConvertBoundingBoxFormat": {"format": "CXCYWH"},
@@ -82,7 +89,7 @@ ARGUMENTS = {
 NEEDS_UINT8 = {
     *("ColorJitter", "RandomPhotometricDistort", "RandomSolarize", "RandomPosterize", "AugMix"),
     *("RandomAdjustSharpness", "RandomInvert", "RandomEqualize", "RandomAutocontrast"),
-    *("RandAugment", "TrivialAugmentWide", "AutoAugment"),
+    *("RandAugment", "TrivialAugmentWide", "AutoAugment", "JPEG"),
 }
 NEEDS_BOXES = {name for name in _ON_PIXELS if "Box" in name or "IoU" in name}
 CLASSES = [
@@ -146,7 +153,7 @@ def outcomes(step, batch):
         elif name in NEEDS_BOXES:
             made = step({"image": given[0], "boxes": boxes, "labels": torch.arange(3)})["image"]
         else:
-            made = step(given[0])
+            made = step(given[0])[2] if name in VIEWS else step(given[0])
         yield made.to(torch.uint16) if wide else made
 
 
@@ -163,19 +170,21 @@ def test_each_class_gives_torchvisions_values_or_is_refused(first_batch, kind, d
         (name in NEEDS_UINT8 and dtype != "uint8")
         or (name == "Normalize" and not scales)
         or (name == "MixUp" and not is_float)
-        or (name == "GaussianBlur" and dtype != "uint8" and not is_float)
+        or (name in ("GaussianBlur", "GaussianNoise") and dtype != "uint8" and not is_float)
     )
     if is_refused:
         with pytest.raises(REFUSALS, match=name):
             first_batch(dtype, [*before, step])
         return
-    fields = ["image", "boxes"] if name in NEEDS_BOXES else ["image", "label"]
-    ours = first_batch(dtype, [*before, step], fields)["image"][0]
+    fields = ["view3" if name in VIEWS else "image", "boxes" if name in NEEDS_BOXES else "label"]
+    ours = first_batch(dtype, [*before, step], fields)[fields[0]][0]
     batch = torch.stack([v2.Compose(before)(each) for each in PIXELS[dtype]])
     levels = 3 if dtype == "uint8" or name == "MixUp" else 0.1
     # Use the v2 class, because several v1 classes do not accept floats.
     if scales and name in NEEDS_UINT8:
         step = getattr(v2, name)(**ARGUMENTS[name])
+    if scales and name == "JPEG":  # torchvision compresses only uint8.
+        step, batch = v2.Compose([step, SCALED]), torch.tensor(PIXELS[dtype]).movedim(-1, 1)
     least = np.inf
     for theirs in outcomes(step, batch):
         if (least := min(least, difference(ours, theirs))) <= levels:

@@ -114,6 +114,12 @@ ARGUMENTS = {
     "AugMix": {"severity": 2},
     "ScaleJitter": {"target_size": (30, 40), "scale_range": (0.5, 1.5)},
     "RandomShortestSize": {"min_size": [20, 30], "max_size": 50},
+    "RandomResize": {"min_size": 20, "max_size": 30},
+    "ElasticTransform": {"alpha": (20.0, 30.0), "sigma": 2.0, "fill": 9},
+    "JPEG": {"quality": (20, 90)},
+    "GaussianNoise": {"mean": 0.1, "sigma": 0.2, "clip": False},
+    "FiveCrop": {"size": (8, 9)},
+    "TenCrop": {"size": 8, "vertical_flip": True},
     "RandomZoomOut": {"side_range": (1, 2), "fill": 7},
     "RandomIoUCrop": {"sampler_options": [0.1, 0.5], "trials": 9},
     "ConvertBoundingBoxFormat": {"format": "cxcywh"},
@@ -168,7 +174,7 @@ class Sly(v2.Resize):
 @pytest.mark.parametrize(
     ("steps", "cause"),
     [
-        ([v2.ElasticTransform()], "ElasticTransform has no counterpart"),
+        ([v2.RandomChannelPermutation()], "RandomChannelPermutation has no counterpart"),
         ([v1.Lambda(abs)], "Lambda has no counterpart"),
         ([v2.Resize(8), lambda image: image], "function has no counterpart"),
         ([v2.Compose([Sly(8)])], "Sly has no counterpart"),

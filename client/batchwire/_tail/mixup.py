@@ -108,6 +108,9 @@ class MixUpStep:
             if blends and name in self._fields and not field.dtype.startswith("float"):
                 raise ValueError(f"{name!r} is {field}; put MixUp after ToFloat or Normalize")
         self._classes = max(mixer.num_classes or 0 for mixer in mixers)
+        self._smoothing = mixers[0].label_smoothing
+        if any(mixer.label_smoothing != self._smoothing for mixer in mixers):
+            raise ValueError("its MixUp and CutMix must have the same label_smoothing")
         if label := schema.get("label"):
             if label.shape or not label.dtype.startswith("int"):
                 raise ValueError(f"'label' must be one integer, but is {label}")
@@ -147,8 +150,9 @@ class MixUpStep:
             raise ValueError(
                 f"MixUp and CutMix need labels from 0 to {self._classes - 1}, got {labels}"
             )
-        rows = np.zeros((len(labels), self._classes), np.float32)
-        rows[np.arange(len(labels)), labels] = 1
+        other = self._smoothing / self._classes
+        rows = np.full((len(labels), self._classes), other, np.float32)
+        rows[np.arange(len(labels)), labels] = 1 - self._smoothing + other
         return rows
 
 

@@ -25,25 +25,31 @@ from batchwire.transforms._colour import (
     RandomAutocontrast,
     RandomEqualize,
     RandomGrayscale,
+    RandomHSV,
     RandomInvert,
     RandomPhotometricDistort,
     RandomPosterize,
     RandomSolarize,
 )
 from batchwire.transforms._containers import Custom, RandomApply, RandomChoice, Views
+from batchwire.transforms._degradations import JPEG, GaussianNoise
 from batchwire.transforms._detection import (
     ClampBoundingBoxes,
     ConvertBoundingBoxFormat,
+    Letterbox,
     PadBatch,
     RandomIoUCrop,
+    RandomResize,
     RandomShortestSize,
     RandomZoomOut,
     SanitizeBoundingBoxes,
     ScaleJitter,
 )
+from batchwire.transforms._fixed_crops import FiveCrop, TenCrop
 from batchwire.transforms._flow import ScaleFlow, StackPair
 from batchwire.transforms._geometry import (
     CenterCrop,
+    ElasticTransform,
     Pad,
     RandomAffine,
     RandomCrop,
@@ -65,12 +71,22 @@ from batchwire.transforms._policies import (
     TrivialAugmentWide,
 )
 from batchwire.transforms._sequences import PadToLongest, Tokenize
-from batchwire.transforms._speech import LogMel, RandomAudioCrop, Resample, SpecAugment, Spectrogram
+from batchwire.transforms._speech import (
+    AddNoise,
+    LogMel,
+    RandomAudioCrop,
+    Resample,
+    SpecAugment,
+    Spectrogram,
+    SpeedPerturbation,
+)
 from batchwire.transforms._values import RGB, ChannelsFirst, Grayscale, Normalize, ToFloat
 from batchwire.transforms._video import InjectAction, ReshapePatch, ReverseTime
 
 __all__ = [
+    "JPEG",
     "RGB",
+    "AddNoise",
     "AugMix",
     "AutoAugment",
     "CaffeTransform",
@@ -81,9 +97,13 @@ __all__ = [
     "ConvertBoundingBoxFormat",
     "Custom",
     "CutMix",
+    "ElasticTransform",
+    "FiveCrop",
     "GaussianBlur",
+    "GaussianNoise",
     "Grayscale",
     "InjectAction",
+    "Letterbox",
     "LogMel",
     "MixUp",
     "Normalize",
@@ -101,12 +121,14 @@ __all__ = [
     "RandomEqualize",
     "RandomErasing",
     "RandomGrayscale",
+    "RandomHSV",
     "RandomHorizontalFlip",
     "RandomInvert",
     "RandomIoUCrop",
     "RandomPerspective",
     "RandomPhotometricDistort",
     "RandomPosterize",
+    "RandomResize",
     "RandomResizedCrop",
     "RandomRotation",
     "RandomShortestSize",
@@ -124,7 +146,9 @@ __all__ = [
     "ScaleJitter",
     "SpecAugment",
     "Spectrogram",
+    "SpeedPerturbation",
     "StackPair",
+    "TenCrop",
     "TimmRandAugment",
     "ToFloat",
     "Tokenize",

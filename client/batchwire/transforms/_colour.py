@@ -53,6 +53,22 @@ class ColorJitter(Transform):
 
 
 @dataclass(frozen=True)
+class RandomHSV(Transform):
+    """Change the hue, saturation and value of a uint8 image by random gains, as YOLO does.
+
+    The hue turns by up to `hue` of a full turn in either direction. The saturation and the value
+    are multiplied by factors from 1 - x to 1 + x, where x is their argument.
+    """
+
+    hue: float = 0.015
+    saturation: float = 0.7
+    value: float = 0.4
+
+    def _checked(self) -> dict[str, Any]:
+        return {name: checks.number(name, getattr(self, name), 0, 1) for name in self.parameters()}
+
+
+@dataclass(frozen=True)
 class RandomGrayscale(_WithProbability):
     """With probability `p`, convert the image to grey, keeping its number of channels."""
 

@@ -60,6 +60,57 @@ class RandomShortestSize(Transform):
 
 
 @dataclass(frozen=True)
+class RandomResize(Transform):
+    """Resize so that the shorter side has a random length from `min_size` to `max_size` - 1.
+
+    The aspect ratio is kept. `interpolation` and `antialias` are as for `Resize`.
+    """
+
+    min_size: int
+    max_size: int
+    interpolation: str = "bilinear"
+    antialias: bool = True
+
+    def _checked(self) -> dict[str, Any]:
+        least = checks.integer("min_size", self.min_size, 1, MAX_SIDE - 1)
+        return {
+            "min_size": least,
+            "max_size": checks.integer("max_size", self.max_size, least + 1, MAX_SIDE),
+            **resampling(self.interpolation, self.antialias),
+        }
+
+
+@dataclass(frozen=True)
+class Letterbox(Transform):
+    """Resize to fit within `size`, keeping the aspect ratio, and pad evenly with `fill`.
+
+    Without `enlarge`, a smaller image is only padded. With `multiple`, each side gets only the
+    remainder of its padding divided by that number, so the sizes vary between samples.
+    """
+
+    size: int | Sequence[int]
+    _: KW_ONLY
+    fill: float | Sequence[float] = 114
+    enlarge: bool = True
+    multiple: int | None = None
+    interpolation: str = "bilinear"
+
+    def _checked(self) -> dict[str, Any]:
+        size, multiple = height_and_width("size", self.size), self.multiple
+        if multiple is not None:
+            multiple = checks.integer("multiple", multiple, 1, MAX_SIDE)
+            if any(side % multiple for side in size):
+                raise checks.wrong("size", f"a multiple of {multiple}", self.size)
+        return {
+            "size": size,
+            "fill": checks.numbers("fill", self.fill),
+            "enlarge": checks.flag("enlarge", self.enlarge),
+            "multiple": multiple,
+            **resampling(self.interpolation, antialias=True),
+        }
+
+
+@dataclass(frozen=True)
 class RandomZoomOut(Transform):
     """With probability `p`, place the image at a random spot on a larger canvas of colour `fill`.
 

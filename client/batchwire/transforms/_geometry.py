@@ -379,3 +379,32 @@ class Pad(Transform):
 
     def _checked(self) -> dict[str, Any]:
         return _padding(self.padding, self.fill, self.padding_mode)
+
+
+@dataclass(frozen=True)
+class ElasticTransform(Transform):
+    """Move each pixel by a smooth random field, as if the image were seen through water.
+
+    `alpha` is the field's strength, and `sigma` its smoothness. Each is one number or (x, y).
+    `interpolation` is "bilinear" or "nearest". Masks follow, but boxes, key points and flow cannot.
+    """
+
+    alpha: float | Sequence[float] = 50.0
+    sigma: float | Sequence[float] = 5.0
+    interpolation: str = "bilinear"
+    fill: float | Sequence[float] = 0
+
+    def _checked(self) -> dict[str, Any]:
+        def pair(name: str, most: float) -> tuple[float, float]:
+            given = checks.items(name, getattr(self, name), [1, 2])
+            return checks.number(name, given[0], 0, most), checks.number(name, given[-1], 0, most)
+
+        sigma = pair("sigma", 250)
+        if any(sigma) and not all(sigma):
+            raise checks.wrong("sigma", "positive on both axes, or 0 on both", self.sigma)
+        return {
+            "alpha": pair("alpha", 1e6),
+            "sigma": sigma,
+            "interpolation": interpolation_of(self.interpolation, ("nearest", "bilinear")),
+            "fill": checks.numbers("fill", self.fill),
+        }

@@ -4,7 +4,7 @@ At the end of a pipeline, they run in the client.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from batchwire._shared import checks
@@ -45,11 +45,14 @@ class _Mix(Transform):
 
     alpha: float = 1.0
     num_classes: int | None = None
+    _: KW_ONLY
+    label_smoothing: float = omitted_at_default(0.0)
 
     def _checked(self) -> dict[str, Any]:
         classes = self.num_classes
         return {
             "alpha": checks.number("alpha", self.alpha, 0.001, 1000),
+            "label_smoothing": checks.number("label_smoothing", self.label_smoothing, 0, 1),
             "num_classes": None
             if classes is None
             else checks.integer("num_classes", classes, 1, 10**6),
@@ -62,7 +65,8 @@ class MixUp(_Mix):
 
     The weight is drawn from Beta(`alpha`, `alpha`), once per batch. `label` becomes float32 class
     probabilities of shape (B, num_classes). `num_classes` defaults to the dataset's, if that is
-    known. It must be among the last steps, after `ToFloat` or `Normalize`.
+    known. As in timm, `label_smoothing` spreads that share of each label evenly over all classes.
+    It must be among the last steps, after `ToFloat` or `Normalize`.
     """
 
 
@@ -72,5 +76,5 @@ class CutMix(_Mix):
 
     The rectangle's share of the area is drawn from Beta(`alpha`, `alpha`), once per batch. `label`
     becomes float32 class probabilities of shape (B, num_classes), weighted by area. `num_classes`
-    defaults to the dataset's, if that is known. It must be among the last steps.
+    and `label_smoothing` are as for `MixUp`. It must be among the last steps.
     """

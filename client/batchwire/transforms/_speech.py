@@ -145,3 +145,39 @@ class SpecAugment(Transform):
             "time_share": checks.number("time_share", self.time_share, 0, 1),
             "fill": None if self.fill is None else checks.number("fill", self.fill),
         }
+
+
+@dataclass(frozen=True)
+class SpeedPerturbation(Transform):
+    """Play the recording faster or slower, by a factor that is chosen at random from `factors`.
+
+    The pitch changes with the speed, as in Kaldi and torchaudio. The sample rate stays the same.
+    """
+
+    factors: Sequence[float] = (0.9, 1.0, 1.1)
+
+    def _checked(self) -> dict[str, Any]:
+        given = checks.items("factors", self.factors)
+        return {"factors": tuple(checks.number("factors", each, 0.5, 2) for each in given)}
+
+
+@dataclass(frozen=True)
+class AddNoise(Transform):
+    """With probability `p`, add white noise to the recording.
+
+    `snr` is the signal-to-noise ratio in decibels, or a (min, max) range from which it is drawn. If
+    a sample has several recordings, `field` must name the one that gets the noise.
+    """
+
+    snr: float | Sequence[float] = (10, 40)
+    p: float = 1.0
+    field: str | None = None
+
+    def _checked(self) -> dict[str, Any]:
+        given = checks.items("snr", self.snr, [1, 2])
+        low = checks.number("snr", given[0], -100, 200)
+        return {
+            "snr": (low, checks.number("snr", given[-1], low, 200)),
+            "p": checks.number("p", self.p, 0, 1),
+            "field": None if self.field is None else checks.names("field", [self.field])[0],
+        }

@@ -22,7 +22,7 @@ PILLOW, IMAGE, TENSOR = "PIL.Image.Image", "tv_tensors.Image", "torch.Tensor"
 VIDEO, MASK = "tv_tensors.Video", "tv_tensors.Mask"
 
 # torchvision's classes lack these arguments of batchwire's.
-_BATCHWIRE_ONLY = ("relative",)
+_BATCHWIRE_ONLY = ("relative", "label_smoothing")
 # torchvision stores these arguments in attributes of another name.
 _STORED_AS = {"sampler_options": "options", "labels_getter": "_labels_getter"}
 # batchwire's classes lack these arguments of torchvision's, so they are checked separately.
@@ -30,7 +30,7 @@ _TORCHVISION_ONLY = {
     "ClampBoundingBoxes": ("clamping_mode",),
     **dict.fromkeys(("SanitizeBoundingBoxes", "MixUp", "CutMix"), ("labels_getter",)),
 }
-_WARPS = (T.RandomRotation, T.RandomAffine, T.RandomPerspective)
+_WARPS = (T.RandomRotation, T.RandomAffine, T.RandomPerspective, T.ElasticTransform)
 POLICIES = (T.RandAugment, T.TrivialAugmentWide, T.AutoAugment, T.AugMix)
 _METHODS = ("forward", "transform", "make_params", "get_params")
 

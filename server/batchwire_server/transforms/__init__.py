@@ -7,13 +7,16 @@ A module registers its transforms when it is imported, so every such module must
 """
 
 from batchwire_server.transforms import pad_sequences, random_choice, tokenize, views  # noqa: F401
-from batchwire_server.transforms.audio import mel, spectrogram, waveform  # noqa: F401
+from batchwire_server.transforms.audio import mel, perturbations, spectrogram, waveform  # noqa: F401
 from batchwire_server.transforms.base import Step, Values, implementation_of, plan_step
 from batchwire_server.transforms.custom import custom_step  # noqa: F401
 from batchwire_server.transforms.image import (  # noqa: F401
     boxes,
     caffe_transform,
     colour,
+    degradations,
+    elastic,
+    fixed_crops,
     geometry,
     value_conversion,
     warps,

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from batchwire import transforms as T
 from batchwire._shared.draws import Draws
-from batchwire._shared.fields import Schema
+from batchwire._shared.fields import Field, Schema
 from batchwire_server.kernels.fused_geometry import FusedGeometry
 from batchwire_server.kernels.render import render_frames
 from batchwire_server.runtime.arrays import Samples
@@ -40,11 +40,15 @@ def branches_of(spec: Holder, before: Stage) -> tuple[Sequence[Sequence[T.Transf
         return [specs for _, specs in spec.branches()], before
     if len(spec.pipelines) > MAX_VIEWS:
         raise ValueError(f"it has {len(spec.pipelines):,} pipelines; the limit is {MAX_VIEWS}")
+    refused = {name: cause for name, cause in before.refused.items() if name == "image"}
+    return spec.pipelines, replace(before, schema={"image": image_to_view(before)}, refused=refused)
+
+
+def image_to_view(before: Stage) -> Field:
+    """Return the field of which views are made. Raises ValueError if there is none."""
     if "image" not in before.of_kind("image"):
         raise ValueError(f"it needs a field 'image', and there are {', '.join(before.schema)}")
-    refused = {name: cause for name, cause in before.refused.items() if name == "image"}
-    alone = replace(before, schema={"image": before.schema["image"]}, refused=refused)
-    return spec.pipelines, alone
+    return before.schema["image"]
 
 
 def plan_branches(spec: Holder, before: Stage) -> list["Branch"]:

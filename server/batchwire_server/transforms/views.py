@@ -7,6 +7,7 @@ import numpy as np
 
 from batchwire import transforms as T
 from batchwire._shared.draws import Draws
+from batchwire._shared.fields import Schema
 from batchwire._tail.conversion import CONVERSIONS
 from batchwire_server.runtime import timers
 from batchwire_server.runtime.arrays import Samples
@@ -32,20 +33,19 @@ def views(spec: T.Views, before: Stage) -> Step:
             made = [step.apply({"image": image}, own) for step, own in each]
         return {name: view["image"] for name, view in zip(branches, made, strict=True)}
 
-    others = {name: field for name, field in before.schema.items() if name != "image"}
-    after = replace(
-        before,
-        schema={
-            **{name: branch.after.schema["image"] for name, branch in branches.items()},
-            **others,
-        },
-        has_views=True,
-    ).refusing(Cause.SPLIT, is_aligned_with_image)
+    after = with_views(before, {name: b.after.schema["image"] for name, b in branches.items()})
     needs = dict.fromkeys(branches, ("image",))
     corrections = corrections_of(branches.values())
     notes = list(dict.fromkeys(note for branch in branches.values() for note in branch.notes))
     step = Step(apply, after, branches, needs, notes, corrections, one_at_a_time=True)
     return replace(step, takes_open_picture="image")
+
+
+def with_views(before: Stage, fields: Schema) -> Stage:
+    """Return the stage in which these views have replaced `image`."""
+    others = {name: field for name, field in before.schema.items() if name != "image"}
+    after = replace(before, schema={**fields, **others}, has_views=True)
+    return after.refusing(Cause.SPLIT, is_aligned_with_image)
 
 
 def _from_open_picture(

@@ -106,6 +106,8 @@ def test_any_order_of_steps_is_fused_for_a_photo_and_its_masks(each_instruction_
         specs = random_steps(rng)
         if seed % 5 == 0:
             specs.insert(0, T.RandomZoomOut(7, (1, 2)))
+        elif seed % 5 == 1:
+            specs.insert(0, T.Letterbox((40, 56)) if seed % 2 else T.RandomResize(20, 50))
         given = [Encoded(data, upright=True)] if seed % 3 else image
         chain = check(specs, {"image": IMAGE, **COMPANIONS}, samples, given, seed)
         assert len(chain.fused) == len(specs)

@@ -1,11 +1,14 @@
-"""Tests the audio steps: log-mel spectrograms, random crops and SpecAugment."""
+"""Tests the audio steps: log-mel spectrograms, random crops, perturbations and SpecAugment."""
 
 import numpy as np
 import pytest
 from scipy import signal
 
 from batchwire import transforms as T
+from batchwire._shared.draws import Draws
 from batchwire_server.errors import Refused
+from batchwire_server.fields.kinds import Audio
+from batchwire_server.transforms import Stage, plan_step
 from batchwire_server.transforms.audio.mel import mel_filters
 from support.in_process import opened
 from support.pipelines import run_job
@@ -80,3 +83,38 @@ def test_masks_are_whole_bands_within_their_widths_and_spare_the_padding(source)
         assert np.array_equal(masked[:, :frames], rows[:, None] | columns)
         widths.append((rows.sum(), columns.sum()))
     assert (np.max(widths, axis=0) <= (9, 10)).all() and len(set(widths)) > 6
+
+
+def test_speed_perturbation_scales_a_tones_length_and_pitch():
+    tone = np.sin(np.arange(16_000, dtype=np.float32) * (2 * np.pi * 440 / 16_000))
+    stage = Stage({"audio": Audio("float32", (None,), "audio", sample_rate=16_000, longest=1)})
+    step, factors = plan_step(T.SpeedPerturbation(), stage), set()
+    assert step.after.schema["audio"].longest == 1 / 0.9
+    for position in range(20):
+        made = step.apply({"audio": tone[None]}, Draws(0, 0, np.uint64([position])))["audio"][0]
+        factors.add(factor := round(16_000 / len(made), 3))
+        expected = np.sin(np.arange(len(made)) * (2 * np.pi * 440 * factor / 16_000))
+        np.testing.assert_allclose(made[200:-200], expected[200:-200], atol=2e-3)
+    assert factors == {0.9, 1, 1.1}
+
+
+def test_noise_has_the_drawn_ratio_to_the_signal(source):
+    def decibels(step, index):
+        clean = run_job(source, [], index)["audio"]
+        added = run_job(source, [step], index)["audio"] - clean
+        return (
+            10 * np.log10(np.square(clean).sum() / np.square(added).sum()) if added.any() else None
+        )
+
+    assert decibels(T.AddNoise(12), 0) == pytest.approx(12, abs=1e-3)
+    found = [decibels(T.AddNoise((5, 25), p=0.6), index) for index in range(len(LENGTHS))]
+    assert None in found
+    assert 5 <= min(filter(None, found)) < 12 < 18 < max(filter(None, found)) <= 25
+
+
+def test_only_the_named_recording_gets_noise():
+    field = Audio("float32", (None,), "audio", sample_rate=16_000)
+    stage = Stage({"noisy": field, "clean": field})
+    with pytest.raises(ValueError, match=r"field=\. They are noisy, clean"):
+        plan_step(T.AddNoise(), stage)
+    assert list(plan_step(T.AddNoise(field="noisy"), stage).changes) == ["noisy"]

@@ -23,6 +23,7 @@ TIMM = T.TimmRandAugment("rand-m9-mstd0.5-inc1")
 COLOURS = [
     *(T.RandomInvert(), T.RandomEqualize(), T.RandomAutocontrast(), T.RandomSolarize(90)),
     *(T.RandomPosterize(3), T.RandomAdjustSharpness(2), T.RandomPhotometricDistort()),
+    *(T.RandomHSV(), T.JPEG((10, 90))),
 ]
 POLICIES = [T.AutoAugment("svhn", "bicubic"), T.AugMix(), TIMM, T.TimmRandAugment("rand-t3aw")]
 

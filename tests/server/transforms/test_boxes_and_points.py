@@ -28,6 +28,7 @@ UPRIGHT = [
     T.RandomApply([T.RandomIoUCrop(0.7), T.SanitizeBoundingBoxes()], 0.9),
     T.RandomChoice([T.RandomHorizontalFlip(1), T.CenterCrop(110), T.SanitizeBoundingBoxes(8)]),
 ]
+FITTING = [T.RandomResize(100, 150), T.Letterbox(150, fill=0), T.Letterbox((128, 192), multiple=16)]
 TURNING = [
     *(T.RandomRotation(180), T.RandomRotation(180, "bilinear", expand=True)),
     T.RandomRotation(30, "bicubic", center=(40, 50)),
@@ -52,7 +53,11 @@ def assert_masks_hold_the_points(made):
             assert mask[int(y), int(x)] if visibility else x == y == 0
 
 
-@pytest.mark.parametrize("steps", [UPRIGHT, UPRIGHT + 2 * TURNING], ids=["upright", "turning"])
+@pytest.mark.parametrize(
+    "steps",
+    [UPRIGHT, [*FITTING, T.RandomHorizontalFlip()], UPRIGHT + 2 * TURNING],
+    ids=["upright", "fitting", "turning"],
+)
 def test_each_object_is_where_its_box_mask_and_points_say(steps):
     objects = handed = 0
     for seed in range(120):
@@ -69,7 +74,7 @@ def test_each_object_is_where_its_box_mask_and_points_say(steps):
             assert not (mask & ~grown(painted, 2)).any(), seed
             slack = (box_around(painted) - box) * [1, 1, -1, -1]
             assert slack.min() > -2, seed
-            assert slack.max() < 2 or steps is not UPRIGHT, seed
+            assert slack.max() < 2 or TURNING[0] in steps, seed
             # After any mirroring, the left key point must still be on the left.
             if points[:, 2].all():
                 (x1, y1), (x2, y2) = points[1:, :2] - points[0, :2]
@@ -109,7 +114,7 @@ def test_relative_boxes_are_shares_of_the_width_and_the_height():
     np.testing.assert_allclose(corners, [[90, 0, 110, 20]], atol=1e-5)
 
 
-@pytest.mark.parametrize("step", UPRIGHT + TURNING, ids=lambda step: step.name)
+@pytest.mark.parametrize("step", UPRIGHT + FITTING + TURNING, ids=lambda step: step.name)
 def test_a_picture_without_objects_passes(step):
     made = through(scene(0, count=0) | {"masks": np.zeros((0, 0, 0), np.uint8)}, [step])
     assert made["masks"].shape == (0, *made["image"].shape[:2])

@@ -93,7 +93,8 @@ def only_recording(before: Stage) -> Recording:
     return found[0]
 
 
-def _resampled(audio: NDArray[Any], rate: float, wanted: int) -> NDArray[np.float32]:
+def resampled(audio: NDArray[Any], rate: float, wanted: int) -> NDArray[np.float32]:
+    """Resample audio from one rate to another."""
     audio = np.ascontiguousarray(audio, np.float32)
     if rate == wanted:
         return audio
@@ -134,11 +135,11 @@ def resample(spec: T.Resample, before: Stage) -> Step:
         for name, origin in origins.items():
             if origin in samples:
                 audio, own_rate = decode_with_rate(samples[origin][0].tobytes())
-                made[name] = _resampled(mono(audio), own_rate, wanted)[None]
+                made[name] = resampled(mono(audio), own_rate, wanted)[None]
         for each in (each for each in decoded if each.name in samples):
             audio = each.checked(samples) if each.rate else samples[each.name][0]
             rate = each.rate or _stated_rate(each, samples)
-            made[each.name] = _resampled(audio, rate, wanted)[None]
+            made[each.name] = resampled(audio, rate, wanted)[None]
         return made
 
     field = Audio("float32", (None,), "audio", sample_rate=wanted)

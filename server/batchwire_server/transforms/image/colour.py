@@ -56,7 +56,7 @@ def recolour(array: Array, change: Callable[[Array], Array], bgr: bool) -> Array
     return changed if changed.shape == array.shape else changed.reshape(array.shape)
 
 
-def _step(before: Stage, fields: Schema, draws_needed: int, change: Change) -> Step:
+def frame_step(before: Stage, fields: Schema, draws_needed: int, change: Change) -> Step:
     """Return a step that applies `change` to each frame. A sample's frames share their draws."""
 
     def each_picture(draws: Draws) -> PictureChange:
@@ -82,7 +82,7 @@ def _by_chance(p: float, before: Stage, change: Callable[[Array], Array]) -> Ste
     def maybe(pixels: Array, draws: list[float]) -> Array:
         return change(pixels) if draws[0] < p else pixels
 
-    return _step(before, colour_fields(before), 1, maybe)
+    return frame_step(before, colour_fields(before), 1, maybe)
 
 
 def _adjusted(pixels: Array, name: str, amounts: Sequence[float], draw: float) -> Array:
@@ -103,7 +103,7 @@ def color_jitter(spec: T.ColorJitter, before: Stage) -> Step:
             pixels = _adjusted(pixels, name, getattr(spec, name), draw)
         return pixels
 
-    return _step(before, colour_fields(before), 8, change)
+    return frame_step(before, colour_fields(before), 8, change)
 
 
 @implements(T.RandomPhotometricDistort, values=Values.KEPT)
@@ -122,7 +122,19 @@ def random_photometric_distort(spec: T.RandomPhotometricDistort, before: Stage) 
         planes = cv2.split(pixels)
         return cv2.merge([planes[each] for each in _CHANNEL_ORDERS[int(channel_order * 6)]])
 
-    return _step(before, colour_fields(before), 11, change)
+    return frame_step(before, colour_fields(before), 11, change)
+
+
+@implements(T.RandomHSV, values=Values.KEPT)
+def random_hsv(spec: T.RandomHSV, before: Stage) -> Step:
+    """Plan RandomHSV. Its three draws give the gains."""
+    limits = spec.hue, spec.saturation, spec.value
+
+    def change(pixels: Array, draws: list[float]) -> Array:
+        gains = (limit * (2 * draw - 1) for limit, draw in zip(limits, draws, strict=True))
+        return colour_operations.hsv_gains(pixels, *gains) if any(limits) else pixels
+
+    return frame_step(before, colour_fields(before), 3, change)
 
 
 @implements(T.RandomInvert, values=Values.KEPT)
@@ -175,7 +187,7 @@ def random_grayscale(spec: T.RandomGrayscale, before: Stage) -> Step:
             return recolour_kernel.grey(pixels, keep_channels=True)
         return to_grey(pixels).repeat(3, axis=2)
 
-    return _step(before, colour_fields(before, needs_bytes=False), 1, change)
+    return frame_step(before, colour_fields(before, needs_bytes=False), 1, change)
 
 
 @implements(T.GaussianBlur, values=Values.KEPT)
@@ -193,4 +205,4 @@ def gaussian_blur(spec: T.GaussianBlur, before: Stage) -> Step:
     fields = channels_last(before.pictures())
     if any(field.dtype not in ("uint8", "float32", "float64") for field in fields.values()):
         raise ValueError("it needs images of uint8, float32 or float64")
-    return _step(before, fields, 1, change)
+    return frame_step(before, fields, 1, change)

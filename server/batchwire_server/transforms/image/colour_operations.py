@@ -43,6 +43,20 @@ def hue(pixels: Pixels, shift: float) -> Pixels:
     return pixels if pixels.shape[2] == 1 else recolour.turn_hue(pixels, shift)
 
 
+def hsv_gains(pixels: Pixels, turn: float, more_saturation: float, more_value: float) -> Pixels:
+    """Turn the hue, and scale the saturation and the value by 1 plus their gains.
+
+    Unlike the other operations, this has YOLO's rounding, in OpenCV's HSV of 180 hues.
+    """
+    levels = np.arange(256)
+    values = levels * (1 + more_value)
+    if pixels.shape[2] == 1:
+        return apply_table(values, pixels)
+    table = np.stack([(levels + 180 * turn) % 180, levels * (1 + more_saturation), values], axis=1)
+    changed = apply_table(table, _shaped(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV), pixels))
+    return _shaped(cv2.cvtColor(changed, cv2.COLOR_HSV2RGB), pixels)
+
+
 def sharpness(pixels: Pixels, factor: float) -> Pixels:
     """Scale each value's distance from a smoothed copy of the image by `factor`."""
     smooth = pixels.copy()

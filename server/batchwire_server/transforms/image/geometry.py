@@ -35,14 +35,15 @@ _CROP_ATTEMPTS = 10
 _BOX_DRAWS = 2 + 2 * _CROP_ATTEMPTS
 
 
-def _resized_size(spec: T.Resize, height: int, width: int) -> Pair:
-    if not isinstance(spec.size, int | None):
-        return cast(Pair, spec.size)
+def _resized_size(size: Any, max_size: int | None, height: int, width: int) -> Pair:
+    """Return the size that Resize gives an image with these arguments."""
+    if not isinstance(size, int | None):
+        return cast(Pair, size)
     short, long = sorted((height, width))
-    if spec.size is not None:
-        short, long = spec.size, spec.size * long // short
-    if spec.max_size is not None and (long > spec.max_size or spec.size is None):
-        short, long = max(1, spec.max_size * short // long), spec.max_size
+    if size is not None:
+        short, long = size, size * long // short
+    if max_size is not None and (long > max_size or size is None):
+        short, long = max(1, max_size * short // long), max_size
     return (long, short) if width <= height else (short, long)
 
 
@@ -79,13 +80,13 @@ def resize(spec: T.Resize, before: Stage) -> Step:
     """Plan Resize. The resulting size is known in advance unless it depends on each image's."""
 
     def size_for(height: int, width: int, draws: Sequence[float]) -> Pair:
-        return _resized_size(spec, height, width)
+        return _resized_size(spec.size, spec.max_size, height, width)
 
     height, width = Canvas(before).known_size
     if isinstance(spec.size, int | None) and not (height and width):
         step = _resize_step(before, spec.interpolation, size_for, short_side=spec.size)
     else:
-        size = _resized_size(spec, height or 0, width or 0)
+        size = _resized_size(spec.size, spec.max_size, height or 0, width or 0)
         step = _resize_step(before, spec.interpolation, size_for, size=size)
     return replace(step, draft_side=int(np.max(spec.size or spec.max_size or 0))).as_pure()
 
@@ -154,6 +155,45 @@ def random_shortest_size(spec: T.RandomShortestSize, before: Stage) -> Step:
         return _scaled(height, width, min(factor, (spec.max_size or math.inf) / max(height, width)))
 
     return _resize_step(before, spec.interpolation, size_for, 1)
+
+
+@implements(T.RandomResize, values=Values.KEPT)
+def random_resize(spec: T.RandomResize, before: Stage) -> Step:
+    """Plan RandomResize, whose one draw picks the shorter side."""
+
+    def size_for(height: int, width: int, draws: Sequence[float]) -> Pair:
+        side = spec.min_size + int(draws[0] * (spec.max_size - spec.min_size))
+        return _resized_size(side, None, height, width)
+
+    return _resize_step(before, spec.interpolation, size_for, 1)
+
+
+@implements(T.Letterbox, values=Values.KEPT)
+def letterbox(spec: T.Letterbox, before: Stage) -> Step:
+    """Plan Letterbox. An odd pixel of padding goes to the right or the bottom."""
+    canvas, size, fill = Canvas(before), cast(Pair, spec.size), cast(Sequence[float], spec.fill)
+    canvas.check_fill(fill)
+
+    def fitted(height: int, width: int) -> tuple[Pair, Sequence[int]]:
+        """Return the image's new size, and its padding."""
+        scale = min(size[0] / height, size[1] / width, math.inf if spec.enlarge else 1)
+        inner = max(1, round(height * scale)), max(1, round(width * scale))
+        rows, columns = size[0] - inner[0], size[1] - inner[1]
+        if spec.multiple:
+            rows, columns = rows % spec.multiple, columns % spec.multiple
+        return inner, (columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2)
+
+    def apply(samples: Samples, draws: Draws) -> Samples:
+        inner, sides = fitted(*size_of(samples))
+        return canvas.pad(canvas.resize(samples, inner, spec.interpolation), sides, fill)
+
+    def fuse(geometry: FusedGeometry, draws: Sequence[float]) -> bool:
+        inner, sides = fitted(*geometry.size)
+        fills = partial(canvas.fill_of, fill=fill)
+        return geometry.resize(*inner, spec.interpolation) and geometry.pad(sides, fills)
+
+    step = canvas.step(apply, (None, None) if spec.multiple else size)
+    return replace(step, fuser=Fuser(fuse) if spec.interpolation in FILTERS else None).as_pure()
 
 
 @implements(T.CenterCrop, values=Values.KEPT)

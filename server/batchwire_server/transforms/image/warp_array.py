@@ -1,9 +1,9 @@
-"""Warping one (H, W, C) array by a 3 x 3 matrix, with OpenCV or Pillow.
+"""Warping one (H, W, C) array by a 3 x 3 matrix or a map of places, with OpenCV or Pillow.
 
 The matrices here map source to destination, in coordinates in which pixel centres are integers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cv2
@@ -39,10 +39,48 @@ def warp(
     `size` is the result's height and width, and defaults to the input's.
     """
     height, width = size or pixels.shape[:2]
-    channels = pixels.shape[2]
-    values = list(fill) * channels if len(fill) == 1 else list(fill)
     if interpolation == "bicubic":
-        return _bicubic(pixels, matrix, values, (height, width))
+        return _bicubic(pixels, matrix, _for_each_channel(fill, pixels), (height, width))
+    is_affine = not any(matrix[2, :2].tolist())
+
+    def sample(part: Array, method: int, border: list[float]) -> Array:
+        return (cv2.warpAffine if is_affine else cv2.warpPerspective)(
+            part,
+            matrix[:2] / matrix[2, 2] if is_affine else matrix,
+            (width, height),
+            flags=method,
+            borderValue=border,
+        )
+
+    return _through_opencv(pixels, interpolation, fill, sample)
+
+
+def remap(
+    pixels: Array, places: Sequence[Array], interpolation: str, fill: Sequence[float]
+) -> Array:
+    """Take each pixel from a place, given as float32 maps of x and y. The edge is torchvision's."""
+
+    def sample(part: Array, method: int, border: list[float]) -> Array:
+        return cv2.remap(part, places[0], places[1], method, borderValue=border)
+
+    result = _through_opencv(pixels, interpolation, fill, sample)
+    if interpolation == "bilinear":
+        _fade(result, sample(_white(result, pixels.shape[:2]), cv2.INTER_LINEAR, [0]), fill)
+    return result
+
+
+def _for_each_channel(fill: Sequence[float], pixels: Array) -> list[float]:
+    return list(fill) * pixels.shape[2] if len(fill) == 1 else list(fill)
+
+
+def _through_opencv(
+    pixels: Array,
+    interpolation: str,
+    fill: Sequence[float],
+    sample: Callable[[Array, int, list[float]], Array],
+) -> Array:
+    """Call `sample` with arrays that OpenCV accepts, an interpolation flag and a border value."""
+    values = _for_each_channel(fill, pixels)
     # Other dtypes are converted for OpenCV. A bool mask becomes int8, because OpenCV picks the same
     # nearest pixels for int8 as for float64, but different ones for uint8.
     is_mask = pixels.dtype == bool and interpolation == "nearest" and not any(values)
@@ -50,17 +88,11 @@ def warp(
     if interpolation == "bilinear" and pixels.itemsize <= 2:
         working_dtype = np.float32  # For float64, OpenCV rounds positions to 1/32 of a pixel.
     usable = contiguous(pixels) if pixels.dtype in _OPENCV_DTYPES else pixels.astype(working_dtype)
-    is_affine = not any(matrix[2, :2].tolist())
     # The channels go four at a time, because OpenCV's border value has at most four.
+    method = _OPENCV_METHODS[interpolation]
     parts = [
-        (cv2.warpAffine if is_affine else cv2.warpPerspective)(
-            usable[..., first : first + 4],
-            matrix[:2] / matrix[2, 2] if is_affine else matrix,
-            (width, height),
-            flags=_OPENCV_METHODS[interpolation],
-            borderValue=values[first : first + 4],
-        ).reshape(height, width, -1)
-        for first in range(0, channels, 4)
+        np.atleast_3d(sample(usable[..., first : first + 4], method, values[first : first + 4]))
+        for first in range(0, len(values), 4)
     ]
     result = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2)
     if usable is pixels:
@@ -96,8 +128,15 @@ def fade_edge(warped: Array, matrix: Matrix, before: Size, fill: Sequence[float]
     torchvision blends the pixels on the picture's edge with zeros, and then blends the result with
     `fill`. `before` is the picture's size before the warp.
     """
-    whole = np.full((*before, 1), 255, np.uint8 if warped.dtype == np.uint8 else np.float32)
-    covered = warp(whole, matrix, "bilinear", size=warped.shape[:2]).ravel()
+    _fade(warped, warp(_white(warped, before), matrix, "bilinear", size=warped.shape[:2]), fill)
+
+
+def _white(like: Array, size: Sequence[int]) -> Array:
+    return np.full((*size, 1), 255, np.uint8 if like.dtype == np.uint8 else np.float32)
+
+
+def _fade(warped: Array, warped_white: Array, fill: Sequence[float]) -> None:
+    covered = warped_white.ravel()
     edge = np.flatnonzero((covered > 0) & (covered < 255))
     rows, columns = np.divmod(edge, warped.shape[1])
     share, outside = covered[edge, None] / 255, np.asarray(fill)

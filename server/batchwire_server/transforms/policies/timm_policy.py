@@ -14,7 +14,14 @@ from PIL import Image, ImageFilter
 
 from batchwire import transforms as T
 from batchwire._shared.draws import one_normal
-from batchwire.transforms._timm_config import TimmConfig, parse_config
+from batchwire.transforms._timm_config import (
+    INCREASING,
+    MOTIONS,
+    WEIGHTS,
+    TimmConfig,
+    is_weighted,
+    parse_config,
+)
 from batchwire_server.decoders.image.rgb import Pixels, to_grey
 from batchwire_server.kernels import recolour
 from batchwire_server.transforms.base import Step, Values, implements
@@ -24,30 +31,6 @@ from batchwire_server.transforms.policies.policy_operations import Motion, Opera
 from batchwire_server.transforms.stage import Stage
 
 _DRAWS_PER_LAYER = 6
-_UNSCALED = ("AutoContrast", "Equalize", "Invert")
-_MOTIONS = ("Rotate", "ShearX", "ShearY", "TranslateXRel", "TranslateYRel")
-_SCALED = ("Posterize", "Solarize", "Color", "Contrast", "Brightness", "Sharpness")
-_INCREASING = tuple(f"{name}Increasing" for name in _SCALED)
-"""These grow stronger with the level. The plain forms weaken with it, or are mildest at level 5."""
-_THREE = ("SolarizeIncreasing", "Desaturate", "GaussianBlur")
-"""The three operations of timm's "3a" list."""
-
-WEIGHTS: dict[str, dict[str, float]] = {
-    "plain": dict.fromkeys((*_UNSCALED, *_MOTIONS, *_SCALED, "SolarizeAdd"), 1),
-    "increasing": dict.fromkeys((*_UNSCALED, *_MOTIONS, *_INCREASING, "SolarizeAdd"), 1),
-    "3a": dict.fromkeys(_THREE, 1),
-    "3aw": {
-        **dict.fromkeys((*_UNSCALED, *_INCREASING), 1),
-        **dict(zip(_MOTIONS[:3], (3, 2, 2), strict=True)),
-        **dict.fromkeys(_THREE, 6),
-    },
-    "weights": {
-        **dict.fromkeys((*_UNSCALED, *_INCREASING, "SolarizeAdd"), 0.05),
-        **dict.fromkeys(("ColorIncreasing", "SharpnessIncreasing", "AutoContrast"), 0.25),
-        **dict(zip(_MOTIONS, (3, 2, 2, 1, 1), strict=True)),
-    },
-}
-"""The operations in each of timm's lists, with their relative probabilities."""
 
 
 def _color(pixels: Pixels, factor: float) -> Pixels:
@@ -98,7 +81,7 @@ def _amount_of(name: str, strength: float, sign: int) -> float:
         "Desaturate": max(0, 0.5 - strength / 2),
         "GaussianBlur": min(2, 0.1 + strength * 1.9),
     }
-    factor = max(0.1, 1 + sign * strength * 0.9) if name in _INCREASING else 0.1 + strength * 1.8
+    factor = max(0.1, 1 + sign * strength * 0.9) if name in INCREASING else 0.1 + strength * 1.8
     return particular.get(name, factor)
 
 
@@ -122,7 +105,7 @@ def operation_of(
 
     `sign` is 1 or -1, and gives the direction of those operations that have one.
     """
-    if name in _MOTIONS:
+    if name in MOTIONS:
         return Motion(_matrix_of(name, sign * level / 10, height, width), interpolation)
     change = _RECOLOURINGS[name.removesuffix("Increasing")]
     amount = _amount_of(name, level / 10, sign)
@@ -148,14 +131,14 @@ def timm_rand_augment(spec: T.TimmRandAugment, before: Stage) -> Step:
     """Plan TimmRandAugment, which picks one operation for each layer and may then skip it."""
     config = parse_config(spec.config)
     methods = ("bilinear", "bicubic") if spec.interpolation == "random" else (spec.interpolation,)
-    is_weighted = len(set(WEIGHTS[config.operations].values())) > 1
+    draws_once = is_weighted(config.operations)
 
     def choose(draws: Sequence[float], height: int, width: int) -> Iterator[Operation]:
         weights = dict(WEIGHTS[config.operations])
         for start in range(0, len(draws), _DRAWS_PER_LAYER):
             choice, chance, radius, angle, direction, method, *_ = draws[start:]
             name = _pick(weights, choice)
-            if is_weighted:  # timm draws from weighted lists without replacement.
+            if draws_once:  # timm draws from weighted lists without replacement.
                 del weights[name]
             if chance < config.probability:
                 level, sign = _level(config, radius, angle), -1 if direction < 0.5 else 1
