@@ -47,9 +47,11 @@ def replicas(tmp_path_factory):
     configs = {name: write_copy(root) for name, root in roots.items()}
     edit(roots["touched"], 0)
     edit(roots["edited"])
+    # With one CPU a server starts no helper processes, whose imports would count as bytes read.
+    one_cpu = ["taskset", "--cpu-list", str(max(os.sched_getaffinity(0)))]
     with (
         Server(configs["original"]) as original,
-        Server(configs["touched"]) as touched,
+        Server(configs["touched"], prefix=one_cpu) as touched,
         Server(configs["edited"]) as edited,
     ):
         assert len({each.loader("t").dataset.content_digest for each in (original, edited)}) == 1
