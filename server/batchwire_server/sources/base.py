@@ -8,6 +8,7 @@ processes or gRPC.
 in `source_traits.py`.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -136,6 +137,21 @@ class Source(FieldFacts, Provenance, Reading, ReadContext):
 
     def set_up(self) -> None:
         """Do any slow preparation. A worker calls this before it reads its first sample."""
+
+
+class DraftingSource(Source):
+    """A source that passes the side given to `drafted` on to its decoding."""
+
+    _draft_side = 0
+
+    @property
+    def is_drafted(self) -> bool:
+        return self._draft_side > 0
+
+    def drafted(self, side: int) -> Source:
+        changed = copy.copy(self)
+        changed._draft_side = side
+        return changed
 
 
 class RecordStore(Source):

@@ -5,7 +5,6 @@ code does the I/O: it fetches the ranges from a disk or a bucket, reads ahead, u
 and notices when a file has changed.
 """
 
-import copy
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ import numpy as np
 from batchwire_server.decoders.image.kernel_jpeg import Encoded
 from batchwire_server.decoders.image.rgb import Pixels, decode_encoded
 from batchwire_server.runtime.arrays import Indices, Samples
-from batchwire_server.sources.base import Source
+from batchwire_server.sources.base import DraftingSource
 from batchwire_server.storage.range_reads import fetch
 from batchwire_server.storage.stored_file import ByteRange
 
@@ -36,14 +35,12 @@ class Hints(NamedTuple):
         return [file] if self.keep_encoded else decode_encoded(file, self.draft_side)[None]
 
 
-class LocatedSource(Source):
+class LocatedSource(DraftingSource):
     """A source that locates each sample as byte ranges, and decodes it from those bytes.
 
     A subclass sets `schema` and `fingerprint`, and implements `__len__`, `locate` and `decode`. It
     does not need to implement `read`.
     """
-
-    _draft_side = 0
 
     @abstractmethod
     def locate(self, index: int, fields: Collection[str]) -> Sequence[ByteRange]:
@@ -72,15 +69,6 @@ class LocatedSource(Source):
     def _indexed(self, indices: Indices, fields: Collection[str]) -> Samples:
         """Like `indexed_fields`, but an override may skip the fields that are not in `fields`."""
         return self.indexed_fields(indices)
-
-    @property
-    def is_drafted(self) -> bool:
-        return self._draft_side > 0
-
-    def drafted(self, side: int) -> Source:
-        changed = copy.copy(self)
-        changed._draft_side = side
-        return changed
 
     def read(self, indices: Indices, fields: Collection[str]) -> Samples:
         return self._read(indices, fields, Hints(False, self._draft_side))

@@ -50,7 +50,6 @@ class ArrowFormat(ParquetFormat):
 
     name = "arrow"
     endings = (".arrow", ".arrows", ".feather", ".ipc")
-
     reader = ArrowReader
 
     def block_reader(self, settings: RowSettings) -> ArrowBlocks:

@@ -58,7 +58,6 @@ class ParquetFormat(BlockFormat[RowSettings]):
     name = "parquet"
     settings = RowSettings
     endings: ClassVar[tuple[str, ...]] = (".parquet", ".pq", ".parq")
-
     reader: ClassVar[type[ParquetReader | ArrowReader]] = ParquetReader
 
     def block_reader(self, settings: RowSettings) -> RowBlocks:

@@ -20,7 +20,7 @@ from batchwire_server.errors import SetupError
 from batchwire_server.runtime import timers
 from batchwire_server.runtime.arrays import Indices, Samples, fingerprint, merged
 from batchwire_server.runtime.processes.parallel import in_threads, parallel_map
-from batchwire_server.sources.base import Source
+from batchwire_server.sources.base import DraftingSource, Source
 from batchwire_server.sources.blocks import open_blocks
 from batchwire_server.sources.blocks.block_reader import BlockReader, Loaded
 from batchwire_server.sources.blocks.block_table import Block, BlockTable
@@ -45,7 +45,7 @@ def load_block(reader: BlockReader[Any], state: State, checks_side: bool, block:
     return loaded
 
 
-class BlockSource(Source):
+class BlockSource(DraftingSource):
     """One split of shards, which are loaded block by block."""
 
     def __init__(self, reader: BlockReader[Any], table: BlockTable, state: State) -> None:
@@ -79,7 +79,7 @@ class BlockSource(Source):
         self._expansion = sizes[0] / max(1, sizes[1]) if unpacked else 1.0
         self.id = uuid.uuid4().hex
         """Identifies this opening of the split, in every process and for all copies of it."""
-        self._draft_side, self._has_fillers = 0, True
+        self._has_fillers = True
 
     def __len__(self) -> int:
         return len(self.table.samples)
@@ -176,15 +176,6 @@ class BlockSource(Source):
 
     def bulk_bytes(self, fields: Collection[str]) -> int | None:
         return self.configured(self.probed).bulk_bytes(fields)
-
-    @property
-    def is_drafted(self) -> bool:
-        return self._draft_side > 0
-
-    def drafted(self, side: int) -> Source:
-        changed = copy.copy(self)
-        changed._draft_side = side
-        return changed
 
     def without_fillers(self) -> "BlockSource":
         changed = copy.copy(self)

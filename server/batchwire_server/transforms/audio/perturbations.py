@@ -59,11 +59,8 @@ def add_noise(spec: T.AddNoise, before: Stage) -> Step:
             return {name: audio[None]}
         noise, decibels = normal_noise(seed, name, audio.shape), low + (high - low) * level
         signal, power = (np.square(each).sum(dtype=np.float64) for each in (audio, noise))
-        return {
-            name: (audio + noise * np.float32((signal / power) ** 0.5 / 10 ** (decibels / 20)))[
-                None
-            ]
-        }
+        gain = np.float32((signal / power) ** 0.5 / 10 ** (decibels / 20))
+        return {name: (audio + noise * gain)[None]}
 
     field = replace(before.schema[name], dtype="float32", range=None)
     return Step(apply, before.with_fields({name: field}), [name], one_at_a_time=True)
